@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace fp8comm {
+
+enum class DType : std::uint8_t {
+  f32,
+  bf16,
+  f16,
+  e4m3fn,
+  e5m2,
+  e4m3fnuz,
+  e5m2fnuz,
+  e8m0fnu,
+  e2m1fn_x2,  ///< Two 4-bit floats in a byte, counted as one element.
+  u8,
+  i8,
+  i32,
+  i64,
+  f64,
+};
+
+/// Bytes in one element.
+std::size_t size_of(DType dtype);
+
+/// The enumerator's own spelling.
+std::string_view name(DType dtype);
+
+/// The inverse of name(). Throws InvalidArgument, which lists the valid names.
+DType parse_dtype(std::string_view text);
+
+}  // namespace fp8comm

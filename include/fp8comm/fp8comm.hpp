@@ -1,0 +1,14 @@
+#pragma once
+
+// The whole API that needs no header of MPI, NCCL or CUDA.
+
+#include "fp8comm/allocator.hpp"
+#include "fp8comm/cast.hpp"
+#include "fp8comm/communicator.hpp"
+#include "fp8comm/dtype.hpp"
+#include "fp8comm/error.hpp"
+#include "fp8comm/recipe.hpp"
+#include "fp8comm/stream.hpp"
+#include "fp8comm/tensor.hpp"
+#include "fp8comm/threads.hpp"
+#include "fp8comm/work.hpp"

@@ -1,0 +1,23 @@
+#pragma once
+
+namespace fp8comm {
+
+/// Where a call runs, and so where all of its tensors live. A host call is complete when it
+/// returns. A CUDA call is queued, and its tensors must stay valid until the stream has passed it.
+struct Stream {
+  int device = -1;         ///< A CUDA device's index, or -1 for the host.
+  void* handle = nullptr;  ///< A cudaStream_t of that device.
+
+  static Stream host() { return {}; }
+  static Stream cuda(int device, void* handle = nullptr) { return {device, handle}; }
+
+  [[nodiscard]] bool is_cuda() const { return device >= 0; }
+};
+
+/// Whether this build has the CUDA kernels.
+bool built_with_cuda();
+
+/// Zero in a build without CUDA, and on a machine without a driver or a GPU.
+int cuda_device_count();
+
+}  // namespace fp8comm

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "fp8comm/dtype.hpp"
+#include "fp8comm/recipe.hpp"
+
+namespace fp8comm {
+
+using Shape = std::vector<std::int64_t>;
+
+/// Throws InvalidArgument for a negative length, or a count beyond 2^56.
+std::int64_t numel(const Shape& shape);
+
+/// The shape of the scales of a tensor. Throws InvalidArgument for `tile` under two dimensions.
+Shape scale_shape(const Shape& shape, Scaling scaling);
+
+// These are views of dense row-major memory, and own nothing. A pointer needs only its element's
+// alignment, and may be null where there are no elements.
+
+struct ConstTensor {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  Shape shape;
+};
+
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  Shape shape;
+
+  operator ConstTensor() const { return {data, dtype, shape}; }
+};
+
+/// FP8 codes of recipe.dtype, and the multipliers that decode them, which have scale_shape() and
+/// scale_dtype().
+struct ConstScaledTensor {
+  const void* data = nullptr;
+  const void* scale = nullptr;
+  Shape shape;
+  Recipe recipe;
+};
+
+struct ScaledTensor {
+  void* data = nullptr;
+  void* scale = nullptr;
+  Shape shape;
+  Recipe recipe;
+
+  operator ConstScaledTensor() const { return {data, scale, shape, recipe}; }
+};
+
+}  // namespace fp8comm

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "fp8comm/communicator.hpp"
+
+namespace fp8comm {
+
+/// The ranks of one group, for `size` threads of this process to take one each. They need neither
+/// MPI nor NCCL, and copy directly between host or CUDA buffers. A call blocks its thread until
+/// the transfer has ended.
+std::vector<Communicator> make_thread_communicators(int size, const Options& options = {});
+
+}  // namespace fp8comm

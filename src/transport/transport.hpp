@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fp8comm/stream.hpp"
+
+namespace fp8comm::detail {
+
+/// The library call on whose behalf a transfer runs.
+struct Call {
+  std::string_view operation;  ///< A literal.
+  std::uint64_t sequence = 0;
+  Stream stream;
+  /// More work will be queued on the stream before the transfer is joined, and may run beside it.
+  bool overlap = false;
+};
+
+/// Such as "all_gather #12", to begin an error with.
+std::string describe(const Call& call);
+
+/// Orders the call's stream after a transfer. Empty where it already is.
+using Join = std::function<void()>;
+
+/// Equal for the processes of one machine.
+std::uint64_t node_id();
+
+/// Moves bytes among ranks. A transfer starts after what is queued on the call's stream. Byte
+/// counts and offsets are multiples of 16, a transfer is never empty as a whole, and a group of
+/// one rank makes none.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  /// Every rank's node_id().
+  [[nodiscard]] virtual const std::vector<std::uint64_t>& nodes() const = 0;
+  [[nodiscard]] int size() const { return static_cast<int>(nodes().size()); }
+
+  /// Throws Unsupported if the call's device is not one that this transport serves.
+  virtual void accept(const Call& /*call*/) const {}
+
+  /// Throws a failure that came to light after its call had returned. Safe from any thread.
+  virtual void check() const {}
+
+  /// `send` is this rank's part of `receive`, or lies apart from it.
+  [[nodiscard]] virtual Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                                        std::size_t bytes_per_rank) = 0;
+
+  /// In place. Rank r holds the bytes from offsets[r] to offsets[r + 1].
+  [[nodiscard]] virtual Join all_gather_uneven(const Call& call, std::byte* buffer,
+                                               std::span<const std::size_t> offsets) = 0;
+
+  /// In place, and ordered on the call's stream.
+  virtual void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) = 0;
+};
+
+}  // namespace fp8comm::detail
