@@ -1,0 +1,110 @@
+# Every target first installs what it lacks, and says so: see cmake/setup.sh.
+#
+#   make demo            gather a synthetic checkpoint in FP8 through PyTorch
+#   make test            all tests; test-cpp and test-python are its halves
+#   make bench           the benchmarks, into RESULTS
+#   make sanitize        the CUDA tests under compute-sanitizer
+#   make gpu             test, sanitize and bench; make -k goes on after a failure
+#   make lint            formatters and linters; make format applies the formatters
+#   make architectures   compile the CUDA code for every supported GPU
+#
+# PYTHON=... names the interpreter that VENV is made from, and whose torch it reuses.
+# CPP_OPTIONS=... adds options of CMake to the C++ build.
+
+BUILD ?= build
+VENV ?= .venv
+RESULTS ?= $(BUILD)/results
+JOBS ?= $(shell nproc)
+
+export PYTHON
+export VENV
+# Installers of the CUDA toolkit leave its programs off the path.
+export PATH := $(PATH):$(or $(CUDA_HOME),/usr/local/cuda)/bin
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export FP8COMM_BUILD_DIR := $(abspath $(BUILD)/cpp)
+# Inside the venv, since it holds paths to that venv's torch.
+export SKBUILD_BUILD_DIR := $(abspath $(VENV)/plugin-build)
+
+ARCHITECTURES := 80-real;86-real;89-real;90-real;100-real;120-real
+SANITIZERS := sanitize-memcheck sanitize-racecheck sanitize-initcheck
+SETUPS := setup-cpp setup-plugin setup-sanitizer
+CLANG_TOOLS := clang-format==22.1.8 clang-tidy==22.1.8
+# A package that the venv reuses has no script in it.
+CLANG_FORMAT := $(VENV)/bin/python -c 'import clang_format; clang_format.clang_format()'
+CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
+
+.PHONY: demo test test-cpp test-python gpu bench sanitize $(SANITIZERS) lint format \
+        architectures build build-minimal builds plugin $(SETUPS)
+ifndef SIDE_BY_SIDE
+.NOTPARALLEL:
+endif
+
+demo: plugin
+	GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 600 \
+	  $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+	  --nproc-per-node 2 plugin/examples/gather_checkpoint.py --synthetic
+
+test: builds test-cpp test-python
+
+# Only --verbose shows the cases that GoogleTest skipped.
+test-cpp: build
+	ctest --test-dir $(BUILD)/cpp --output-on-failure --verbose --no-tests=error
+
+test-python: builds
+	$(VENV)/bin/python -m pytest -rs
+
+gpu: test sanitize bench
+
+bench: build
+	@cmake/setup.sh python matplotlib
+	perf/sweep/bench.sh $(BUILD)/cpp $(RESULTS) $(VENV)/bin/python
+
+# NCCL probes with CUDA calls that may fail, and some tests make them fail, so those are no errors.
+sanitize: $(SANITIZERS)
+$(SANITIZERS): sanitize-%: setup-sanitizer build
+	cmake/mpirun-local 1 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='*cuda*:-*Huge*:*Stall*'
+
+# clang-tidy reads each file's flags from a build that has the file.
+lint: builds build-minimal
+	@cmake/setup.sh python '[lint]' $(CLANG_TOOLS)
+	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/python -m ruff format --check .
+	$(VENV)/bin/python -m ruff check .
+	$(VENV)/bin/python -m mypy
+	$(VENV)/bin/python -m mypy cmake/setup_venv.py .ci/tidy.py
+	@$(VENV)/bin/python .ci/tidy.py --jobs $(JOBS) $(CXX_FILES) \
+	  --builds $(BUILD)/cpp $(SKBUILD_BUILD_DIR) $(BUILD)/minimal
+
+format:
+	@cmake/setup.sh python '[lint]' $(CLANG_TOOLS)
+	@$(CLANG_FORMAT) -i $(CXX_FILES)
+	$(VENV)/bin/python -m ruff format .
+
+architectures: setup-cpp
+	cmake -S . -B $(BUILD)/architectures -G Ninja -DFP8COMM_CUDA=ON \
+	  -DCMAKE_CUDA_ARCHITECTURES='$(ARCHITECTURES)' -DCMAKE_CUDA_FLAGS='-Werror all-warnings'
+	cmake --build $(BUILD)/architectures --target \
+	  $$(ninja -C $(BUILD)/architectures -t targets all | grep -o '^[^ ]*\.cu\.o')
+
+build: setup-cpp
+	cmake -S . -B $(BUILD)/cpp -G Ninja $(CPP_OPTIONS)
+	cmake --build $(BUILD)/cpp
+
+# Without CUDA and MPI. It is never run, so it is not optimized.
+build-minimal: setup-plugin
+	cmake -S . -B $(BUILD)/minimal -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF \
+	  -DFP8COMM_MPI=OFF -DFP8COMM_TESTS=OFF
+	cmake --build $(BUILD)/minimal
+
+plugin: setup-plugin
+	@cmake/setup.sh python '[]' $(EXTRA:%='[%]')
+	$(VENV)/bin/python -m pip install --no-build-isolation --no-deps .
+
+# Side by side, so that neither a download of torch nor a link leaves cores idle.
+builds: setup-cpp setup-plugin
+	@$(MAKE) --no-print-directory -j2 SIDE_BY_SIDE=1 -o setup-cpp -o setup-plugin \
+	  EXTRA=test build plugin
+
+$(SETUPS): setup-%:
+	@cmake/setup.sh $*
