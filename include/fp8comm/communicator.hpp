@@ -23,7 +23,7 @@ struct Options {
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 
   /// The most wire bytes, of all ranks together, in one collective; larger calls go in chunks. The
-  /// same on every rank. If unset: FP8COMM_CHUNK_BYTES, or else 256 MiB.
+  /// same on every rank, and at least 4 KiB. If unset: FP8COMM_CHUNK_BYTES, or else 256 MiB.
   std::optional<std::size_t> chunk_bytes;
 
   /// The source of workspace. If null: a pool of the library's.
@@ -84,8 +84,8 @@ class Communicator {
 
   /// Collective. Gathers all items in one message a chunk, ordered on `stream`.
   ///
-  /// InvalidArgument and Unsupported come before anything is sent. After any other error the
-  /// communicator has failed.
+  /// InvalidArgument, Unsupported and OutOfMemory come before anything is sent. After a
+  /// CommunicationError the communicator has failed.
   Work all_gather(std::span<const GatherItem> items, Stream stream);
   Work all_gather(const GatherItem& item, Stream stream) {
     return all_gather(std::span(&item, 1), stream);

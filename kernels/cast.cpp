@@ -1,0 +1,130 @@
+#include "fp8comm/cast.hpp"
+
+#include "kernels/kernels.hpp"
+#include "src/runtime/arguments.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/runtime/require.hpp"
+#include "src/runtime/workspace.hpp"
+
+namespace fp8comm {
+namespace {
+
+using detail::Footprint;
+using detail::Piece;
+
+Piece whole_piece(const ConstTensor& wide, const Recipe& recipe) {
+  const detail::Index extent = detail::extent_of(wide.shape);
+  Piece piece = detail::cast_piece(wide.data, wide.dtype, extent, {{}, extent}, recipe);
+  piece.amax_strides = detail::dense_strides(detail::group_counts(extent, recipe.scaling));
+  return piece;
+}
+
+Piece whole_piece(const ConstTensor& wide, const ConstScaledTensor& scaled) {
+  FP8COMM_REQUIRE(wide.shape == scaled.shape,
+                  "the wide tensor has shape {} and the scaled one {}; they must be equal",
+                  detail::describe(wide.shape), detail::describe(scaled.shape));
+  Piece piece = whole_piece(wide, scaled.recipe);
+  piece.codes = detail::mutable_bytes(scaled.data);
+  piece.scales = detail::mutable_bytes(scaled.scale);
+  return piece;
+}
+
+std::uint32_t* magnitudes(const void* data) {
+  return reinterpret_cast<std::uint32_t*>(detail::mutable_bytes(data));
+}
+
+std::size_t group_count(const Piece& piece) {
+  return detail::volume(detail::group_counts(piece.extent, piece.scaling));
+}
+
+bool has_large_groups(const Piece& piece) {
+  return detail::has_large_groups(piece.scaling, piece.extent[detail::kColumnAxis]);
+}
+
+bool is_empty(const Piece& piece) { return detail::volume(piece.extent) == 0; }
+
+}  // namespace
+
+void amax(std::span<const AmaxItem> items, Stream stream) {
+  std::vector<Piece> pieces;
+  Footprint footprint("amax");
+  footprint.check_items(items.size(), [&](std::size_t i) {
+    const auto& [input, scaling, output] = items[i];
+    detail::require_wide(input.dtype, "input");
+    footprint.add(input, Footprint::kRead, "input");
+    const Shape groups = scale_shape(input.shape, scaling);
+    if (numel(input.shape) == 0 && output == nullptr) return;
+    footprint.add(ConstTensor{output, DType::f32, groups}, Footprint::kWrite, "output");
+    pieces.push_back(whole_piece(input, Recipe{scaling}));
+    pieces.back().amax = magnitudes(output);
+  });
+
+  const detail::gpu::DeviceGuard guard(stream);
+  for (const Piece& piece : pieces) {
+    if (has_large_groups(piece) || is_empty(piece)) {
+      detail::zero_bytes(piece.amax, group_count(piece) * sizeof(float), stream);
+    }
+  }
+  std::erase_if(pieces, is_empty);
+  detail::run_amax(std::move(pieces), stream);
+}
+
+void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* allocator) {
+  std::vector<Piece> pieces;
+  Footprint footprint("quantize");
+  footprint.check_items(items.size(), [&](std::size_t i) {
+    const auto& [input, output, amax] = items[i];
+    detail::require_wide(input.dtype, "input");
+    detail::require_quantizable(output.recipe, output.shape);
+    footprint.add(input, Footprint::kRead, "input");
+    footprint.add(output, Footprint::kWrite, "output");
+    if (amax != nullptr) {
+      footprint.add(ConstTensor{amax, DType::f32, scale_shape(output.shape, output.recipe.scaling)},
+                    Footprint::kRead, "amax");
+    }
+    Piece piece = whole_piece(input, output);
+    piece.amax = magnitudes(amax);
+    if (piece.scales != nullptr && group_count(piece) > 0) pieces.push_back(piece);
+  });
+
+  const auto lacks_amax = [](const Piece& piece) {
+    return piece.amax == nullptr && has_large_groups(piece);
+  };
+  std::size_t table_bytes = 0;
+  for (const Piece& piece : pieces) {
+    if (lacks_amax(piece)) table_bytes += group_count(piece) * sizeof(float);
+  }
+  const detail::gpu::DeviceGuard guard(stream);
+  const detail::Workspace table(allocator != nullptr ? *allocator : *detail::default_allocator(),
+                                table_bytes, stream);
+  std::vector<Piece> first_pass;
+  std::uint32_t* next = magnitudes(table.data());
+  for (Piece& piece : pieces) {
+    if (!lacks_amax(piece)) continue;
+    piece.amax = next;
+    next += group_count(piece);
+    if (!is_empty(piece)) first_pass.push_back(piece);
+  }
+  detail::zero_bytes(table.data(), table_bytes, stream);
+  detail::run_amax(std::move(first_pass), stream);
+  detail::run_pack(std::move(pieces), {}, stream);
+}
+
+void dequantize(std::span<const DequantizeItem> items, Stream stream) {
+  std::vector<Piece> pieces;
+  Footprint footprint("dequantize");
+  footprint.check_items(items.size(), [&](std::size_t i) {
+    const auto& [input, output] = items[i];
+    detail::require_wide(output.dtype, "output");
+    detail::require_valid(input.recipe, input.shape);
+    footprint.add(input, Footprint::kRead, "input");
+    footprint.add(output, Footprint::kWrite, "output");
+    pieces.push_back(whole_piece(output, input));
+  });
+
+  std::erase_if(pieces, is_empty);
+  const detail::gpu::DeviceGuard guard(stream);
+  detail::run_unpack(std::move(pieces), {}, stream);
+}
+
+}  // namespace fp8comm

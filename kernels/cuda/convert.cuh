@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "kernels/layout.hpp"
+
+// Casts of 32 elements, the smallest scale group, in registers.
+
+namespace fp8comm::detail::cuda {
+
+template <int kBytes>
+struct alignas(16) Words {
+  std::uint32_t word[kBytes / 4];
+};
+
+template <class Wide>
+using Values = Words<kMxBlock * sizeof(typename Wide::Storage)>;
+using Codes = Words<kMxBlock>;
+
+/// Shared memory is typed as chunks, so it is read and written as chunks alone.
+template <class Block>
+__device__ __forceinline__ Block read(const uint4* line, int index) {
+  constexpr int kChunks = sizeof(Block) / sizeof(uint4);
+  Block block;
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const uint4 chunk = line[index * kChunks + i];
+    memcpy(block.word + 4 * i, &chunk, sizeof chunk);
+  }
+  return block;
+}
+
+template <class Block>
+__device__ __forceinline__ void write(uint4* line, int index, const Block& block) {
+  constexpr int kChunks = sizeof(Block) / sizeof(uint4);
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const std::uint32_t* word = block.word + 4 * i;
+    line[index * kChunks + i] = {word[0], word[1], word[2], word[3]};
+  }
+}
+
+template <class Wide>
+__device__ __forceinline__ float2 widen_pair(std::uint32_t word) {
+  if constexpr (std::is_same_v<Wide, BF16>) {
+    return {float_of(word << 16), float_of(word & 0xFFFF0000)};
+  } else {
+    __half2_raw raw;
+    memcpy(&raw, &word, sizeof raw);
+    return __half22float2(raw);
+  }
+}
+
+template <class Wide>
+__device__ __forceinline__ float2 get_pair(const Values<Wide>& values, int pair) {
+  if constexpr (std::is_same_v<Wide, F32>) {
+    return {float_of(values.word[2 * pair]), float_of(values.word[2 * pair + 1])};
+  } else {
+    return widen_pair<Wide>(values.word[pair]);
+  }
+}
+
+template <class Wide>
+__device__ __forceinline__ void set_pair(Values<Wide>& values, int pair, float2 both) {
+  if constexpr (std::is_same_v<Wide, F32>) {
+    values.word[2 * pair] = bits_of(both.x);
+    values.word[2 * pair + 1] = bits_of(both.y);
+  } else if constexpr (std::is_same_v<Wide, BF16>) {
+    const __nv_bfloat162_raw raw = __float22bfloat162_rn(both);
+    memcpy(values.word + pair, &raw, sizeof raw);
+  } else {
+    const __half2_raw raw = __float22half2_rn(both);
+    memcpy(values.word + pair, &raw, sizeof raw);
+  }
+}
+
+template <class Wide>
+__device__ __forceinline__ std::uint32_t measure(const Values<Wide>& values) {
+  std::uint32_t most = 0;
+  if constexpr (std::is_same_v<Wide, F32>) {
+#pragma unroll
+    for (const std::uint32_t word : values.word) most = max(most, word & ~kSignBit);
+    return most;
+  } else {
+#pragma unroll
+    for (const std::uint32_t word : values.word) most = __vmaxu2(most, word & 0x7FFF7FFF);
+    return bits_of(widen_pair<Wide>(max(most >> 16, most & 0xFFFF)).x);
+  }
+}
+
+template <bool kE5m2>
+__device__ __forceinline__ std::uint32_t to_codes(float2 scaled) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, kE5m2 ? __NV_E5M2 : __NV_E4M3);
+#else
+  return to_code(scaled.x, fp8_format(kE5m2)) | to_code(scaled.y, fp8_format(kE5m2)) << 8;
+#endif
+}
+
+template <bool kE5m2>
+__device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
+  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, kE5m2 ? __NV_E5M2 : __NV_E4M3));
+#else
+  return {widen(codes & 0xFF, fp8_format(kE5m2)), widen(codes >> 8, fp8_format(kE5m2))};
+#endif
+}
+
+template <class Wide, bool kE5m2>
+__device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale) {
+  // Adding zero times a value changes no finite one, and turns an Inf into a NaN.
+  const auto scaled = [&](float value) { return __fmaf_rn(value, 0.0F, value * scale); };
+  const auto pair = [&](int number) {
+    const float2 both = get_pair<Wide>(values, number);
+    return to_codes<kE5m2>({scaled(both.x), scaled(both.y)});
+  };
+  Codes codes;
+#pragma unroll
+  for (int i = 0; i < kMxBlock / 4; ++i) codes.word[i] = pair(2 * i) | pair(2 * i + 1) << 16;
+  return codes;
+}
+
+template <class Wide, bool kE5m2, bool kSaturate>
+__device__ __forceinline__ Values<Wide> decode_all(const Codes& codes, float scale) {
+  const auto scaled = [&](float code) {
+    return kSaturate ? decode<Wide>(code, scale) : code * scale;
+  };
+  Values<Wide> values;
+#pragma unroll
+  for (int pair = 0; pair < kMxBlock / 2; ++pair) {
+    const float2 both = from_codes<kE5m2>(codes.word[pair / 2] >> (pair % 2 * 16));
+    set_pair<Wide>(values, pair, {scaled(both.x), scaled(both.y)});
+  }
+  return values;
+}
+
+}  // namespace fp8comm::detail::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/piece.hpp"
+
+namespace fp8comm::detail::host {
+
+/// `count` neighbours of one row, in groups of `group`, of which the last may be short.
+struct Span {
+  std::byte* wide;
+  std::uint8_t* codes;
+  std::int64_t count;
+  std::int64_t group;
+  bool e5m2;
+};
+
+/// The inner loops for one wide type and one instruction set. Arrays have an entry a group.
+struct SpanOps {
+  /// Raises each entry to its group's largest magnitude.
+  void (*measure)(const Span& span, std::uint32_t* amax);
+  /// Unless `checked`, the caller has seen that each group is finite or has a NaN scale.
+  void (*encode)(const Span& span, const float* scales, bool checked);
+  void (*decode)(const Span& span, const float* scales);
+};
+
+SpanOps portable_ops(Element element);
+
+bool has_avx2();
+SpanOps avx2_ops(Element element);
+
+/// The best that this processor runs, unless FP8COMM_HOST_ISA says otherwise.
+SpanOps chosen_ops(Element element);
+
+}  // namespace fp8comm::detail::host

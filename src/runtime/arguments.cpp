@@ -1,0 +1,82 @@
+#include "src/runtime/arguments.hpp"
+
+#include <algorithm>
+
+#include "fp8comm/stream.hpp"
+#include "src/runtime/require.hpp"
+
+namespace fp8comm::detail {
+
+std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+void require_cuda_device(int device, std::string_view operation) {
+  static const int count = cuda_device_count();
+  FP8COMM_REQUIRE(device >= 0 && device < count,
+                  "{}: the CUDA device is {}, but this machine shows {} devices", operation, device,
+                  count);
+}
+
+void require_wide(DType dtype, std::string_view argument) {
+  FP8COMM_REQUIRE(dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16,
+                  "{} has dtype {}; casts take f32, bf16 or f16", argument, name(dtype));
+}
+
+void require_valid(const Recipe& recipe, const Shape& shape) {
+  FP8COMM_REQUIRE(recipe.dtype == DType::e4m3fn || recipe.dtype == DType::e5m2,
+                  "the recipe has dtype {}; it takes e4m3fn or e5m2", name(recipe.dtype));
+  scale_shape(shape, recipe.scaling);
+}
+
+void require_quantizable(const Recipe& recipe, const Shape& shape) {
+  require_valid(recipe, shape);
+  if (recipe.stochastic) {
+    throw Unsupported("stochastic rounding is not implemented; use a recipe without it");
+  }
+}
+
+void Footprint::add(const ConstTensor& tensor, Access access, std::string_view argument) {
+  add(tensor.data, numel(tensor.shape), tensor.dtype, access, argument, "");
+}
+
+void Footprint::add(const ConstScaledTensor& tensor, Access access, std::string_view argument) {
+  const std::int64_t count = numel(tensor.shape);
+  add(tensor.data, count, tensor.recipe.dtype, access, argument, ".data");
+  if (count == 0 && tensor.scale == nullptr) return;
+  const Scaling scaling = tensor.recipe.scaling;
+  add(tensor.scale, numel(scale_shape(tensor.shape, scaling)), scale_dtype(scaling), access,
+      argument, ".scale");
+}
+
+void Footprint::add(const void* data, std::int64_t count, DType dtype, Access access,
+                    std::string_view argument, std::string_view member) {
+  const std::size_t width = size_of(dtype);
+  if (count == 0) return;
+  const auto begin = reinterpret_cast<std::uintptr_t>(data);
+  FP8COMM_REQUIRE(data != nullptr, "{}{} is null, but has {} elements", argument, member, count);
+  FP8COMM_REQUIRE(begin % width == 0, "{}{} is at {}; {} needs an alignment of {} bytes", argument,
+                  member, data, name(dtype), width);
+  ranges_.push_back({begin, begin + count * width, access, item_, argument, member});
+}
+
+std::string Footprint::prefix(std::size_t count) const {
+  return count == 1 ? fmt::format("{}: ", operation_)
+                    : fmt::format("{}: item {}: ", operation_, item_);
+}
+
+void Footprint::require_disjoint() {
+  std::sort(ranges_.begin(), ranges_.end(),
+            [](const Range& a, const Range& b) { return a.begin < b.begin; });
+  const Range* furthest = nullptr;
+  const Range* last_write = nullptr;
+  for (const Range& range : ranges_) {
+    const Range* rival = range.access == kWrite ? furthest : last_write;
+    FP8COMM_REQUIRE(rival == nullptr || rival->end <= range.begin,
+                    "{}: {}{} of item {} overlaps {}{} of item {}; an output needs its own memory",
+                    operation_, range.argument, range.member, range.item, rival->argument,
+                    rival->member, rival->item);
+    if (furthest == nullptr || range.end > furthest->end) furthest = &range;
+    if (range.access == kWrite) last_write = &range;
+  }
+}
+
+}  // namespace fp8comm::detail

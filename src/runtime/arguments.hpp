@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fp8comm/error.hpp"
+#include "fp8comm/tensor.hpp"
+
+namespace fp8comm::detail {
+
+/// Such as "[3, 5]".
+std::string describe(const Shape& shape);
+
+void require_cuda_device(int device, std::string_view operation);
+
+void require_wide(DType dtype, std::string_view argument);
+
+/// For decoding with `recipe`; require_quantizable() is for encoding.
+void require_valid(const Recipe& recipe, const Shape& shape);
+void require_quantizable(const Recipe& recipe, const Shape& shape);
+
+/// The memory that one call touches. Checks each pointer as it comes, and overlaps at the end.
+class Footprint {
+ public:
+  enum Access : std::uint8_t { kRead, kWrite };
+
+  explicit Footprint(std::string_view operation) : operation_(operation) {}
+
+  /// Runs `check(i)` for every item, and adds the operation and the item to what it throws.
+  template <class Check>
+  void check_items(std::size_t count, Check check) {
+    for (item_ = 0; item_ < count; ++item_) {
+      try {
+        check(item_);
+      } catch (const InvalidArgument& error) {
+        throw InvalidArgument(prefix(count) + error.what());
+      } catch (const Unsupported& error) {
+        throw Unsupported(prefix(count) + error.what());
+      }
+    }
+    require_disjoint();
+  }
+
+  void add(const ConstTensor& tensor, Access access, std::string_view argument);
+  void add(const ConstScaledTensor& tensor, Access access, std::string_view argument);
+
+ private:
+  struct Range {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    Access access;
+    std::size_t item;
+    std::string_view argument;
+    std::string_view member;
+  };
+
+  void add(const void* data, std::int64_t count, DType dtype, Access access,
+           std::string_view argument, std::string_view member);
+  [[nodiscard]] std::string prefix(std::size_t count) const;
+  void require_disjoint();
+
+  std::string_view operation_;
+  std::size_t item_ = 0;
+  std::vector<Range> ranges_;
+};
+
+}  // namespace fp8comm::detail

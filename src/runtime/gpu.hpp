@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "fp8comm/stream.hpp"
+
+// All that the library asks of the CUDA runtime, without its headers. In a build without CUDA each
+// function throws Unsupported. Functions that take a stream need its device to be current.
+
+namespace fp8comm::detail::gpu {
+
+/// Returns the device that was current.
+int exchange_device(int device);
+
+/// Makes a stream's device current for a scope. Does nothing for the host.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(Stream stream)
+      : device_(stream.device), previous_(stream.is_cuda() ? exchange_device(device_) : device_) {}
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
+    try {
+      if (previous_ != device_) exchange_device(previous_);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): CUDA reports it again at the next call.
+    }
+  }
+
+ private:
+  int device_;
+  int previous_;
+};
+
+/// A cudaEvent_t.
+using Event = std::shared_ptr<void>;
+
+Event record(Stream stream);
+bool is_done(const Event& event);
+void order_after(Stream stream, const Event& event);
+void synchronize(Stream stream);
+
+/// A cudaStream_t of the current device and the highest priority, apart from the default stream.
+std::shared_ptr<void> make_stream();
+
+bool is_capturing(Stream stream);
+
+/// Keeps this thread's event queries from breaking a graph capture in another thread.
+void ignore_captures();
+
+/// Between any two of device, pinned and pageable memory.
+void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+void zero(void* data, std::size_t bytes, Stream stream);
+
+/// From a stream-ordered pool that keeps what is freed.
+void* allocate(std::size_t bytes, Stream stream);
+void deallocate(void* data, Stream stream) noexcept;
+
+/// Host memory that every device can address.
+std::shared_ptr<std::byte> make_pinned(std::size_t bytes);
+
+}  // namespace fp8comm::detail::gpu

@@ -1,0 +1,34 @@
+#include "fp8comm/error.hpp"
+#include "src/runtime/gpu.hpp"
+
+namespace fp8comm {
+
+bool built_with_cuda() { return false; }
+
+int cuda_device_count() { return 0; }
+
+namespace detail::gpu {
+namespace {
+
+[[noreturn]] void absent() {
+  throw Unsupported("this build of fp8comm has no CUDA; rebuild it with nvcc on the PATH");
+}
+
+}  // namespace
+
+int exchange_device(int) { absent(); }
+Event record(Stream) { absent(); }
+bool is_done(const Event&) { absent(); }
+void order_after(Stream, const Event&) { absent(); }
+void synchronize(Stream) { absent(); }
+std::shared_ptr<void> make_stream() { absent(); }
+bool is_capturing(Stream) { absent(); }
+void ignore_captures() { absent(); }
+void copy(void*, const void*, std::size_t, Stream) { absent(); }
+void zero(void*, std::size_t, Stream) { absent(); }
+void* allocate(std::size_t, Stream) { absent(); }
+void deallocate(void*, Stream) noexcept {}
+std::shared_ptr<std::byte> make_pinned(std::size_t) { absent(); }
+
+}  // namespace detail::gpu
+}  // namespace fp8comm

@@ -1,0 +1,137 @@
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <mutex>
+
+#include "src/runtime/arguments.hpp"
+#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/runtime/require.hpp"
+
+namespace fp8comm {
+
+bool built_with_cuda() { return true; }
+
+int cuda_device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+namespace detail::gpu {
+namespace {
+
+cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
+
+cudaMemPool_t pool_of(int device) {
+  static std::mutex mutex;
+  static std::map<int, cudaMemPool_t> pools;
+  const std::scoped_lock lock(mutex);
+  cudaMemPool_t& pool = pools[device];
+  if (pool != nullptr) return pool;
+
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = device;
+  check(cudaMemPoolCreate(&pool, &properties), "cudaMemPoolCreate");
+  std::uint64_t keep = std::numeric_limits<std::uint64_t>::max();
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep),
+        "cudaMemPoolSetAttribute");
+  // Waiting for another stream's memory could deadlock two collectives that ranks order unalike.
+  int allow = 0;
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &allow),
+        "cudaMemPoolSetAttribute");
+  return pool;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const std::string message = fmt::format("{} failed: {}", call, cudaGetErrorString(status));
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw CudaError(message);
+}
+
+int exchange_device(int device) {
+  require_cuda_device(device, "using a stream");
+  int previous = 0;
+  check(cudaGetDevice(&previous), "cudaGetDevice");
+  if (previous != device) check(cudaSetDevice(device), "cudaSetDevice");
+  return previous;
+}
+
+Event record(Stream stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  Event owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, native(stream)), "cudaEventRecord");
+  return owner;
+}
+
+bool is_done(const Event& event) {
+  const cudaError_t status = cudaEventQuery(native(event));
+  if (status == cudaErrorNotReady) return false;
+  check(status, "cudaEventQuery");
+  return true;
+}
+
+void order_after(Stream stream, const Event& event) {
+  check(cudaStreamWaitEvent(native(stream), native(event)), "cudaStreamWaitEvent");
+}
+
+void synchronize(Stream stream) {
+  check(cudaStreamSynchronize(native(stream)), "cudaStreamSynchronize");
+}
+
+std::shared_ptr<void> make_stream() {
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "cudaDeviceGetStreamPriorityRange");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+        "cudaStreamCreateWithPriority");
+  return {stream, cudaStreamDestroy};
+}
+
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(native(stream), &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void ignore_captures() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
+}
+
+void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "cudaMemcpyAsync");
+}
+
+void zero(void* data, std::size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, 0, bytes, native(stream)), "cudaMemsetAsync");
+}
+
+void* allocate(std::size_t bytes, Stream stream) {
+  void* data = nullptr;
+  const cudaError_t status =
+      cudaMallocFromPoolAsync(&data, bytes, pool_of(stream.device), native(stream));
+  if (status != cudaSuccess) {
+    check(status, fmt::format("allocating {} bytes of device workspace", bytes).c_str());
+  }
+  return data;
+}
+
+void deallocate(void* data, Stream stream) noexcept { cudaFreeAsync(data, native(stream)); }
+
+std::shared_ptr<std::byte> make_pinned(std::size_t bytes) {
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "cudaHostAlloc");
+  return {static_cast<std::byte*>(data), cudaFreeHost};
+}
+
+}  // namespace detail::gpu
+}  // namespace fp8comm

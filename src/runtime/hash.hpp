@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fp8comm::detail {
+
+/// A digest of integers that, unlike std::hash, is the same in every process.
+class Hash {
+ public:
+  template <class... Values>
+  void add(Values... values) {
+    (mix(static_cast<std::uint64_t>(values)), ...);
+  }
+
+  [[nodiscard]] std::uint64_t value() const { return state_; }
+
+ private:
+  /// Each step is invertible, so lists that differ in one value never collide.
+  void mix(std::uint64_t value) {
+    state_ = (state_ ^ value) * 0x9E3779B97F4A7C15U;
+    state_ ^= state_ >> 29;
+  }
+
+  std::uint64_t state_ = 1;
+};
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <string_view>
+
+#include "fp8comm/error.hpp"
+
+/// Throws InvalidArgument with a formatted message, whose arguments cost nothing on success.
+#define FP8COMM_REQUIRE(condition, ...)                           \
+  do {                                                            \
+    if (!(condition)) {                                           \
+      throw ::fp8comm::InvalidArgument(fmt::format(__VA_ARGS__)); \
+    }                                                             \
+  } while (false)
+
+namespace fp8comm::detail {
+
+/// The position of `text` among `names`.
+template <class Names>
+std::size_t parse_choice(std::string_view text, const Names& names, std::string_view what) {
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names[i] == text) return i;
+  }
+  throw InvalidArgument(
+      fmt::format("{} is '{}'; it takes one of {}", what, text, fmt::join(names, ", ")));
+}
+
+}  // namespace fp8comm::detail
