@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -8,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "fp8comm/error.hpp"
 #include "fp8comm/stream.hpp"
 
 namespace fp8comm::detail {
@@ -15,7 +17,7 @@ namespace fp8comm::detail {
 /// The library call on whose behalf a transfer runs.
 struct Call {
   std::string_view operation;  ///< A literal.
-  std::uint64_t sequence = 0;
+  std::uint64_t sequence = 0;  ///< From 1. Zero while a communicator is created.
   Stream stream;
   /// More work will be queued on the stream before the transfer is joined, and may run beside it.
   bool overlap = false;
@@ -24,11 +26,17 @@ struct Call {
 /// Such as "all_gather #12", to begin an error with.
 std::string describe(const Call& call);
 
+/// The error for a call that has waited in vain.
+Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
+
 /// Orders the call's stream after a transfer. Empty where it already is.
 using Join = std::function<void()>;
 
 /// Equal for the processes of one machine.
 std::uint64_t node_id();
+
+/// The offsets of `size` parts of equal length, and their end.
+std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank);
 
 /// Moves bytes among ranks. A transfer starts after what is queued on the call's stream. Byte
 /// counts and offsets are multiples of 16, a transfer is never empty as a whole, and a group of
@@ -47,6 +55,9 @@ class Transport {
 
   /// Throws a failure that came to light after its call had returned. Safe from any thread.
   virtual void check() const {}
+
+  /// Blocks until every transfer has ended, or one has failed.
+  virtual void drain() noexcept {}
 
   /// `send` is this rank's part of `receive`, or lies apart from it.
   [[nodiscard]] virtual Join all_gather(const Call& call, const std::byte* send, std::byte* receive,

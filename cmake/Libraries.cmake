@@ -1,0 +1,72 @@
+# The core, and a library for each transport that brings a dependency of its own.
+
+# What code inside the project compiles with.
+add_library(fp8comm_internal INTERFACE)
+target_include_directories(fp8comm_internal INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(
+  fp8comm_internal
+  INTERFACE FP8COMM_HAS_CUDA=$<BOOL:${FP8COMM_HAS_CUDA}>
+            FP8COMM_HAS_NCCL=$<BOOL:${FP8COMM_HAS_NCCL}>
+            FP8COMM_HAS_MPI=$<BOOL:${FP8COMM_HAS_MPI}> FP8COMM_VERSION="${PROJECT_VERSION}")
+# A contracted multiply-add would round differently from one compiler to the next.
+target_compile_options(
+  fp8comm_internal
+  INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
+            -ffp-contract=off> $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -fmad=false>)
+
+function(fp8comm_library name)
+  add_library(fp8comm_${name} STATIC ${ARGN})
+  add_library(fp8comm::${name} ALIAS fp8comm_${name})
+  target_include_directories(fp8comm_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
+  target_compile_features(fp8comm_${name} PUBLIC cxx_std_20)
+  target_link_libraries(fp8comm_${name} PRIVATE $<BUILD_INTERFACE:fp8comm_internal>
+                                                fmt::fmt Threads::Threads)
+endfunction()
+
+fp8comm_library(
+  core
+  kernels/cast.cpp
+  kernels/host/avx2.cpp
+  kernels/host/kernels.cpp
+  kernels/host/portable.cpp
+  kernels/host/span_ops.cpp
+  kernels/kernels.cpp
+  kernels/layout.cpp
+  src/collectives/all_gather.cpp
+  src/collectives/communicator.cpp
+  src/collectives/gather_item.cpp
+  src/collectives/gather_pieces.cpp
+  src/collectives/gather_plan.cpp
+  src/collectives/health.cpp
+  src/collectives/make_threads.cpp
+  src/collectives/work.cpp
+  src/runtime/arguments.cpp
+  src/runtime/dtype.cpp
+  src/runtime/parse_size.cpp
+  src/runtime/recipe.cpp
+  src/runtime/workspace.cpp
+  src/transport/threads.cpp
+  src/transport/transport.cpp)
+if(FP8COMM_HAS_CUDA)
+  target_sources(
+    fp8comm_core PRIVATE kernels/cuda/launch.cpp kernels/cuda/pack.cu kernels/cuda/unpack.cu
+                         kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
+  # The static runtime loads on a machine that has no driver.
+  target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static)
+else()
+  target_sources(fp8comm_core PRIVATE src/runtime/gpu_absent.cpp)
+endif()
+
+if(FP8COMM_HAS_MPI)
+  fp8comm_library(mpi src/collectives/make_mpi.cpp src/transport/mpi.cpp)
+  target_link_libraries(fp8comm_mpi PUBLIC fp8comm::core MPI::MPI_CXX)
+endif()
+if(FP8COMM_HAS_NCCL)
+  fp8comm_library(nccl src/collectives/make_nccl.cpp src/transport/nccl.cpp
+                  src/transport/watchdog.cpp)
+  target_link_libraries(fp8comm_nccl PUBLIC fp8comm::core NCCL::nccl)
+endif()
+if(FP8COMM_HAS_NCCL AND FP8COMM_HAS_MPI)
+  fp8comm_library(nccl_mpi src/collectives/make_nccl_mpi.cpp)
+  target_link_libraries(fp8comm_nccl_mpi PUBLIC fp8comm::nccl fp8comm::mpi)
+endif()

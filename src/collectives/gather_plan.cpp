@@ -1,0 +1,237 @@
+#include "src/collectives/gather_plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "kernels/piece.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+/// Room for a header, and a scale with its padding.
+constexpr std::size_t kOverhead = 4 * kWireAlignment;
+/// A slot holds at least one tile, however small the chunk.
+constexpr std::size_t kSmallestSlot = kBlock * kBlock + kOverhead;
+
+std::size_t aligned(std::int64_t bytes) { return round_up(bytes, kWireAlignment); }
+
+/// Halves a box along `axis`, at a multiple of `step` from its corner.
+std::pair<Box, Box> halve(const Box& box, int axis, std::int64_t step) {
+  std::pair halves{box, box};
+  const std::int64_t first = ceil_div(box.extent[axis], step) / 2 * step;
+  halves.first.extent[axis] = first;
+  halves.second.origin[axis] += first;
+  halves.second.extent[axis] -= first;
+  return halves;
+}
+
+/// Which scale groups of an item go through the table: all, or the slabs that boundaries cut.
+struct Tabled {
+  bool all = false;
+  std::vector<std::int64_t> slabs;  ///< Their numbers along the shard axis, in order.
+  bool spans_ranks = false;
+};
+
+class Planner {
+ public:
+  Planner(std::span<const Sharding> items, int size, std::size_t chunk_bytes, bool has_header)
+      : items_(items),
+        size_(size),
+        chunk_bytes_(chunk_bytes),
+        header_bytes_(has_header ? sizeof(Header) : 0),
+        base_slot_(std::max(chunk_bytes / 2 / size, kSmallestSlot)),
+        parts_(size) {}
+
+  GatherPlan plan() && {
+    for (std::size_t item = 0; item < items_.size(); ++item) {
+      if (volume(items_[item].whole) > 0) add(item, tabled(items_[item]), {{}, items_[item].whole});
+    }
+    close_round();
+    return std::move(plan_);
+  }
+
+ private:
+  [[nodiscard]] Tabled tabled(const Sharding& item) const {
+    if (item.source != Source::quantize) return {};
+    const Scaling scaling = item.recipe.scaling;
+    const std::int64_t group = group_extent(scaling)[item.axis];
+    Tabled result{false, item.cuts()};
+    result.spans_ranks = !result.slabs.empty();
+    const auto longest_row = std::min<std::int64_t>(kLongestRow, base_slot_ - kOverhead);
+    result.all = has_large_groups(scaling, item.whole[kColumnAxis], longest_row) ||
+                 (result.spans_ranks && group == kUnbounded);
+    for (std::int64_t& slab : result.slabs) slab /= group;
+    result.slabs.erase(std::unique(result.slabs.begin(), result.slabs.end()), result.slabs.end());
+    return result;
+  }
+
+  /// Adds a region of whole scale groups, in as many rounds as its table needs.
+  void add(std::size_t index, const Tabled& tabled, const Box& region) {
+    const Sharding& item = items_[index];
+    const std::size_t limit = chunk_bytes_ / 16;
+    Index table = group_counts(region.extent, item.recipe.scaling);
+    Index divisible = table;
+    if (!tabled.all) {
+      table[item.axis] = std::ssize(tabled.slabs);
+      divisible[item.axis] = 1;
+    }
+    const std::size_t bytes = volume(table) * sizeof(float);
+    const auto axis = static_cast<int>(std::ranges::max_element(divisible) - divisible.begin());
+    if (bytes > limit && divisible[axis] > 1) {
+      const auto [first, second] = halve(region, axis, group_extent(item.recipe.scaling)[axis]);
+      add(index, tabled, first);
+      add(index, tabled, second);
+      return;
+    }
+    if (bytes > 0 && round_.table_bytes + bytes > limit) close_round();
+    for (int rank = 0; rank < size_; ++rank) add_shard(index, rank, tabled, region, table);
+    round_.table_bytes += bytes;
+    round_.spans_ranks |= tabled.spans_ranks;
+  }
+
+  /// Adds a rank's share of a region. What lies in a cut slab, at either end, is a part of its own.
+  void add_shard(std::size_t index, int rank, const Tabled& tabled, const Box& region,
+                 const Index& table) {
+    const Sharding& item = items_[index];
+    const int axis = item.axis;
+    const std::int64_t group = group_extent(item.recipe.scaling)[axis];
+    const std::int64_t end =
+        std::min(item.bounds[rank + 1], region.origin[axis] + region.extent[axis]);
+    const auto slab_at = [&](std::int64_t at) -> std::optional<std::int64_t> {
+      const auto slab = std::ranges::lower_bound(tabled.slabs, at / group);
+      if (tabled.all || slab == tabled.slabs.end() || *slab != at / group) return {};
+      return slab - tabled.slabs.begin();
+    };
+    for (std::int64_t at = std::max(item.bounds[rank], region.origin[axis]), next = 0; at < end;
+         at = next) {
+      const std::optional<std::int64_t> slab = slab_at(at);
+      next = slab               ? std::min(end, (at / group + 1) * group)
+             : slab_at(end - 1) ? (end - 1) / group * group
+                                : end;
+      Part part{index, rank, region};
+      part.box.origin[axis] = at;
+      part.box.extent[axis] = next - at;
+      if (tabled.all || slab) {
+        part.amax_strides = dense_strides(table);
+        part.amax = static_cast<std::int64_t>(round_.table_bytes / sizeof(float)) +
+                    slab.value_or((at - region.origin[axis]) / group) * part.amax_strides[axis];
+        round_.measured.push_back(part);
+      }
+      parts_[rank].push_back(part);
+    }
+  }
+
+  [[nodiscard]] std::size_t code_bytes(const Part& part) const {
+    return aligned(volume(part.box.extent) * items_[part.item].width);
+  }
+
+  [[nodiscard]] std::size_t wire_bytes(const Part& part) const {
+    const Sharding& item = items_[part.item];
+    if (item.source == Source::bytes) return code_bytes(part);
+    return code_bytes(part) + aligned(scale_bytes(part.box.extent, item.recipe.scaling));
+  }
+
+  void close_round() {
+    std::vector<std::size_t> slots(size_, header_bytes_);
+    for (int rank = 0; rank < size_; ++rank) {
+      for (const Part& part : parts_[rank]) slots[rank] += wire_bytes(part);
+    }
+    const std::size_t total = std::reduce(slots.begin(), slots.end());
+    for (int rank = 0; rank < size_; ++rank) {
+      // Half of a chunk is shared evenly and half by need, so that ranks finish together.
+      const double share = static_cast<double>(slots[rank]) / static_cast<double>(total);
+      const std::size_t room =
+          total <= chunk_bytes_
+              ? total
+              : base_slot_ +
+                    static_cast<std::size_t>(share * static_cast<double>(chunk_bytes_) / 2);
+      std::size_t chunk = 0;
+      for (const Part& part : parts_[rank]) place(part, room, chunk);
+      parts_[rank].clear();
+    }
+    if (round_.chunks.empty()) return;
+
+    for (Chunk& chunk : round_.chunks) {
+      arrange(chunk);
+      plan_.buffer_bytes = std::max(plan_.buffer_bytes, chunk.offsets.back());
+    }
+    round_.table_bytes = aligned(static_cast<std::int64_t>(round_.table_bytes));
+    plan_.table_bytes = std::max(plan_.table_bytes, round_up<std::size_t>(round_.table_bytes, 256));
+    plan_.buffers = std::max<std::size_t>(plan_.buffers, round_.chunks.size() > 1 ? 2 : 1);
+    plan_.rounds.push_back(std::exchange(round_, {}));
+  }
+
+  /// Appends a part to its rank's slots, from `chunk` on, in pieces if it exceeds their `room`.
+  void place(Part part, std::size_t room, std::size_t& chunk) {
+    const std::size_t bytes = wire_bytes(part);
+    if (header_bytes_ + bytes > room) {
+      const auto [first, second] = split(part);
+      place(first, room, chunk);
+      place(second, room, chunk);
+      return;
+    }
+    if (chunk < round_.chunks.size() && round_.chunks[chunk].ends[part.rank] + bytes > room)
+      ++chunk;
+    if (chunk == round_.chunks.size())
+      round_.chunks.emplace_back().ends.assign(size_, header_bytes_);
+    std::size_t& end = round_.chunks[chunk].ends[part.rank];
+    part.codes = end;
+    part.scales = end + code_bytes(part);
+    end += bytes;
+    round_.chunks[chunk].parts.push_back(part);
+  }
+
+  /// Halves a part along its outermost axis. Only a row that is tabled or already scaled can be too
+  /// long for a slot, so no group is cut that a kernel has yet to measure.
+  [[nodiscard]] std::pair<Part, Part> split(const Part& part) const {
+    const Sharding& item = items_[part.item];
+    const Scaling scaling = item.recipe.scaling;
+    const bool tiles = item.source != Source::bytes && scaling == Scaling::tile;
+    const Index steps = {1, 1, tiles ? kBlock : 1, kBlock};
+    int axis = 0;
+    while (axis < kColumnAxis && part.box.extent[axis] <= steps[axis]) ++axis;
+    std::pair halves{part, part};
+    std::tie(halves.first.box, halves.second.box) = halve(part.box, axis, steps[axis]);
+    if (part.amax != kNoAmax) {
+      halves.second.amax +=
+          halves.first.box.extent[axis] / group_extent(scaling)[axis] * part.amax_strides[axis];
+    }
+    return halves;
+  }
+
+  /// Lays the slots end to end. A little padding buys the transport's faster, even gather.
+  void arrange(Chunk& chunk) const {
+    const std::size_t total = std::reduce(chunk.ends.begin(), chunk.ends.end());
+    const std::size_t longest = std::ranges::max(chunk.ends);
+    chunk.even = longest * size_ <= std::clamp(chunk_bytes_, total, total + total / 8);
+    chunk.offsets.assign(size_ + 1, 0);
+    for (int rank = 0; rank < size_; ++rank) {
+      chunk.offsets[rank + 1] = chunk.offsets[rank] + (chunk.even ? longest : chunk.ends[rank]);
+      chunk.ends[rank] += chunk.offsets[rank];
+    }
+    for (Part& part : chunk.parts) {
+      part.codes += chunk.offsets[part.rank];
+      part.scales += chunk.offsets[part.rank];
+    }
+  }
+
+  std::span<const Sharding> items_;
+  int size_;
+  std::size_t chunk_bytes_;
+  std::size_t header_bytes_;
+  std::size_t base_slot_;
+  GatherPlan plan_;
+  Round round_;
+  std::vector<std::vector<Part>> parts_;  ///< Of the open round, by rank.
+};
+
+}  // namespace
+
+GatherPlan plan_gather(std::span<const Sharding> items, int size, std::size_t chunk_bytes,
+                       bool has_header) {
+  return Planner(items, size, chunk_bytes, has_header).plan();
+}
+
+}  // namespace fp8comm::detail

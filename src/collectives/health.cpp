@@ -1,0 +1,99 @@
+#include "src/collectives/health.hpp"
+
+#include <fmt/format.h>
+
+#include <memory>
+
+namespace fp8comm::detail {
+namespace {
+
+/// Never freed or reused: a kernel may still be queued when its communicator is gone.
+Fault* new_pinned_fault() {
+  constexpr std::size_t kPageFaults = 512;
+  static std::mutex mutex;
+  static auto& pages = *new std::vector<std::shared_ptr<std::byte>>;
+  static std::size_t used = kPageFaults;
+  const std::scoped_lock lock(mutex);
+  if (used == kPageFaults) {
+    pages.push_back(gpu::make_pinned(kPageFaults * sizeof(Fault)));
+    used = 0;
+  }
+  return std::construct_at(reinterpret_cast<Fault*>(pages.back().get()) + used++);
+}
+
+Fault read(const Fault* fault) {
+  return {fault == nullptr ? 0 : *static_cast<const volatile std::uint64_t*>(&fault->word)};
+}
+
+std::string_view describe(Field field) {
+  switch (field) {
+    case Field::sequence:
+      return "the count of calls made";
+    case Field::scaling:
+      return "the recipe's scaling";
+    case Field::dtype:
+      return "the recipe's dtype";
+    case Field::pow2:
+      return "the recipe's pow2";
+    default:
+      return "a shape, dim, sizes, the form, a later item's recipe, or chunk_bytes";
+  }
+}
+
+std::exception_ptr as_communication_error(const std::string& prefix) {
+  try {
+    throw;
+  } catch (const CommunicationError&) {
+    return std::current_exception();
+  } catch (const std::exception& error) {
+    return std::make_exception_ptr(CommunicationError(prefix + error.what()));
+  }
+}
+
+}  // namespace
+
+void Health::check() {
+  const std::scoped_lock lock(mutex_);
+  poll();
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Health::fail(const Call& call) {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) failure_ = as_communication_error(describe(call) + ": ");
+  std::rethrow_exception(failure_);
+}
+
+Fault* Health::fault_for(const Call& call) {
+  const std::scoped_lock lock(mutex_);
+  operations_[call.sequence % operations_.size()] = call.operation;
+  if (!call.stream.is_cuda()) return &host_fault_;
+  if (device_fault_ == nullptr) device_fault_ = new_pinned_fault();
+  return device_fault_;
+}
+
+void Health::detach() noexcept {
+  const std::scoped_lock lock(mutex_);
+  poll();
+  transport_ = nullptr;
+}
+
+void Health::poll() {
+  if (failure_) return;
+  // Read first: an aborted transfer leaves foreign headers too, but by then the transport knows
+  // why.
+  const Fault fault = read(&host_fault_).word != 0 ? read(&host_fault_) : read(device_fault_);
+  try {
+    if (transport_ != nullptr) transport_->check();
+  } catch (...) {
+    failure_ = as_communication_error("");
+    return;
+  }
+  if (fault.word == 0) return;
+  const Call call{operations_[fault.sequence() % operations_.size()], fault.sequence()};
+  failure_ = std::make_exception_ptr(
+      Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_,
+                           fault.sender(), describe(fault.field()))));
+}
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+#include <exception>
+#include <mutex>
+#include <string_view>
+
+#include "fp8comm/work.hpp"
+#include "kernels/header.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/transport/transport.hpp"
+
+namespace fp8comm {
+namespace detail {
+
+/// Whether a communicator has failed, and why. Its handles share it. Safe from any thread.
+class Health {
+ public:
+  explicit Health(const Transport& transport) : transport_(&transport), rank_(transport.rank()) {}
+
+  /// Throws the first failure: of a call, of the transport, or of a message's header.
+  void check();
+
+  /// From a catch block: records the error as a CommunicationError, and throws the first failure.
+  [[noreturn]] void fail(const Call& call);
+
+  /// Where the kernels of `call` report a foreign header. The stream's device must be current.
+  Fault* fault_for(const Call& call);
+
+  /// Takes the last word of a transport that is about to be destroyed.
+  void detach() noexcept;
+
+ private:
+  void poll();
+
+  std::mutex mutex_;
+  const Transport* transport_;
+  int rank_;
+  std::exception_ptr failure_;
+  Fault host_fault_;
+  Fault* device_fault_ = nullptr;
+  /// By sequence number. A GPU's queue holds fewer calls than this.
+  std::array<std::string_view, 1024> operations_;
+};
+
+}  // namespace detail
+
+struct Work::State {
+  std::shared_ptr<detail::Health> health;
+  detail::gpu::Event done;  ///< Null on the host.
+};
+
+}  // namespace fp8comm

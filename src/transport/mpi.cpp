@@ -1,0 +1,219 @@
+#include "src/transport/mpi.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <climits>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "src/runtime/backoff.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/runtime/require.hpp"
+#include "src/runtime/workspace.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+/// MPI counts are ints, so bytes are counted in sixteens.
+constexpr std::size_t kUnit = 16;
+constexpr std::size_t kStagingBytes = std::size_t{32} << 20;
+
+/// MPI_Finalize would wait for ever behind a collective that never ended.
+std::atomic<bool> any_stranded = false;
+
+bool is_running() {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized != 0 && finalized == 0;
+}
+
+void check_mpi(int status, const Call& call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw CommunicationError(fmt::format("{}: MPI reports: {}", describe(call), text.data()));
+}
+
+/// All that a pending operation may still touch. It is leaked if one never ends.
+struct Resources {
+  MPI_Comm comm = MPI_COMM_NULL;
+  MPI_Datatype unit = MPI_DATATYPE_NULL;
+  std::vector<std::uint64_t> nodes;
+  std::vector<int> counts;
+  std::vector<int> displacements;
+  std::shared_ptr<std::byte> pinned;
+  std::vector<std::byte> pageable;
+};
+
+class MpiTransport final : public Transport {
+ public:
+  explicit MpiTransport(std::chrono::milliseconds timeout) : timeout_(timeout) {}
+  MpiTransport(const MpiTransport&) = delete;
+  MpiTransport& operator=(const MpiTransport&) = delete;
+
+  ~MpiTransport() override {
+    if (stranded_) {
+      std::ignore = held_.release();
+    } else if (is_running()) {
+      if (held_->unit != MPI_DATATYPE_NULL) MPI_Type_free(&held_->unit);
+      if (held_->comm != MPI_COMM_NULL) MPI_Comm_free(&held_->comm);
+    }
+  }
+
+  void connect(MPI_Comm parent) {
+    const Call call{"creating an MPI communicator"};
+    run(call, [&](MPI_Request* request) { return MPI_Comm_idup(parent, &held_->comm, request); });
+    check_mpi(MPI_Comm_set_errhandler(held_->comm, MPI_ERRORS_RETURN), call);
+    int size = 0;
+    check_mpi(MPI_Comm_size(held_->comm, &size), call);
+    check_mpi(MPI_Comm_rank(held_->comm, &rank_), call);
+    check_mpi(MPI_Type_contiguous(kUnit, MPI_BYTE, &held_->unit), call);
+    check_mpi(MPI_Type_commit(&held_->unit), call);
+    held_->counts.resize(size);
+    held_->displacements.resize(size);
+    held_->nodes.assign(size, node_id());
+    run(call, [&](MPI_Request* request) {
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, held_->nodes.data(), 1,
+                            MPI_UINT64_T, held_->comm, request);
+    });
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return held_->nodes; }
+
+  void accept(const Call& call) const override {
+    FP8COMM_REQUIRE(is_running(), "{}: MPI has been finalized", call.operation);
+  }
+
+  Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                  std::size_t bytes_per_rank) override {
+    copy_bytes(receive + rank_ * bytes_per_rank, send, bytes_per_rank, call.stream);
+    return all_gather_uneven(call, receive, even_offsets(size(), bytes_per_rank));
+  }
+
+  Join all_gather_uneven(const Call& call, std::byte* buffer,
+                         std::span<const std::size_t> offsets) override {
+    if (call.stream.is_cuda() || offsets.back() / kUnit > INT_MAX) {
+      gather_in_slices(call, buffer, offsets);
+    } else {
+      gather(call, buffer, offsets);
+    }
+    return {};
+  }
+
+  void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
+    constexpr std::size_t kSlice = kStagingBytes / sizeof *values;
+    for (std::size_t done = 0; done < count; done += kSlice) {
+      const std::size_t slice = std::min(kSlice, count - done);
+      void* host = call.stream.is_cuda() ? static_cast<void*>(staging(call)) : values + done;
+      copy_bytes(host, values + done, slice * sizeof *values, call.stream);
+      finish(call.stream);
+      run(call, [&](MPI_Request* request) {
+        return MPI_Iallreduce(MPI_IN_PLACE, host, static_cast<int>(slice), MPI_INT32_T, MPI_MAX,
+                              held_->comm, request);
+      });
+      copy_bytes(values + done, host, slice * sizeof *values, call.stream);
+      finish(call.stream);
+    }
+  }
+
+ private:
+  /// Starts an operation, and polls it to its end. Sleeping would slow the transfer itself.
+  template <class Start>
+  void run(const Call& call, Start start) {
+    try {
+      const Backoff clock;
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(start(&request), call);
+      for (int done = 0;; std::this_thread::yield()) {
+        check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), call);
+        if (done != 0) return;
+        if (clock.waited() > timeout_) throw timed_out(call, clock.waited());
+      }
+    } catch (...) {
+      any_stranded = stranded_ = true;
+      throw;
+    }
+  }
+
+  void gather(const Call& call, std::byte* host, std::span<const std::size_t> offsets) {
+    for (int rank = 0; rank < size(); ++rank) {
+      held_->displacements[rank] = static_cast<int>(offsets[rank] / kUnit);
+      held_->counts[rank] = static_cast<int>((offsets[rank + 1] - offsets[rank]) / kUnit);
+    }
+    run(call, [&](MPI_Request* request) {
+      return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, host, held_->counts.data(),
+                             held_->displacements.data(), held_->unit, held_->comm, request);
+    });
+  }
+
+  void gather_in_slices(const Call& call, std::byte* buffer, std::span<const std::size_t> offsets) {
+    std::byte* host = staging(call);
+    const std::size_t slice = kStagingBytes / kUnit / size() * kUnit;
+    std::vector<std::size_t> staged(size() + 1);
+    const auto length = [&](int rank) { return staged[rank + 1] - staged[rank]; };
+    for (std::size_t done = 0;; done += slice) {
+      for (int rank = 0; rank < size(); ++rank) {
+        const std::size_t left = std::max(offsets[rank + 1] - offsets[rank], done) - done;
+        staged[rank + 1] = staged[rank] + std::min(left, slice);
+      }
+      if (staged.back() == 0) return;
+      copy_bytes(host + staged[rank_], buffer + offsets[rank_] + done, length(rank_), call.stream);
+      finish(call.stream);
+      gather(call, host, staged);
+      for (int rank = 0; rank < size(); ++rank) {
+        if (rank == rank_) continue;
+        copy_bytes(buffer + offsets[rank] + done, host + staged[rank], length(rank), call.stream);
+      }
+      finish(call.stream);
+    }
+  }
+
+  std::byte* staging(const Call& call) {
+    if (!call.stream.is_cuda()) {
+      held_->pageable.resize(kStagingBytes);
+      return held_->pageable.data();
+    }
+    if (!held_->pinned) held_->pinned = gpu::make_pinned(kStagingBytes);
+    return held_->pinned.get();
+  }
+
+  std::chrono::milliseconds timeout_;
+  std::unique_ptr<Resources> held_ = std::make_unique<Resources>();
+  int rank_ = 0;
+  bool stranded_ = false;
+};
+
+}  // namespace
+
+void initialize_mpi() {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  if (initialized != 0) return;
+  int provided = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided),
+            Call{"initializing MPI"});
+  std::atexit([] {
+    if (is_running() && !any_stranded) MPI_Finalize();
+  });
+}
+
+std::unique_ptr<Transport> make_mpi_transport(MPI_Comm comm, std::chrono::milliseconds timeout) {
+  FP8COMM_REQUIRE(is_running(), "a communicator needs MPI to be initialized, and not finalized");
+  FP8COMM_REQUIRE(comm != MPI_COMM_NULL, "comm is MPI_COMM_NULL; it takes an intracommunicator");
+  int inter = 0;
+  MPI_Comm_test_inter(comm, &inter);
+  FP8COMM_REQUIRE(inter == 0, "comm is an intercommunicator; it takes an intracommunicator");
+  auto transport = std::make_unique<MpiTransport>(timeout);
+  transport->connect(comm);
+  return transport;
+}
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,222 @@
+#include "src/transport/nccl.hpp"
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "src/runtime/arguments.hpp"
+#include "src/runtime/backoff.hpp"
+#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/runtime/require.hpp"
+#include "src/runtime/workspace.hpp"
+#include "src/transport/watchdog.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+const Call kCreation{"creating an NCCL communicator"};
+
+bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+
+void check_nccl(ncclResult_t result, const Call& call) {
+  if (!is_error(result)) return;
+  throw CommunicationError(fmt::format("{}: NCCL reports: {}. {}", describe(call),
+                                       ncclGetErrorString(result), ncclGetLastError(nullptr)));
+}
+
+class NcclTransport final : public Transport {
+ public:
+  NcclTransport(int device, std::chrono::milliseconds timeout)
+      : device_(device),
+        timeout_(timeout),
+        watchdog_(device, timeout,
+                  {[this](const Call& call) { probe(call); }, [this] { abort(); }}) {}
+  NcclTransport(const NcclTransport&) = delete;
+  NcclTransport& operator=(const NcclTransport&) = delete;
+
+  ~NcclTransport() override {
+    drain();
+    try {
+      if (!owned_) return;
+      const gpu::DeviceGuard guard(Stream::cuda(device_));
+      issue(Call{"destroying an NCCL communicator"}, [&] { return ncclCommFinalize(comm_); });
+      const std::scoped_lock lock(inside_nccl_);
+      ncclCommDestroy(std::exchange(comm_, nullptr));
+    } catch (...) {
+      abort();
+    }
+  }
+
+  void create(const ncclUniqueId& id, int rank, int size) {
+    owned_ = true;
+    // Only a non-blocking communicator can be aborted safely.
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    issue(kCreation, [&] { return ncclCommInitRankConfig(&comm_, size, id, rank, &config); });
+    meet();
+  }
+
+  void borrow(ncclComm_t comm) {
+    comm_ = comm;
+    meet();
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
+
+  void accept(const Call& call) const override {
+    if (call.stream.device == device_) return;
+    throw Unsupported(fmt::format(
+        "{}: the stream is on {}; this NCCL communicator takes streams of CUDA device {}",
+        call.operation,
+        call.stream.is_cuda() ? fmt::format("CUDA device {}", call.stream.device) : "the host",
+        device_));
+  }
+
+  void check() const override { watchdog_.check(); }
+  void drain() noexcept override { watchdog_.drain(); }
+
+  Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                  std::size_t bytes_per_rank) override {
+    return enqueue(call, call.overlap, [&](cudaStream_t stream) {
+      return ncclAllGather(send, receive, bytes_per_rank, ncclUint8, comm_, stream);
+    });
+  }
+
+  Join all_gather_uneven(const Call& call, std::byte* buffer,
+                         std::span<const std::size_t> offsets) override {
+    return enqueue(call, call.overlap, [&](cudaStream_t stream) {
+      ncclResult_t result = ncclGroupStart();
+      for (int root = 0; root < size() && !is_error(result); ++root) {
+        std::byte* part = buffer + offsets[root];
+        const std::size_t bytes = offsets[root + 1] - offsets[root];
+        if (bytes > 0) result = ncclBroadcast(part, part, bytes, ncclUint8, root, comm_, stream);
+      }
+      const ncclResult_t closed = ncclGroupEnd();
+      return is_error(result) ? result : closed;
+    });
+  }
+
+  void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
+    enqueue(call, false, [&](cudaStream_t stream) {
+      return ncclAllReduce(values, values, count, ncclInt32, ncclMax, comm_, stream);
+    });
+  }
+
+ private:
+  [[nodiscard]] Stream side_stream() const { return Stream::cuda(device_, side_.get()); }
+
+  /// Learns the ranks' nodes, which also makes NCCL connect them.
+  void meet() {
+    int size = 0;
+    check_nccl(ncclCommCount(comm_, &size), kCreation);
+    check_nccl(ncclCommUserRank(comm_, &rank_), kCreation);
+    side_ = gpu::make_stream();
+    nodes_.assign(size, node_id());
+    if (size == 1) return;
+
+    using Slot = std::array<std::uint64_t, 2>;
+    std::vector<Slot> slots(size, Slot{node_id()});
+    const std::size_t bytes = size * sizeof(Slot);
+    const Call call{kCreation.operation, 0, side_stream()};
+    const Workspace buffer(*default_allocator(), bytes, call.stream);
+    gpu::copy(buffer.data(), slots.data(), bytes, call.stream);
+    all_gather(call, buffer.data() + rank_ * sizeof(Slot), buffer.data(), sizeof(Slot));
+    drain();
+    check();
+    gpu::copy(slots.data(), buffer.data(), bytes, call.stream);
+    gpu::synchronize(call.stream);
+    for (int rank = 0; rank < size; ++rank) nodes_[rank] = slots[rank][0];
+  }
+
+  template <class Transfer>
+  Join enqueue(const Call& call, bool aside, Transfer transfer) {
+    const Stream stream = aside ? side_stream() : call.stream;
+    gpu::Event start = gpu::record(call.stream);
+    if (aside) gpu::order_after(stream, start);
+    issue(call, [&] { return transfer(gpu::native(stream)); });
+    gpu::Event end = gpu::record(stream);
+    watchdog_.watch(call, std::move(start), end);
+    if (!aside) return {};
+    return [end, waiter = call.stream] { gpu::order_after(waiter, end); };
+  }
+
+  /// Makes an NCCL call, and polls until NCCL has put its work on the stream.
+  template <class Make>
+  void issue(const Call& call, Make make) {
+    try {
+      const std::scoped_lock lock(inside_nccl_);
+      check();
+      const Backoff backoff;
+      ncclResult_t state = make();
+      while (state == ncclInProgress) {
+        check();
+        if (backoff.waited() > timeout_) throw timed_out(call, backoff.waited());
+        backoff.pause();
+        check_nccl(ncclCommGetAsyncError(comm_, &state), call);
+      }
+      check_nccl(state, call);
+    } catch (...) {
+      watchdog_.fail(std::current_exception());
+      throw;
+    }
+  }
+
+  /// A borrowed communicator is left alone: its owner may be using it, or have aborted it.
+  void probe(const Call& call) {
+    const std::unique_lock lock(inside_nccl_, std::try_to_lock);
+    if (!lock.owns_lock() || !owned_ || comm_ == nullptr) return;
+    ncclResult_t state = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(comm_, &state), call);
+    check_nccl(state, call);
+  }
+
+  void abort() {
+    const std::scoped_lock lock(inside_nccl_);
+    if (owned_ && comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
+  }
+
+  int device_;
+  std::chrono::milliseconds timeout_;
+  std::mutex inside_nccl_;
+  ncclComm_t comm_ = nullptr;
+  std::atomic<bool> owned_ = false;
+  int rank_ = 0;
+  std::vector<std::uint64_t> nodes_;
+  std::shared_ptr<void> side_;
+  Watchdog watchdog_;  // Last, since its thread uses the rest.
+};
+
+}  // namespace
+
+ncclUniqueId make_nccl_id() {
+  ncclUniqueId id;
+  check_nccl(ncclGetUniqueId(&id), Call{"make_nccl_id"});
+  return id;
+}
+
+std::unique_ptr<Transport> make_nccl_transport(const ncclUniqueId& id, int rank, int size,
+                                               int device, std::chrono::milliseconds timeout) {
+  FP8COMM_REQUIRE(rank >= 0 && rank < size, "{}: rank is {} and size {}; it takes 0 <= rank < size",
+                  kCreation.operation, rank, size);
+  require_cuda_device(device, kCreation.operation);
+  const gpu::DeviceGuard guard(Stream::cuda(device));
+  auto transport = std::make_unique<NcclTransport>(device, timeout);
+  transport->create(id, rank, size);
+  return transport;
+}
+
+std::unique_ptr<Transport> borrow_nccl_transport(ncclComm_t comm,
+                                                 std::chrono::milliseconds timeout) {
+  FP8COMM_REQUIRE(comm != nullptr, "borrow_nccl_communicator: comm is null");
+  int device = 0;
+  check_nccl(ncclCommCuDevice(comm, &device), kCreation);
+  const gpu::DeviceGuard guard(Stream::cuda(device));
+  auto transport = std::make_unique<NcclTransport>(device, timeout);
+  transport->borrow(comm);
+  return transport;
+}
+
+}  // namespace fp8comm::detail

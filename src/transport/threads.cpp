@@ -1,0 +1,180 @@
+#include "src/transport/threads.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <optional>
+
+#include "src/runtime/workspace.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+/// What a rank lets the others read, and what it expects of them.
+struct Offer {
+  const std::byte* data = nullptr;
+  std::size_t bytes = 0;
+  std::size_t total = 0;
+  bool reduces = false;
+  bool cuda = false;
+};
+
+/// Where the ranks wait for each other. Its first failure is everyone's.
+class Meeting {
+ public:
+  Meeting(int size, std::chrono::milliseconds timeout) : offers_(size), timeout_(timeout) {}
+
+  /// Runs `read(offers)` once all have made theirs, and returns once all have read.
+  template <class Read>
+  void attend(const Call& call, int rank, const Offer& offer, Read read) {
+    std::unique_lock lock(mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+    offers_[rank] = offer;
+    const std::uint64_t opening = arrive();
+    if (!changed_.wait_for(lock, timeout_,
+                           [&] { return phase_ != opening || failure_ || gone_; })) {
+      fail(std::make_exception_ptr(timed_out(call, timeout_)));
+    } else if (phase_ == opening && gone_) {
+      fail(std::make_exception_ptr(CommunicationError(
+          fmt::format("{}: rank {} has destroyed its communicator", describe(call), *gone_))));
+    }
+    if (phase_ == opening) std::rethrow_exception(failure_);
+
+    lock.unlock();
+    std::exception_ptr error;
+    try {
+      read(offers_);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    lock.lock();
+    if (error) fail(error);
+    // No timeout: all that is left is copying, and nobody may take away memory that is being read.
+    const std::uint64_t closing = arrive();
+    if (phase_ != closing) outcome_ = failure_;
+    changed_.wait(lock, [&] { return phase_ != closing; });
+    if (outcome_) std::rethrow_exception(outcome_);
+  }
+
+  void leave(int rank) {
+    const std::scoped_lock lock(mutex_);
+    gone_ = gone_.value_or(rank);
+    changed_.notify_all();
+  }
+
+ private:
+  std::uint64_t arrive() {
+    if (++arrived_ < offers_.size()) return phase_;
+    arrived_ = 0;
+    changed_.notify_all();
+    return phase_++;
+  }
+
+  void fail(const std::exception_ptr& error) {
+    if (!failure_) failure_ = error;
+    changed_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Offer> offers_;
+  std::chrono::milliseconds timeout_;
+  std::size_t arrived_ = 0;
+  std::uint64_t phase_ = 0;
+  std::optional<int> gone_;
+  std::exception_ptr failure_;
+  /// The failure as the last meeting closed. A quick rank may since have failed the next one.
+  std::exception_ptr outcome_;
+};
+
+class ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(std::shared_ptr<Meeting> meeting, int rank, int size)
+      : meeting_(std::move(meeting)), rank_(rank), nodes_(size, 0) {}
+  ThreadTransport(const ThreadTransport&) = delete;
+  ThreadTransport& operator=(const ThreadTransport&) = delete;
+  ~ThreadTransport() override { meeting_->leave(rank_); }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
+
+  Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                  std::size_t bytes_per_rank) override {
+    return gather(call, send, receive, even_offsets(size(), bytes_per_rank));
+  }
+
+  Join all_gather_uneven(const Call& call, std::byte* buffer,
+                         std::span<const std::size_t> offsets) override {
+    return gather(call, buffer + offsets[rank_], buffer, offsets);
+  }
+
+  void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
+    const std::size_t bytes = count * sizeof *values;
+    std::vector<std::int32_t> own(count);
+    copy_bytes(own.data(), values, bytes, call.stream);
+    finish(call.stream);
+    std::vector<std::int32_t> most = own;
+    const Offer offer{reinterpret_cast<const std::byte*>(own.data()), bytes, bytes, true};
+    meeting_->attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
+      for (int peer = 0; peer < size(); ++peer) {
+        require_match(call, offer, peer, offers[peer], bytes);
+        const auto* theirs = reinterpret_cast<const std::int32_t*>(offers[peer].data);
+        for (std::size_t i = 0; i < count; ++i) most[i] = std::max(most[i], theirs[i]);
+      }
+    });
+    copy_bytes(values, most.data(), bytes, call.stream);
+    finish(call.stream);
+  }
+
+ private:
+  Join gather(const Call& call, const std::byte* send, std::byte* receive,
+              std::span<const std::size_t> offsets) {
+    const auto bytes = [&](int rank) { return offsets[rank + 1] - offsets[rank]; };
+    const Offer offer{send, bytes(rank_), offsets.back(), false, call.stream.is_cuda()};
+    finish(call.stream);
+    meeting_->attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
+      for (int peer = 0; peer < size(); ++peer) {
+        require_match(call, offer, peer, offers[peer], bytes(peer));
+      }
+      for (int peer = 0; peer < size(); ++peer) {
+        copy_bytes(receive + offsets[peer], offers[peer].data, bytes(peer), call.stream);
+      }
+      finish(call.stream);
+    });
+    return {};
+  }
+
+  void require_match(const Call& call, const Offer& own, int peer, const Offer& theirs,
+                     std::size_t expected) const {
+    const char* field = own.reduces != theirs.reduces ? "the scaling or the shards' sizes"
+                        : own.cuda != theirs.cuda     ? "the kind of stream, host or CUDA"
+                        : own.total != theirs.total || theirs.bytes != expected
+                            ? "the message's size, which follows from shapes and recipes"
+                            : nullptr;
+    if (field == nullptr) return;
+    throw Mismatch(
+        fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_, peer, field));
+  }
+
+  std::shared_ptr<Meeting> meeting_;
+  int rank_;
+  std::vector<std::uint64_t> nodes_;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<Transport>> make_thread_transports(int size,
+                                                               std::chrono::milliseconds timeout) {
+  const auto meeting = std::make_shared<Meeting>(size, timeout);
+  std::vector<std::unique_ptr<Transport>> transports;
+  transports.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    transports.push_back(std::make_unique<ThreadTransport>(meeting, rank, size));
+  }
+  return transports;
+}
+
+}  // namespace fp8comm::detail
