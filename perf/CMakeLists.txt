@@ -1,0 +1,6 @@
+if(FP8COMM_HAS_MPI)
+  add_subdirectory(sweep)
+else()
+  message(STATUS "fp8comm: building without fp8comm-perf, which needs MPI")
+endif()
+add_subdirectory(bench)

@@ -1,0 +1,51 @@
+#!/bin/bash
+# bench.sh BUILD RESULTS PYTHON
+# Runs every benchmark of a build, and keeps the output. One that fails does not stop the rest.
+set -uo pipefail
+bin=$1/bin
+results=$2
+python=$3
+root=$(dirname "$0")/../..
+failed=()
+
+# record NAME COMMAND...
+record() {
+  echo "== $1"
+  "${@:2}" 2>&1 | tee "$results/$1.txt" || failed+=("$1")
+}
+
+# sweep NAME RANKS FLAG...
+# These sizes are modest, and a virtual machine that gains memory on demand reports too little.
+sweep() {
+  record "$1" "$root/cmake/mpirun-local" "$2" "$bin/fp8comm-perf" -T 60 --overcommit \
+    -J "$results/$1.json" "${@:3}"
+}
+
+mkdir -p "$results" || exit
+rm -f "$results/sweep.json"
+record kernels "$bin/fp8comm-bench-kernels"
+record costs "$bin/fp8comm-bench-costs"
+if nvidia-smi -L >/dev/null 2>&1; then
+  # All ranks on one GPU are wire-bound, whatever else the machine has.
+  gpus=${CUDA_VISIBLE_DEVICES:-0}
+  export CUDA_VISIBLE_DEVICES=${gpus%%,*}
+  unset NCCL_NCHANNELS_PER_NET_PEER NCCL_P2P_NET_CHUNKSIZE
+  for ranks in 2 4; do
+    sweep "gather-$ranks-ranks-defaults" $ranks --transport nccl -b 256M -e 256M -n 8 -w 0
+  done
+  export NCCL_NCHANNELS_PER_NET_PEER=4 NCCL_P2P_NET_CHUNKSIZE=524288
+  for ranks in 2 4; do
+    sweep "gather-$ranks-ranks-tuned" $ranks --transport nccl -b 256M -e 256M -n 12 -w 0
+  done
+  sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
+else
+  echo "There is no GPU: the wire-bound gathers are left out, and the sweep runs over MPI."
+  sweep sweep 2 --transport mpi -b 4K -e 64M -f 4
+fi
+"$python" "$root/perf/plot.py" "$results/sweep.json" || failed+=(plot)
+
+if ((${#failed[@]})); then
+  echo "bench: failed: ${failed[*]}" >&2
+  exit 1
+fi
+echo "The results are in $results."

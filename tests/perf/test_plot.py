@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PLOT = Path(__file__).resolve().parents[2] / "perf/plot.py"
+SAMPLE = Path(__file__).with_name("format_1.json")
+
+
+def plot(*arguments):
+    return subprocess.run(
+        [sys.executable, PLOT, *arguments], capture_output=True, text=True, check=False
+    )
+
+
+def fields(value, prefix=""):
+    """The dotted names of all that a document holds."""
+    if isinstance(value, list):
+        return {name for item in value for name in fields(item, prefix)}
+    if isinstance(value, dict):
+        return {name for key, item in value.items() for name in fields(item, f"{prefix}.{key}")}
+    return {prefix}
+
+
+def test_format_1_opens(tmp_path):
+    result = plot(SAMPLE, "-o", tmp_path / "plot.svg")
+    assert result.returncode == 0, result.stderr
+    picture = (tmp_path / "plot.svg").read_text()
+    assert "all_gather both block e4m3fn, bfloat16, 2 rank(s) over mpi" in picture
+    assert "Host memory" in picture
+
+
+def test_a_fresh_sweep_keeps_every_field_of_format_1_and_plots(perf):
+    run = perf().succeeded()
+    assert run.report["format_version"] == 1
+    assert fields(json.loads(SAMPLE.read_text())) <= fields(run.report)
+    assert plot(run.json_path, SAMPLE).returncode == 0
+    assert run.json_path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def changed(**replacements):
+    return json.dumps(json.loads(SAMPLE.read_text()) | replacements)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "No such file"),
+        ("# size count type", "not JSON"),
+        ("[1, 2]", "no 'format_version'"),
+        (changed(format_version=2), "format_version is 2; this reads 1"),
+        (changed(results=[]), "'results' is empty"),
+        (changed(results=[{"type": "half", "size": "8M"}]), "'results.0.size' is \"8M\""),
+    ],
+    ids=["absent", "table", "other", "newer", "empty", "mistyped"],
+)
+def test_a_bad_file_is_named(tmp_path, text, words):
+    path = tmp_path / "bad.json"
+    if text is not None:
+        path.write_text(text)
+    result = plot(path)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"plot.py: {path}: ")
+    assert words in result.stderr
+    assert not path.with_suffix(".png").exists()

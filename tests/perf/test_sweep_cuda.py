@@ -1,0 +1,48 @@
+"""fp8comm-perf in device memory, with all ranks on one GPU."""
+
+import os
+
+import pytest
+
+ONE_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def chosen(perf):
+    run = perf("--transport", "auto", "-b", "8", "-e", "4M", "-f", "16", env=ONE_GPU).succeeded()
+    if run.report["environment"]["transport"] != "nccl":
+        pytest.skip(next(line for line in run.stdout.splitlines() if "Transport" in line))
+    return run
+
+
+def test_nccl_on_a_shared_gpu_is_right_and_labelled(chosen):
+    report = chosen.report
+    assert report["wrong"] == 0
+    assert report["results"][-1]["wire_share"] <= 0.52
+    assert report["environment"]["wire_bound"] is True
+    assert "NCCL_HOSTID" in report["environment"]["variables"]
+    assert {"cuda", "nccl"} <= report["environment"]["versions"].keys()
+    assert "nothing about NVLink" in chosen.stdout
+
+
+@pytest.mark.parametrize(
+    ("transport", "form", "scaling", "ranks"),
+    [
+        ("nccl", "quantize", "tile", 3),
+        ("mpi-cuda", "both", "tensor", 2),
+        ("mpi-cuda", "dequantize", "mx", 2),
+    ],
+)
+def test_the_gpu_gives_the_bits_of_the_host(perf, transport, form, scaling, ranks):
+    flags = ["--transport", transport, "--form", form, "--scaling", scaling, "--columns", "333"]
+    flags += ["-e", "1M", "-f", "16", "-d", "all"]
+    report = perf(*flags, ranks=ranks, env=ONE_GPU).succeeded().report
+    assert report["wrong"] == 0
+    assert report["environment"]["wire_bound"] == (transport == "nccl")
+    assert all(0.02 < row["error"] < 0.04 for row in report["results"])
+
+
+def test_a_size_beyond_the_gpu_is_named(perf):
+    complaint = perf("--transport", "nccl", "-e", "4T", ranks=1, env=ONE_GPU).complaint
+    assert "-e (--maxbytes) is 4 TiB" in complaint
+    assert "GPU memory" in complaint
