@@ -1,0 +1,29 @@
+include(Torch.cmake)
+
+Python_add_library(
+  fp8comm_plugin MODULE WITH_SOABI
+  csrc/account.cpp
+  csrc/backend.cpp
+  csrc/backend_calls.cpp
+  csrc/bind_backend.cpp
+  csrc/bind_core.cpp
+  csrc/group_communicator.cpp
+  csrc/group_transport.cpp
+  csrc/joint_work.cpp
+  csrc/module.cpp
+  csrc/nodes.cpp
+  csrc/streams.cpp
+  csrc/torch_allocator.cpp
+  csrc/views.cpp)
+# Parsing PyTorch's headers is most of the build, so it is done once for all the files.
+set_target_properties(fp8comm_plugin PROPERTIES OUTPUT_NAME _C UNITY_BUILD ON
+                                                UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(fp8comm_plugin PRIVATE fp8comm::core fp8comm_internal fp8comm_torch)
+# The core does the work; optimizing the bindings harder only makes the build longer.
+target_compile_options(fp8comm_plugin PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+# The core's static CUDA runtime must not mix with the one that PyTorch has loaded.
+target_link_options(fp8comm_plugin PRIVATE LINKER:--exclude-libs,ALL)
+
+file(CONFIGURE OUTPUT _built.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+install(TARGETS fp8comm_plugin LIBRARY DESTINATION fp8comm COMPONENT plugin)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built.py DESTINATION fp8comm COMPONENT plugin)

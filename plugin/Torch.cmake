@@ -1,0 +1,47 @@
+# Defines the target fp8comm_torch and TORCH_VERSION for the PyTorch of this Python. PyTorch's own
+# CMake package is not used, since a CUDA build of it demands a CUDA toolkit.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Reading version.py spares the seconds that importing torch takes.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c [[
+import importlib.util, runpy
+root = importlib.util.find_spec("torch").submodule_search_locations[0]
+print(root, runpy.run_path(root + "/version.py")["__version__"], sep=";", end="")]]
+  OUTPUT_VARIABLE found RESULT_VARIABLE failed ERROR_QUIET)
+if(failed)
+  message(FATAL_ERROR "The plugin is built against the PyTorch that it will run with, and "
+                      "${Python_EXECUTABLE} sees none. Run\n"
+                      "  pip install torch scikit-build-core\n"
+                      "  pip install --no-build-isolation .")
+endif()
+list(GET found 0 torch_root)
+list(GET found 1 TORCH_VERSION)
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "The plugin needs PyTorch 2.11 or newer, and found ${TORCH_VERSION}")
+endif()
+message(STATUS "fp8comm: building against PyTorch ${TORCH_VERSION} in ${torch_root}")
+
+add_library(fp8comm_torch INTERFACE)
+target_include_directories(fp8comm_torch SYSTEM INTERFACE ${torch_root}/include)
+foreach(name c10 torch_cpu torch_python)
+  find_library(library_${name} ${name} HINTS ${torch_root}/lib REQUIRED NO_CACHE)
+  target_link_libraries(fp8comm_torch INTERFACE ${library_${name}})
+endforeach()
+
+# Only a pybind11 with PyTorch's internals version sees its classes. Wheels bring their own copy,
+# and distributions build PyTorch with the system's.
+if(NOT EXISTS ${torch_root}/include/pybind11)
+  find_package(pybind11 CONFIG REQUIRED)
+  target_link_libraries(fp8comm_torch INTERFACE pybind11::headers)
+endif()
+
+# Virtual methods that c10d::Backend gained after 2.11.
+file(READ ${torch_root}/include/torch/csrc/distributed/c10d/Backend.hpp header)
+foreach(method addEphemeralTimeout all_gather_single collectivesTimingEnabled gather_into_tensor
+               isInitialized new_window startTimeEstimate supportsAbortHooks suspend)
+  if(header MATCHES "virtual [^(;]* ${method}\\(")
+    target_compile_definitions(fp8comm_torch INTERFACE FP8COMM_C10D_HAS_${method})
+  endif()
+endforeach()

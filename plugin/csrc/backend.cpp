@@ -1,0 +1,155 @@
+#include "plugin/csrc/backend.hpp"
+
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <utility>
+
+#include "plugin/csrc/nodes.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+StorePtr under(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+}  // namespace
+
+Backend::Backend(StorePtr store, const Members& members, MakeGloo make_gloo, BackendPtr cuda)
+    : c10d::Backend(members.rank, members.size),
+      store_(std::move(store)),
+      global_ranks_(members.global_ranks),
+      make_gloo_(make_gloo),
+      cpu_(make_gloo(under("gloo", store_), members)),
+      cuda_(std::move(cuda)),
+      nodes_(exchange_nodes(*store_, members.rank, members.size)) {
+  init();
+}
+
+// A parent's weak pointer delays the destructor, and must not keep threads and sockets.
+void Backend::release_resources() {
+  cpu_.reset();
+  cuda_.reset();
+  store_.reset();
+  last_child_store_.reset();
+}
+
+const BackendPtr& Backend::nccl() {
+  // The setters of these two are not virtual, and PyTorch calls them before any use of the group.
+  std::call_once(nccl_described_, [this] {
+    if (!cuda_) return;
+    cuda_->setGroupDesc(getGroupDesc());
+    if (const auto gpu = bound_gpu()) cuda_->setBoundDeviceId(gpu);
+  });
+  return cuda_;
+}
+
+std::vector<BackendPtr> Backend::sides() const {
+  if (cuda_) return {cuda_, cpu_};
+  return {cpu_};
+}
+
+std::optional<at::Device> Backend::bound_gpu() const {
+  return bound_device_id_ && bound_device_id_->is_cuda() ? bound_device_id_ : parents_gpu_;
+}
+
+Stats Backend::stats() const {
+  const bool one_node = std::ranges::count(nodes_, nodes_.front()) == getSize();
+  const std::uint64_t bytes = gathered_bytes_;
+  return {.collectives = gathers_,
+          .original_bytes = bytes,
+          .wire_bytes = bytes,
+          .internode_bytes = one_node ? 0 : bytes};
+}
+
+template <typename Make>
+BackendPtr Backend::child_once(const StorePtr& store, Make make) {
+  if (store == last_child_store_) return last_child_.lock();
+  BackendPtr child = make();
+  last_child_store_ = store;
+  last_child_ = child;
+  return child;
+}
+
+BackendPtr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
+                          const OptionsPtr& options) {
+  for (const int rank : ranks) {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < getSize(), "split_group: ranks holds ", rank,
+                      "; the parent's ranks are 0 to ", getSize() - 1);
+  }
+  return child_once(store, [&]() -> BackendPtr {
+    // Those left out take part in NCCL's split too.
+    BackendPtr cuda = cuda_ ? nccl()->split(under("nccl", store), ranks, options) : nullptr;
+    const auto self = std::ranges::find(ranks, getRank());
+    if (self == ranks.end()) return nullptr;
+
+    Members members{.rank = static_cast<int>(self - ranks.begin()),
+                    .size = static_cast<int>(ranks.size()),
+                    .name = options->group_name,
+                    .timeout = options->timeout};
+    for (const int rank : ranks) {
+      members.global_ranks.push_back(global_ranks_.empty() ? rank : global_ranks_[rank]);
+    }
+    // The name that PyTorch 2.11 gives `store` differs among ranks that are in different numbers
+    // of groups, which NCCL's split never notices. So the members meet under a name of their own.
+    const std::string meeting = c10::str("split/", c10::Join(",", ranks), "/", splits_[ranks]++);
+    auto child =
+        c10::make_intrusive<Backend>(under(meeting, store_), members, make_gloo_, std::move(cuda));
+    child->parents_gpu_ = bound_gpu();
+    return child;
+  });
+}
+
+BackendPtr Backend::merge(const StorePtr& store, const OptionsPtr& options, const int& rank,
+                          const int& size) {
+  return child_once(store, [&]() -> BackendPtr {
+    BackendPtr cuda = cuda_ ? nccl()->merge(under("nccl", store), options, rank, size) : nullptr;
+    const Members members{
+        .rank = rank, .size = size, .name = options->group_name, .timeout = options->timeout};
+    return c10::make_intrusive<Backend>(store, members, make_gloo_, std::move(cuda));
+  });
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (cuda_ && device.is_cuda()) nccl()->eagerConnectSingleDevice(device);
+}
+
+void Backend::setGroupUid(const std::string& name) {
+  c10d::Backend::setGroupUid(name);
+  for (const auto& side : sides()) side->setGroupUid(name);
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  for (const auto& side : sides()) side->setTimeout(timeout);
+}
+
+void Backend::setSequenceNumberForGroup() {
+  for (const auto& side : sides()) side->setSequenceNumberForGroup();
+}
+
+std::uint64_t Backend::getSequenceNumberForGroup() {
+  std::uint64_t calls = 0;
+  for (const auto& side : sides()) calls += side->getSequenceNumberForGroup();
+  return calls;
+}
+
+void Backend::enableCollectivesTiming() {
+  for (const auto& side : sides()) side->enableCollectivesTiming();
+}
+
+void Backend::registerOnCompletionHook(
+    std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) {
+  primary()->registerOnCompletionHook(std::move(hook));
+  // hasHooks() is not virtual, and decides whether destroy_process_group waits for the hook.
+  onCompletionHook_ = [](const std::shared_ptr<c10d::WorkInfo>&) {};
+}
+
+void Backend::abort() {
+  for (const auto& side : sides()) side->abort();
+}
+
+void Backend::shutdown() {
+  for (const auto& side : sides()) side->shutdown();
+}
+
+}  // namespace fp8comm::plugin

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace fp8comm::plugin {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+/// The casts, the communicator and the counts.
+void bind_core(py::module_& module);
+
+/// Backend "fp8".
+void bind_backend(py::module_& module);
+
+}  // namespace fp8comm::plugin

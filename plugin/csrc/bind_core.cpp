@@ -1,0 +1,69 @@
+#include <optional>
+#include <utility>
+
+#include "fp8comm/cast.hpp"
+#include "plugin/csrc/account.hpp"
+#include "plugin/csrc/bind.hpp"
+#include "plugin/csrc/group_communicator.hpp"
+#include "plugin/csrc/streams.hpp"
+#include "plugin/csrc/torch_allocator.hpp"
+#include "plugin/csrc/views.hpp"
+
+// Python checks devices, makes tensors contiguous and allocates the outputs.
+
+namespace fp8comm::plugin {
+namespace {
+
+void quantize_into(const Scaled& output, const at::Tensor& input,
+                   const std::optional<at::Tensor>& amax) {
+  const QuantizeItem item{view_of(input), view_of(output),
+                          amax ? static_cast<const float*>(view_of(*amax).data) : nullptr};
+  quantize(item, current_stream(input.device()), torch_allocator().get());
+}
+
+void dequantize_into(const at::Tensor& output, const Scaled& input) {
+  dequantize({view_of(input), view_of(output)}, current_stream(output.device()));
+}
+
+}  // namespace
+
+void bind_core(py::module_& module) {
+  module.attr("BUILT_WITH_CUDA") = built_with_cuda();
+
+  py::class_<Recipe>(module, "Recipe")
+      .def(py::init([](std::string_view scaling, at::ScalarType dtype, bool pow2, bool stochastic,
+                       std::uint64_t seed) {
+        return Recipe{parse_scaling(scaling), dtype_of(dtype), pow2, stochastic, seed};
+      }));
+  module.def("scale_shape", [](const Shape& shape, const Recipe& recipe) {
+    return scale_shape(shape, recipe.scaling);
+  });
+  module.def("quantize", &quantize_into, WithoutGil());
+  module.def("dequantize", &dequantize_into, WithoutGil());
+
+  py::class_<Stats>(module, "Stats")
+      .def(py::init())
+      .def("__add__", [](Stats total, const Stats& part) { return total += part; })
+      .def_readonly("collectives", &Stats::collectives)
+      .def_readonly("original_bytes", &Stats::original_bytes)
+      .def_readonly("wire_bytes", &Stats::wire_bytes)
+      .def_readonly("internode_bytes", &Stats::internode_bytes)
+      .def_readonly("fallbacks", &Stats::fallbacks);
+  module.def("process_stats", &Account::totals, WithoutGil());
+
+  py::class_<Work>(module, "Work")
+      .def("is_completed", &Work::is_completed)
+      .def(
+          "wait", [](const Work& work, at::Device device) { work.wait(current_stream(device)); },
+          WithoutGil());
+
+  py::class_<GroupCommunicator>(module, "Communicator", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group) {
+        const py::gil_scoped_release release;
+        return std::make_unique<GroupCommunicator>(std::move(group));
+      }))
+      .def("stats", &GroupCommunicator::stats)
+      .def("all_gather", &GroupCommunicator::all_gather, WithoutGil());
+}
+
+}  // namespace fp8comm::plugin

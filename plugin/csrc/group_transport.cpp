@@ -1,0 +1,139 @@
+#include "plugin/csrc/group_transport.hpp"
+
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "fp8comm/error.hpp"
+#include "plugin/csrc/backend.hpp"
+#include "plugin/csrc/joint_work.hpp"
+#include "plugin/csrc/nodes.hpp"
+#include "plugin/csrc/streams.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+using detail::Call;
+using detail::Join;
+
+at::Tensor borrow(const void* data, std::size_t count, at::ScalarType dtype, Stream stream) {
+  const auto length = static_cast<std::int64_t>(count);
+  const at::Device device = device_of(stream);
+  return at::for_blob(const_cast<void*>(data), length)
+      .options(at::dtype(dtype).device(device))
+      .target_device(device)
+      .make_tensor();
+}
+
+template <typename Step>
+auto on_behalf_of(const Call& call, Step step) {
+  try {
+    return step();
+  } catch (const c10::Error& error) {
+    throw CommunicationError(c10::str(describe(call), ": ", error.what_without_backtrace()));
+  } catch (const std::exception& error) {
+    throw CommunicationError(c10::str(describe(call), ": ", error.what()));
+  }
+}
+
+/// NCCL runs a call that is not asynchronous on the current stream, and returns no work for it.
+/// Its wait() orders the current stream, where Gloo's blocks the thread.
+Join join_for(const Call& call, WorkPtr work) {
+  if (!work) return {};
+  Join join = [call, work = std::move(work)] { on_behalf_of(call, [&] { work->wait(); }); };
+  if (call.overlap) return join;
+  join();
+  return {};
+}
+
+std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group) {
+  for (const at::Device device : group.getDeviceTypes()) {
+    const BackendPtr backend = group.getBackend(device.type());
+    if (const auto* ours = dynamic_cast<const Backend*>(backend.get())) return ours->nodes();
+  }
+  return exchange_nodes(*group.getStore(), group.getRank(), group.getSize());
+}
+
+class GroupTransport final : public detail::Transport {
+ public:
+  explicit GroupTransport(c10::intrusive_ptr<c10d::ProcessGroup> group)
+      : group_(std::move(group)), devices_(group_->getDeviceTypes()), nodes_(nodes_of(*group_)) {}
+
+  int rank() const override { return group_->getRank(); }
+  const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
+
+  void accept(const Call& call) const override {
+    const at::Device kind = device_of(call.stream).type();
+    if (std::ranges::find(devices_, kind) != devices_.end()) return;
+    throw Unsupported(c10::str(call.operation, ": x is on ", kind, "; the group's backend takes ",
+                               c10::Join(" and ", devices_)));
+  }
+
+  Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                  std::size_t bytes_per_rank) override {
+    at::Tensor input = borrow(send, bytes_per_rank, at::kByte, call.stream);
+    at::Tensor output = borrow(receive, bytes_per_rank * size(), at::kByte, call.stream);
+    c10d::AllgatherOptions options;
+    options.asyncOp = call.overlap;
+#ifdef FP8COMM_C10D_HAS_all_gather_single
+    const auto start = [&] { return group_->all_gather_single(output, input, options); };
+#else
+    const auto start = [&] { return group_->_allgather_base(output, input, options); };
+#endif
+    return join_for(call, on_behalf_of(call, start));
+  }
+
+  // A broadcast from each rank, which NCCL fuses into one kernel. Gloo has no uneven gather.
+  Join all_gather_uneven(const Call& call, std::byte* buffer,
+                         std::span<const std::size_t> offsets) override {
+    const auto start = [&] {
+      const bool fuse =
+          call.stream.is_cuda() && group_->getBackend(at::kCUDA)->supportsCoalescing();
+      std::vector<WorkPtr> works;
+      if (fuse) group_->startCoalescing(at::kCUDA);
+      try {
+        for (int root = 0; root < size(); ++root) {
+          const std::size_t bytes = offsets[root + 1] - offsets[root];
+          if (bytes == 0) continue;
+          std::vector part{borrow(buffer + offsets[root], bytes, at::kByte, call.stream)};
+          c10d::BroadcastOptions options;
+          options.rootRank = root;
+          // NCCL's watchdog follows a fused call only on NCCL's own stream.
+          options.asyncOp = true;
+          works.push_back(group_->broadcast(part, options));
+        }
+      } catch (...) {
+        // An open NCCL group would swallow this thread's later calls.
+        if (fuse) group_->endCoalescing(at::kCUDA);
+        throw;
+      }
+      return fuse ? group_->endCoalescing(at::kCUDA) : join_works(std::move(works));
+    };
+    return join_for(call, on_behalf_of(call, start));
+  }
+
+  void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
+    std::vector tensors{borrow(values, count, at::kInt, call.stream)};
+    c10d::AllreduceOptions options;
+    options.reduceOp = c10d::ReduceOp::MAX;
+    options.asyncOp = false;
+    on_behalf_of(call, [&] {
+      if (const WorkPtr work = group_->allreduce(tensors, options)) work->wait();
+    });
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;
+  std::vector<at::Device> devices_;
+  std::vector<std::uint64_t> nodes_;
+};
+
+}  // namespace
+
+std::unique_ptr<detail::Transport> make_group_transport(
+    c10::intrusive_ptr<c10d::ProcessGroup> group) {
+  return std::make_unique<GroupTransport>(std::move(group));
+}
+
+}  // namespace fp8comm::plugin

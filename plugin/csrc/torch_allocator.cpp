@@ -1,0 +1,45 @@
+#include "plugin/csrc/torch_allocator.hpp"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "fp8comm/error.hpp"
+#include "plugin/csrc/streams.hpp"
+#include "src/runtime/workspace.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+class TorchAllocator final : public Allocator {
+ public:
+  void* allocate(std::size_t bytes, Stream stream) override {
+    if (!stream.is_cuda()) return detail::default_allocator()->allocate(bytes, stream);
+    const c10::DeviceGuard guard(device_of(stream));
+    TORCH_INTERNAL_ASSERT(stream.handle == current_stream(device_of(stream)).handle);
+    try {
+      return caching().raw_allocate(bytes);
+    } catch (const c10::OutOfMemoryError& error) {
+      throw OutOfMemory(c10::str("fp8comm workspace: ", error.what_without_backtrace()));
+    }
+  }
+
+  void deallocate(void* data, std::size_t bytes, Stream stream) noexcept override {
+    if (stream.is_cuda()) {
+      caching().raw_deallocate(data);
+    } else {
+      detail::default_allocator()->deallocate(data, bytes, stream);
+    }
+  }
+
+ private:
+  static c10::Allocator& caching() { return *at::detail::getCUDAHooks().getCUDADeviceAllocator(); }
+};
+
+}  // namespace
+
+const std::shared_ptr<Allocator>& torch_allocator() {
+  static const std::shared_ptr<Allocator> instance = std::make_shared<TorchAllocator>();
+  return instance;
+}
+
+}  // namespace fp8comm::plugin

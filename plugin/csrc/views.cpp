@@ -1,0 +1,54 @@
+#include "plugin/csrc/views.hpp"
+
+#include <utility>
+
+#include "fp8comm/error.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+void* address_of(const at::Tensor& tensor) {
+  TORCH_INTERNAL_ASSERT(tensor.is_contiguous());
+  if (tensor.numel() == 0) return nullptr;
+  // FSDP frees a parameter's storage and leaves its shape.
+  const std::size_t end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size();
+  TORCH_CHECK_VALUE(end <= tensor.storage().nbytes(), "fp8comm: a tensor of shape ", tensor.sizes(),
+                    " needs ", end, " bytes, but its storage has ", tensor.storage().nbytes());
+  TORCH_CHECK_VALUE(!tensor.is_neg(), "fp8comm: a tensor is negated lazily; call resolve_neg()");
+  return tensor.data_ptr();
+}
+
+}  // namespace
+
+DType dtype_of(at::ScalarType dtype) {
+  static constexpr std::pair<at::ScalarType, DType> kPairs[] = {
+      {at::kFloat, DType::f32},
+      {at::kBFloat16, DType::bf16},
+      {at::kHalf, DType::f16},
+      {at::kByte, DType::u8},
+      {at::kFloat8_e4m3fn, DType::e4m3fn},
+      {at::kFloat8_e5m2, DType::e5m2},
+  };
+  for (const auto& [theirs, ours] : kPairs) {
+    if (theirs == dtype) return ours;
+  }
+  throw InvalidArgument(c10::str("fp8comm has no dtype for ", dtype));
+}
+
+Tensor view_of(const at::Tensor& tensor) {
+  return {address_of(tensor), dtype_of(tensor.scalar_type()), tensor.sizes().vec()};
+}
+
+ScaledTensor view_of(const Scaled& scaled) {
+  const auto& [data, scale, recipe] = scaled;
+  Shape shape = data.sizes().vec();
+  // A change in place can undo the checks that ScaledTensor's constructor made.
+  TORCH_CHECK_VALUE(scale.sizes() == at::IntArrayRef(scale_shape(shape, recipe.scaling)) &&
+                        scale.itemsize() == size_of(scale_dtype(recipe.scaling)) &&
+                        scale.device() == data.device(),
+                    "ScaledTensor: scale (", scale.toString(), scale.sizes(),
+                    ") no longer fits data (", data.toString(), data.sizes(), ")");
+  return {address_of(data), address_of(scale), std::move(shape), recipe};
+}
+
+}  // namespace fp8comm::plugin

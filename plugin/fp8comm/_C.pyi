@@ -1,0 +1,63 @@
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+BUILT_WITH_CUDA: bool
+
+class Recipe:
+    def __init__(
+        self, scaling: str, dtype: torch.dtype, pow2: bool, stochastic: bool, seed: int, /
+    ) -> None: ...
+
+_Scaled = tuple[torch.Tensor, torch.Tensor, Recipe]
+
+def scale_shape(shape: Sequence[int], recipe: Recipe, /) -> list[int]: ...
+def quantize(output: _Scaled, x: torch.Tensor, amax: torch.Tensor | None, /) -> None: ...
+def dequantize(output: torch.Tensor, x: _Scaled, /) -> None: ...
+
+class Stats:
+    collectives: int
+    original_bytes: int
+    wire_bytes: int
+    internode_bytes: int
+    fallbacks: dict[str, int]
+    def __add__(self, other: Stats, /) -> Stats: ...
+
+def process_stats() -> Stats: ...
+
+class Work:
+    def is_completed(self) -> bool: ...
+    def wait(self, device: torch.device, /) -> None: ...
+
+class Communicator:
+    def __init__(self, group: c10d.ProcessGroup, /) -> None: ...
+    def stats(self) -> Stats: ...
+    def all_gather(
+        self,
+        whole: torch.Tensor | _Scaled,
+        shard: torch.Tensor | _Scaled,
+        recipe: Recipe | None,
+        dim: int,
+        sizes: Sequence[int],
+        async_op: bool,
+        /,
+    ) -> Work: ...
+
+class Backend(c10d.Backend):
+    @property
+    def nccl(self) -> c10d.ProcessGroupNCCL | None: ...
+    def stats(self) -> Stats: ...
+
+def make_backend(
+    store: c10d.Store,
+    rank: int,
+    size: int,
+    global_ranks: Sequence[int],
+    name: str,
+    timeout: timedelta,
+    nccl: c10d.Backend | None,
+    /,
+) -> Backend: ...
+def convert_backend_to(nccl_class: type, /) -> None: ...

@@ -1,0 +1,43 @@
+"""Checks that the public functions share. `what` names the operation and the argument."""
+
+import torch
+
+from fp8comm import _C
+
+WIDE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _check_class(what: str, value: object) -> None:
+    name = type(value).__name__
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{what} is a {name}; it takes a torch.Tensor")
+    # Such a subclass has no memory of its own for the kernels to read.
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        hint = ", such as its to_local()" if hasattr(value, "to_local") else ""
+        raise TypeError(f"{what} is a {name}; it takes a plain tensor{hint}")
+
+
+def check_tensor(what: str, value: torch.Tensor) -> None:
+    if type(value) is not torch.Tensor:
+        _check_class(what, value)
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{what} requires grad, and fp8comm has no backward; "
+            "detach() it, or call under torch.no_grad()"
+        )
+    if value.layout is not torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{what} is {kind}; it takes a dense tensor")
+    if value.is_cuda:
+        if not _C.BUILT_WITH_CUDA:
+            raise NotImplementedError(
+                f"{what} is on {value.device}, but fp8comm was built without CUDA; "
+                "install it again with nvcc on the PATH"
+            )
+    elif not value.is_cpu:
+        raise ValueError(f"{what} is on {value.device}; it takes cpu or cuda")
+
+
+def check_wide(what: str, dtype: object) -> None:
+    if dtype not in WIDE:
+        raise TypeError(f"{what} is {dtype}; it takes one of {', '.join(map(str, WIDE))}")

@@ -1,0 +1,34 @@
+from typing import TypedDict
+
+import torch.distributed as dist
+
+from fp8comm import _C, _groups
+from fp8comm._backend import backend_of
+
+
+class Stats(TypedDict):
+    collectives: int
+    original_bytes: int
+    wire_bytes: int
+    internode_bytes: int
+    fallbacks: dict[str, int]
+
+
+def _of_group(group: dist.ProcessGroup) -> _C.Stats:
+    sources = (_groups.communicators.get(group), backend_of(group))
+    return sum((source.stats() for source in sources if source is not None), _C.Stats())
+
+
+def stats(group: dist.ProcessGroup | None = None) -> Stats:
+    """This rank's totals on `group`, or on every group that this process has had.
+
+    They count fp8comm's own collectives, and backend "fp8"'s gathers of FP8 tensors.
+    """
+    totals = _C.process_stats() if group is None else _of_group(_groups.resolve("stats", group))
+    return Stats(
+        collectives=totals.collectives,
+        original_bytes=totals.original_bytes,
+        wire_bytes=totals.wire_bytes,
+        internode_bytes=totals.internode_bytes,
+        fallbacks=totals.fallbacks,
+    )
