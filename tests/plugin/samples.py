@@ -1,0 +1,75 @@
+"""Inputs and comparisons that the tests share."""
+
+import math
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+import fp8comm
+import oracle
+
+SCALINGS = ["tensor", "row", "block", "tile", "mx"]
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+WIDE = [torch.float32, torch.bfloat16, torch.float16]
+BYTE_FLOATS = [
+    E4M3,
+    E5M2,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+    torch.float8_e8m0fnu,
+    torch.float4_e2m1fn_x2,
+]
+
+# Newer versions of PyTorch deprecate the older names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def pattern(*shape):
+    """Survives a round trip exactly."""
+    return (torch.arange(math.prod(shape)) % 15 - 7).reshape(shape).bfloat16()
+
+
+def noise(*shape, dtype=torch.bfloat16, seed=0):
+    """Heavy-tailed, so that neighbouring groups have different scales."""
+    normal, exponent = torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed))
+    return (normal * exponent.exp()).to(dtype)
+
+
+def every_byte(rank=0):
+    return torch.arange(256, dtype=torch.uint8).roll(rank)
+
+
+def shard(whole, group, device, sizes=None, dim=0):
+    return whole.split(sizes or whole.shape[dim] // group.size(), dim)[group.rank()].to(device)
+
+
+def assert_same(actual, expected):
+    wrong = oracle.differences(actual, expected)
+    assert wrong == 0, f"{wrong} of {expected.numel()} elements differ:\n{actual}\n{expected}"
+
+
+def assert_quantized(scaled, x, recipe):
+    codes, scale = oracle.quantize(x, recipe.scaling, recipe.dtype, recipe.pow2)
+    assert scaled.recipe == recipe
+    assert_same(scaled.scale, scale)
+    assert_same(scaled.data, codes)
+
+
+@contextmanager
+def counted(group):
+    """Yields a dict that, afterwards, holds what the block added to the stats."""
+    before, added = fp8comm.stats(group), {}
+    yield added
+    after = fp8comm.stats(group)
+    added.update({key: after[key] - before[key] for key in after if key != "fallbacks"})
+
+
+@contextmanager
+def temporary(group):
+    """Destroys a new group afterwards. Yields None on the ranks outside it."""
+    member = isinstance(group, dist.ProcessGroup)
+    yield group if member else None
+    if member:
+        dist.destroy_process_group(group)

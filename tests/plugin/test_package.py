@@ -1,0 +1,87 @@
+import copy
+import importlib
+import inspect
+import pickle
+import re
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp8comm
+from samples import E4M3, E5M2
+
+
+def test_public_names():
+    public = sorted(name for name in vars(fp8comm) if not name.startswith("_"))
+    assert (
+        public == fp8comm.__all__ == ["Recipe", "ScaledTensor", "all_gather", "quantize", "stats"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (fp8comm.Recipe, f"(scaling='block', dtype={E4M3}, pow2=False, stochastic=False, seed=0)"),
+        (fp8comm.ScaledTensor, "(data, scale, recipe)"),
+        (fp8comm.ScaledTensor.dequantize, "(self, dtype=torch.bfloat16)"),
+        (fp8comm.quantize, "(x, recipe='block', *, amax=None)"),
+        (
+            fp8comm.all_gather,
+            "(x, recipe='block', *, dim=0, sizes=None, out_dtype=None, keep_fp8=False, "
+            "group=None, async_op=False)",
+        ),
+        (fp8comm.stats, "(group=None)"),
+    ],
+)
+def test_signatures(function, expected):
+    parameters = inspect.signature(function).parameters.values()
+    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == expected
+
+
+@pytest.mark.parametrize("name", ["torch.backends", "torch.distributed.backends"])
+def test_entry_points(name):
+    assert metadata.entry_points(group=name)["fp8"].value == "_fp8comm_entry:register"
+
+
+def test_another_pytorch_is_refused(monkeypatch):
+    built_with = str(torch.__version__)
+    monkeypatch.setattr(torch, "__version__", "2.3.4")
+    with pytest.raises(ImportError, match=re.escape(f"PyTorch {built_with}, but this is 2.3.4")):
+        importlib.reload(fp8comm._compatibility)
+
+
+def test_the_extension_names_no_mpi_or_nccl_library():
+    libraries = set(re.findall(rb"\0lib(\w+)\.so", Path(fp8comm._C.__file__).read_bytes()))
+    assert b"torch_cpu" in libraries
+    assert not libraries & {b"mpi", b"nccl", b"cudart", b"torch_cuda"}
+
+
+def test_a_recipe_is_a_value():
+    recipe = fp8comm.Recipe("row", E5M2, pow2=True, seed=2**64 - 1)
+    assert pickle.loads(pickle.dumps(recipe)) == copy.deepcopy(recipe) == recipe
+    assert len({recipe, copy.copy(recipe), fp8comm.Recipe()}) == 2
+    with pytest.raises(AttributeError):
+        recipe.scaling = "mx"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"scaling": "blocks"}, ValueError, "'blocks'.*tensor, row, block, tile, mx"),
+        ({"scaling": 128}, TypeError, "scaling is 128"),
+        ({"dtype": torch.float8_e4m3fnuz}, ValueError, "dtype is torch.float8_e4m3fnuz"),
+        ({"dtype": "e4m3"}, ValueError, "dtype is 'e4m3'"),
+        ({"pow2": "no"}, TypeError, "pow2 is 'no'"),
+        ({"seed": -1}, ValueError, "seed is -1"),
+    ],
+)
+def test_bad_recipes(arguments, error, message):
+    with pytest.raises(error, match=f"Recipe: .*{message}"):
+        fp8comm.Recipe(**arguments)
+
+
+def test_a_gather_needs_a_group():
+    with pytest.raises(ValueError, match="all_gather: there is no default group"):
+        fp8comm.all_gather(torch.ones(4))

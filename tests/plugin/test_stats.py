@@ -1,0 +1,48 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fp8comm
+from samples import counted, temporary
+
+NOTHING = {"collectives": 0, "original_bytes": 0, "wire_bytes": 0, "internode_bytes": 0}
+
+
+@pytest.mark.ranks(2, 4)
+def test_block_sends_at_most_52_percent(group, device):
+    x = torch.ones(64, 1024, dtype=torch.bfloat16, device=device)
+    with counted(group) as added, counted(None) as added_overall:
+        fp8comm.all_gather(x, group=group)
+    assert added == added_overall
+    assert added["collectives"] == 1
+    assert added["original_bytes"] == x.nbytes
+    assert x.numel() * (1 + 4 / 128) <= added["wire_bytes"] <= 0.52 * x.nbytes
+    assert added["internode_bytes"] == 0
+
+
+@pytest.mark.ranks(1)
+def test_one_rank_sends_nothing(group, device):
+    with counted(group) as added:
+        fp8comm.all_gather(torch.ones(256, device=device), group=group)
+    assert added == NOTHING
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("backend", ["fp8", "gloo"])
+def test_totals_outlive_a_group_and_do_not_keep_it(group, backend):
+    with counted(None) as overall, counted(group) as on_world:
+        fresh = dist.new_group(backend=backend)
+        with temporary(fresh):
+            at_first = fp8comm.stats(fresh)
+            with counted(fresh) as on_fresh:
+                fp8comm.all_gather(torch.ones(256), group=fresh)
+        watcher = weakref.ref(fresh)
+        del fresh
+        gc.collect()
+    assert watcher() is None
+    assert at_first == NOTHING | {"fallbacks": {}}
+    assert on_world == NOTHING
+    assert overall == on_fresh != NOTHING
