@@ -91,14 +91,14 @@ build: setup-cpp
 	cmake -S . -B $(BUILD)/cpp -G Ninja $(CPP_OPTIONS)
 	cmake --build $(BUILD)/cpp
 
-# Without CUDA and MPI. It is never run, so it is not optimized.
-build-minimal: setup-plugin
-	cmake -S . -B $(BUILD)/minimal -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF \
-	  -DFP8COMM_MPI=OFF -DFP8COMM_TESTS=OFF
+# What a machine without the CUDA toolkit builds. It is never run, so it is not optimized.
+build-minimal: setup-cpp
+	cmake -S . -B $(BUILD)/minimal -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF
 	cmake --build $(BUILD)/minimal
 
+# torch does not require NumPy, but warns without it, and its object collectives use it.
 plugin: setup-plugin
-	@cmake/setup.sh python '[]' $(EXTRA:%='[%]')
+	@cmake/setup.sh python '[]' numpy $(EXTRA:%='[%]')
 	$(VENV)/bin/python -m pip install --no-build-isolation --no-deps .
 
 # Side by side, so that neither a download of torch nor a link leaves cores idle.

@@ -67,7 +67,9 @@ def ensure(folder: Path, insist: bool) -> None:
 
 def install(python: Path, requirements: list[str]) -> None:
     """pip looks at no index for what is installed already."""
-    command = [str(python), "-m", "pip", "install", "--disable-pip-version-check", *requirements]
+    # Most of torch's modules are never imported, and compiling them all is slow.
+    options = ["--disable-pip-version-check", "--no-compile"]
+    command = [str(python), "-m", "pip", "install", *options, *requirements]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as pip:
         for line in pip.stdout or ():
             if not line.startswith(("Requirement already satisfied", "Looking in")):
