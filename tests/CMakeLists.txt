@@ -1,0 +1,48 @@
+if(NOT FP8COMM_HAS_MPI)
+  message(STATUS "fp8comm: building without the C++ tests, which need MPI")
+  return()
+endif()
+find_package(GTest REQUIRED)
+
+add_executable(
+  fp8comm-tests
+  collectives/all_gather_test.cpp
+  collectives/failures_test.cpp
+  collectives/gather_check.cpp
+  collectives/plan_test.cpp
+  collectives/streams_test.cpp
+  kernels/cast_check.cpp
+  kernels/refusals_test.cpp
+  kernels/shapes_test.cpp
+  kernels/values_test.cpp
+  runtime/parse_test.cpp
+  support/buffer.cpp
+  support/group.cpp
+  support/main.cpp
+  support/oracle.cpp
+  support/samples.cpp
+  transport/mpi_test.cpp
+  transport/threads_test.cpp)
+target_link_libraries(fp8comm-tests PRIVATE fp8comm_internal fp8comm::mpi GTest::gtest)
+# Test bodies gain little from more, and take twice as long to compile.
+target_compile_options(fp8comm-tests PRIVATE -O1 -Wno-sign-compare)
+if(FP8COMM_HAS_CUDA)
+  target_link_libraries(fp8comm-tests PRIVATE CUDA::cudart_static)
+endif()
+if(FP8COMM_HAS_NCCL)
+  target_sources(fp8comm-tests PRIVATE transport/nccl_test.cpp)
+  target_link_libraries(fp8comm-tests PRIVATE fp8comm::nccl_mpi)
+endif()
+
+# Suites named Local need one process, and those named Ranks take any number.
+set(tests $<TARGET_FILE:fp8comm-tests>)
+fp8comm_mpi_test(NAME local RANKS 1 COMMAND ${tests} --gtest_filter=Local*)
+fp8comm_mpi_test(NAME ranks RANKS 1 2 3 4 COMMAND ${tests} --gtest_filter=Ranks*)
+
+fp8comm_mpi_test(NAME portable RANKS 1 COMMAND ${tests}
+                 --gtest_filter=Local/Values*/host:Local/Shapes*/host:LocalHost*:-*Huge*)
+set_tests_properties(portable.np1 PROPERTIES ENVIRONMENT FP8COMM_HOST_ISA=portable)
+
+fp8comm_mpi_test(NAME listener RANKS 2 COMMAND ${tests} --gtest_filter=Listener*
+                 --gtest_also_run_disabled_tests)
+set_tests_properties(listener.np2 PROPERTIES PASS_REGULAR_EXPRESSION "failed on rank 1")

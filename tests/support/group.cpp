@@ -1,0 +1,124 @@
+#include "tests/support/group.hpp"
+
+#include <barrier>
+#include <map>
+#include <thread>
+
+#include "fp8comm/mpi.hpp"
+#include "tests/support/buffer.hpp"
+#if FP8COMM_HAS_NCCL
+#include "fp8comm/nccl_mpi.hpp"
+#endif
+
+namespace fp8comm::test {
+namespace {
+
+class NanAllocator final : public Allocator {
+ public:
+  void* allocate(std::size_t bytes, Stream stream) override {
+    void* data = detail::default_allocator()->allocate(bytes, stream);
+    const Bytes nans(std::min<std::size_t>(bytes, 1 << 22), 0xFF);
+    detail::copy_bytes(data, nans.data(), nans.size(), stream);
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t bytes, Stream stream) noexcept override {
+    detail::default_allocator()->deallocate(data, bytes, stream);
+  }
+};
+
+std::map<std::pair<Fabric::Kind, std::size_t>, Communicator> kept;
+std::unique_ptr<std::barrier<>> thread_barrier;
+
+Communicator connect([[maybe_unused]] Fabric::Kind kind, const Options& options) {
+#if FP8COMM_HAS_NCCL
+  if (kind == Fabric::kNccl) return make_nccl_communicator(MPI_COMM_WORLD, 0, options);
+#endif
+  return make_mpi_communicator(options);
+}
+
+template <class Body>
+void run_rank(Communicator& communicator, bool cuda, const Body& body) {
+  SCOPED_TRACE("rank " + std::to_string(communicator.rank()));
+  const OwnStream stream(cuda);
+  try {
+    body(communicator, stream);
+    detail::finish(stream);
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+}
+
+}  // namespace
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+int world_size() {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size;
+}
+
+std::ostream& operator<<(std::ostream& out, const Fabric& fabric) {
+  if (fabric.kind == Fabric::kNccl) return out << "nccl";
+  if (fabric.kind == Fabric::kThreads) out << fabric.threads << "_threads_";
+  if (fabric.kind == Fabric::kMpi) out << "mpi_";
+  return out << (fabric.cuda ? "cuda" : "host");
+}
+
+std::vector<Fabric> thread_fabrics() {
+  return {{Fabric::kThreads, false, 2}, {Fabric::kThreads, false, 8}, {Fabric::kThreads, true, 3}};
+}
+
+std::vector<Fabric> process_fabrics() {
+  return {{Fabric::kMpi, false}, {Fabric::kMpi, true}, {Fabric::kNccl, true}};
+}
+
+void drop_communicators() { kept.clear(); }
+
+void OnEachFabric::SetUp() {
+  if (GetParam().cuda) {
+    FP8COMM_NEEDS_GPU();
+  }
+  if (GetParam().kind == Fabric::kNccl && FP8COMM_HAS_NCCL == 0) {
+    GTEST_SKIP() << "this build has no NCCL";
+  }
+}
+
+void OnEachFabric::each_rank(const Body& body, std::size_t chunk_bytes) {
+  const Fabric fabric = GetParam();
+  const Options options{std::chrono::seconds(30), chunk_bytes, std::make_shared<NanAllocator>()};
+  if (fabric.kind == Fabric::kThreads) return each_new_rank(options, body);
+  const std::pair key{fabric.kind, chunk_bytes};
+  if (!kept.contains(key)) kept.emplace(key, connect(fabric.kind, options));
+  run_rank(kept.at(key), fabric.cuda, body);
+}
+
+void OnEachFabric::each_new_rank(const Options& options, const Body& body) {
+  const Fabric fabric = GetParam();
+  if (fabric.kind != Fabric::kThreads) {
+    Communicator communicator = connect(fabric.kind, options);
+    return run_rank(communicator, fabric.cuda, body);
+  }
+  thread_barrier = std::make_unique<std::barrier<>>(fabric.threads);
+  std::vector<Communicator> communicators = make_thread_communicators(fabric.threads, options);
+  std::vector<std::jthread> threads;
+  threads.reserve(fabric.threads);
+  for (Communicator& communicator : communicators) {
+    threads.emplace_back([&] { run_rank(communicator, fabric.cuda, body); });
+  }
+}
+
+void OnEachFabric::barrier() {
+  if (GetParam().kind == Fabric::kThreads) {
+    thread_barrier->arrive_and_wait();
+  } else {
+    MPI_Barrier(MPI_COMM_WORLD);
+  }
+}
+
+}  // namespace fp8comm::test
