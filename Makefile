@@ -21,7 +21,6 @@ export VENV
 # Installers of the CUDA toolkit leave its programs off the path.
 export PATH := $(PATH):$(or $(CUDA_HOME),/usr/local/cuda)/bin
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
-export FP8COMM_BUILD_DIR := $(abspath $(BUILD)/cpp)
 # Inside the venv, since it holds paths to that venv's torch.
 export SKBUILD_BUILD_DIR := $(abspath $(VENV)/plugin-build)
 
@@ -51,7 +50,7 @@ test-cpp: build
 	ctest --test-dir $(BUILD)/cpp --output-on-failure --verbose --no-tests=error
 
 test-python: builds
-	$(VENV)/bin/python -m pytest -rs
+	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
 
 gpu: test sanitize bench
 

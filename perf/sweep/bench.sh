@@ -24,8 +24,9 @@ sweep() {
 mkdir -p "$results" || exit
 rm -f "$results/sweep.json"
 record kernels "$bin/fp8comm-bench-kernels"
-record costs "$bin/fp8comm-bench-costs"
-if nvidia-smi -L >/dev/null 2>&1; then
+# A build without CUDA has no such program.
+if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
+  record costs "$bin/fp8comm-bench-costs"
   # All ranks on one GPU are wire-bound, whatever else the machine has.
   gpus=${CUDA_VISIBLE_DEVICES:-0}
   export CUDA_VISIBLE_DEVICES=${gpus%%,*}
@@ -39,7 +40,7 @@ if nvidia-smi -L >/dev/null 2>&1; then
   done
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
 else
-  echo "There is no GPU: the wire-bound gathers are left out, and the sweep runs over MPI."
+  echo "No GPU, or no CUDA in this build: launch counts and wire-bound gathers are left out."
   sweep sweep 2 --transport mpi -b 4K -e 64M -f 4
 fi
 "$python" "$root/perf/plot.py" "$results/sweep.json" || failed+=(plot)
