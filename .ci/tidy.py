@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CLANG_TIDY = (sys.executable, "-c", "import clang_tidy; clang_tidy.clang_tidy()")
-HERE = Path(__file__).resolve().parent
-CONFIG = HERE.parent / ".clang-tidy"
+CONFIG = Path(__file__).resolve().parent.parent / ".clang-tidy"
 
 Arguments = tuple[str, ...]
 
@@ -22,7 +21,6 @@ def cuda_arguments(unit: Path, command: str, build: Path) -> Arguments:
     found = next(build.glob("CMakeFiles/*/CMakeCUDACompiler.cmake")).read_text()
     (toolkit,) = re.findall(r'set\(CMAKE_CUDA_COMPILER_TOOLKIT_ROOT "(.*)"\)', found)
     flags = ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-std=c++20", "-w"]
-    flags += ["-include", str(HERE / "intrinsics.cuh")]
     flags += [word for word in shlex.split(command) if word.startswith(("-D", "-I"))]
     return (str(unit), "--", *flags)
 

@@ -12,7 +12,7 @@ target_compile_definitions(
 target_compile_options(
   fp8comm_internal
   INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
-            -ffp-contract=off> $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -fmad=false>)
+            -ffp-contract=off -fno-trapping-math> $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -fmad=false>)
 
 function(fp8comm_library name)
   add_library(fp8comm_${name} STATIC ${ARGN})
@@ -49,8 +49,8 @@ fp8comm_library(
   src/transport/transport.cpp)
 if(FP8COMM_HAS_CUDA)
   target_sources(
-    fp8comm_core PRIVATE kernels/cuda/launch.cpp kernels/cuda/pack.cu kernels/cuda/unpack.cu
-                         kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
+    fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu
+                         kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static)
 else()

@@ -28,7 +28,6 @@ struct Piece {
   Index extent{};
   Index strides{};  ///< Of `strided`, in elements. The last is 1.
   Index amax_strides{};
-  std::uint32_t first_task = 0;  ///< The CUDA launcher's.
   std::uint32_t sender = 0;
   Element element = Element::byte;
   Scaling scaling = Scaling::tensor;

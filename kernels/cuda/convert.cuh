@@ -21,29 +21,6 @@ template <class Wide>
 using Values = Words<kMxBlock * sizeof(typename Wide::Storage)>;
 using Codes = Words<kMxBlock>;
 
-/// Shared memory is typed as chunks, so it is read and written as chunks alone.
-template <class Block>
-__device__ __forceinline__ Block read(const uint4* line, int index) {
-  constexpr int kChunks = sizeof(Block) / sizeof(uint4);
-  Block block;
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const uint4 chunk = line[index * kChunks + i];
-    memcpy(block.word + 4 * i, &chunk, sizeof chunk);
-  }
-  return block;
-}
-
-template <class Block>
-__device__ __forceinline__ void write(uint4* line, int index, const Block& block) {
-  constexpr int kChunks = sizeof(Block) / sizeof(uint4);
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const std::uint32_t* word = block.word + 4 * i;
-    line[index * kChunks + i] = {word[0], word[1], word[2], word[3]};
-  }
-}
-
 template <class Wide>
 __device__ __forceinline__ float2 widen_pair(std::uint32_t word) {
   if constexpr (std::is_same_v<Wide, BF16>) {

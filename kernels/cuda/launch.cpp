@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <climits>
+#include <vector>
 
-#include "kernels/cuda/tasks.hpp"
+#include "kernels/cuda/job.hpp"
 #include "kernels/cuda/upload.hpp"
 #include "src/runtime/cuda_check.hpp"
 #include "src/runtime/gpu.hpp"
@@ -12,11 +13,14 @@
 
 namespace fp8comm::detail::cuda {
 
-void launch(Kernel kernel, std::vector<Piece>& pieces, const Frame& frame, Stream stream) {
+void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, Stream stream) {
   std::int64_t tasks = 0;
-  for (Piece& piece : pieces) {
-    piece.first_task = static_cast<std::uint32_t>(tasks);
-    tasks += Tasks(kernel, piece).count();
+  std::vector<Job> jobs;
+  jobs.reserve(pieces.size());
+  for (const Piece& piece : pieces) {
+    Job& job = jobs.emplace_back(make_job(kernel, piece));
+    job.first_task = static_cast<std::uint32_t>(tasks);
+    tasks += task_count(job);
   }
   Grid grid{frame, kernel, static_cast<std::uint32_t>(pieces.size()),
             static_cast<std::uint32_t>(tasks)};
@@ -26,17 +30,17 @@ void launch(Kernel kernel, std::vector<Piece>& pieces, const Frame& frame, Strea
   FP8COMM_REQUIRE(tasks <= INT_MAX, "the call needs {} thread blocks; a launch takes {}", tasks,
                   INT_MAX);
 
-  const bool fits = pieces.size() <= Grid::kInlinePieces;
+  const bool fits = pieces.size() <= Grid::kInlineJobs;
   if (!fits && gpu::is_capturing(stream)) {
     throw Unsupported(fmt::format("a CUDA graph can capture a list of {} tensors, but not of {}",
-                                  Grid::kInlinePieces, pieces.size()));
+                                  Grid::kInlineJobs, pieces.size()));
   }
-  const Workspace table(*default_allocator(), fits ? 0 : pieces.size() * sizeof(Piece), stream);
+  const Workspace table(*default_allocator(), fits ? 0 : jobs.size() * sizeof(Job), stream);
   if (fits) {
-    std::ranges::copy(pieces, grid.pieces.begin());
+    std::ranges::copy(jobs, grid.jobs.begin());
   } else {
-    upload(table.data(), std::as_bytes(std::span(pieces)), stream);
-    grid.uploaded = reinterpret_cast<const Piece*>(table.data());
+    upload(table.data(), std::as_bytes(std::span(jobs)), stream);
+    grid.uploaded = reinterpret_cast<const Job*>(table.data());
   }
   void* argument = &grid;
   gpu::check(cudaLaunchKernel(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(),

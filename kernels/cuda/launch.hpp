@@ -1,6 +1,6 @@
 #pragma once
 
-#include <vector>
+#include <span>
 
 #include "fp8comm/stream.hpp"
 #include "kernels/piece.hpp"
@@ -8,6 +8,6 @@
 namespace fp8comm::detail::cuda {
 
 /// One launch, or none if there is nothing to write. The stream's device must be current.
-void launch(Kernel kernel, std::vector<Piece>& pieces, const Frame& frame, Stream stream);
+void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, Stream stream);
 
 }  // namespace fp8comm::detail::cuda

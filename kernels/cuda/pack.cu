@@ -1,4 +1,5 @@
 #include "kernels/cuda/convert.cuh"
+#include "kernels/cuda/span.cuh"
 #include "kernels/cuda/window.cuh"
 
 namespace fp8comm::detail::cuda {
@@ -9,7 +10,7 @@ constexpr int kParts = kSpanBytes / sizeof(Values<Wide>);
 
 __device__ __forceinline__ void write_frame(const Grid& grid) {
   const Frame& frame = grid.frame;
-  const std::int64_t task = blockIdx.x - grid.piece_tasks;
+  const std::int64_t task = blockIdx.x - grid.job_tasks;
   if (task == 0 && threadIdx.x == 0 && frame.header_slot != nullptr) {
     *frame.header_slot = frame.header;
   }
@@ -20,85 +21,88 @@ __device__ __forceinline__ void write_frame(const Grid& grid) {
 }
 
 template <class Wide>
-__device__ __forceinline__ std::uint32_t measure_line(const uint4* line) {
+__device__ __forceinline__ std::uint32_t measure_line(Line line) {
   std::uint32_t most = 0;
 #pragma unroll
   for (int part = 0; part < kParts<Wide>; ++part) {
-    most = max(most, measure<Wide>(read<Values<Wide>>(line, part)));
+    most = max(most, measure<Wide>(line.read<Values<Wide>>(part)));
   }
   return most;
 }
 
 /// The result of the amax kernel. A large group is shared with other blocks.
 template <class Wide>
-__device__ __forceinline__ void report(const Piece& piece, const Span& span, const uint4* line,
+__device__ __forceinline__ void report(const Piece& piece, const Span& span, Line line,
                                        std::uint32_t amax) {
   if (piece.scaling == Scaling::mx) {
-    for (int part = 0; part * kMxBlock < span.count; ++part) {
-      span.amax[part * piece.amax_strides[kColumnAxis]] =
-          canonical(measure<Wide>(read<Values<Wide>>(line, part)));
+    for (int part = 0; part * kMxBlock < span.count(); ++part) {
+      span.amax()[part * piece.amax_strides[kColumnAxis]] =
+          canonical(measure<Wide>(line.read<Values<Wide>>(part)));
     }
   } else if (!has_large_groups(piece.scaling, piece.extent[kColumnAxis])) {
-    if (span.starts_group) *span.amax = canonical(amax);
-  } else if (span.place.exists && span.place.leader == threadIdx.x) {
-    atomicMax(span.amax, canonical(amax));
+    if (span.starts_group()) *span.amax() = canonical(amax);
+  } else if (span.exists() && span.leader() == threadIdx.x) {
+    atomicMax(&in_device_memory(span.amax()), canonical(amax));
   }
 }
 
 /// Replaces the start of a line by its codes, and stores the scales. mx finds its own `amax`.
 template <class Wide>
-__device__ __forceinline__ void encode_line(const Piece& piece, const Span& span, uint4* line,
+__device__ __forceinline__ void encode_line(const Piece& piece, const Span& span, Line line,
                                             std::uint32_t amax) {
   const bool mx = piece.scaling == Scaling::mx;
   const bool e5m2 = piece.e5m2;
-  float scale = mx ? 0 : make_scale(piece, amax, span.group, span.starts_group);
+  const std::int64_t group = span.group();
+  const int count = span.count();
+  float scale = mx ? 0 : make_scale(piece, amax, group, span.starts_group());
 #pragma unroll 1
-  for (int part = 0; part * kMxBlock < span.count; ++part) {
-    const auto values = read<Values<Wide>>(line, part);
+  for (int part = 0; part * kMxBlock < count; ++part) {
+    const auto values = line.read<Values<Wide>>(part);
     if (mx) {
-      amax = piece.amax == nullptr ? measure<Wide>(values)
-                                   : span.amax[part * piece.amax_strides[kColumnAxis]] & ~kSignBit;
-      scale = make_scale(piece, amax, span.group + part, true);
+      amax = piece.amax == nullptr
+                 ? measure<Wide>(values)
+                 : span.amax()[part * piece.amax_strides[kColumnAxis]] & ~kSignBit;
+      scale = make_scale(piece, amax, group + part, true);
     }
-    write(line, part,
-          e5m2 ? encode_all<Wide, true>(values, scale) : encode_all<Wide, false>(values, scale));
+    line.write(part, e5m2 ? encode_all<Wide, true>(values, scale)
+                          : encode_all<Wide, false>(values, scale));
   }
 }
 
 /// A task of several windows measures them backwards, then encodes them forwards from the one that
 /// it still holds.
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_constant__ Grid grid) {
-  __shared__ Shared shared;
   __shared__ std::uint32_t most[kThreads];  // By leader.
-  if (blockIdx.x >= grid.piece_tasks) return write_frame(grid);
+  if (blockIdx.x >= grid.job_tasks) return write_frame(grid);
   most[threadIdx.x] = 0;
-  const Piece& piece = fetch_piece(grid, shared);
-  if (grid.frame.pad_pieces && blockIdx.x == piece.first_task && threadIdx.x < kWireAlignment) {
+  const Job& job = fetch_job(grid);
+  const Piece& piece = job.piece;
+  if (grid.frame.pad_pieces && blockIdx.x == job.first_task && threadIdx.x < kWireAlignment) {
     pad_piece(piece, static_cast<int>(threadIdx.x));
   }
 
-  const Tasks tasks(grid.kernel, piece);
   const bool given = grid.kernel == Kernel::pack && piece.amax != nullptr;
   const bool measures = !given && piece.scaling != Scaling::mx;
-  uint4* line = shared.lines + threadIdx.x * kLineChunks;
-  const int windows = tasks.windows();
+  const Line line(threadIdx.x);
+  const int windows = job.windows;
 #pragma unroll 1
   for (int step = 1 - windows; step < windows; ++step) {
-    const Span span(piece, tasks, abs(step));
-    start_load<kSpanChunks>(line, span.strided, span.count * width_of(piece.element));
-    std::uint32_t amax = given && span.place.exists ? *span.amax & ~kSignBit : 0;
-    finish_load<kSpanChunks>(line, span.strided);
-    if (piece.element == Element::byte) return store<kSpanChunks>(line, span.codes, span.count);
+    const Span span(job, abs(step));
+    const std::byte* from = span.strided();
+    start_load<kSpanChunks>(from, span.bytes());
+    std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
+    finish_load<kSpanChunks>(from);
+    if (piece.element == Element::byte) return store<kSpanChunks>(span.codes(), span.count());
 
     if (measures && step <= 0) {
       visit_wide(piece.element, [&](auto wide) { amax = measure_line<decltype(wide)>(line); });
     }
     // A block of 16-bit values is one span, so warps need not wait for each other.
     if (measures && (piece.scaling != Scaling::block || piece.element == Element::f32)) {
-      if (amax != 0) atomicMax(most + span.place.leader, amax);
+      if (amax != 0) atomicMax(most + span.leader(), amax);
       if (step < 0) continue;
       __syncthreads();
-      amax = most[span.place.leader];
+      amax = most[span.leader()];
     }
 
     if (grid.kernel == Kernel::amax) {
@@ -107,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_cons
     }
     visit_wide(piece.element,
                [&](auto wide) { encode_line<decltype(wide)>(piece, span, line, amax); });
-    store<kSpanChunks / 2>(line, span.codes, span.count);
+    store<kSpanChunks / 2>(span.codes(), span.count());
   }
 }
 

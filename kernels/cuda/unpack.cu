@@ -1,4 +1,5 @@
 #include "kernels/cuda/convert.cuh"
+#include "kernels/cuda/span.cuh"
 #include "kernels/cuda/window.cuh"
 
 namespace fp8comm::detail::cuda {
@@ -13,12 +14,13 @@ __device__ __forceinline__ Values<Wide> decode_part(const Codes& codes, float sc
 
 /// Codes arrive at the end of the line, where the values that grow from its start reach them last.
 template <class Wide>
-__device__ __forceinline__ void dequantize(const Piece& piece, const Span& span, uint4* line,
+__device__ __forceinline__ void dequantize(const Piece& piece, const Span& span, Line line,
                                            const Frame& frame, bool reports) {
   constexpr int kParts = kSpanBytes / sizeof(Values<Wide>);
   constexpr int kCodeChunks = kParts * sizeof(Codes) / kChunk;
-  uint4* codes = line + kSpanChunks - kCodeChunks;
-  start_load<kCodeChunks>(codes, span.codes, span.count);
+  const std::byte* from = span.codes();
+  const int count = span.count();
+  start_load<kCodeChunks>(from, count);
 
   // Fetched while the codes are on their way: one f32, or a byte for each part.
   const bool mx = piece.scaling == Scaling::mx;
@@ -26,40 +28,40 @@ __device__ __forceinline__ void dequantize(const Piece& piece, const Span& span,
   if (mx) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      if (part * kMxBlock >= span.count) continue;
-      scales |= static_cast<std::uint32_t>(piece.scales[span.group + part]) << 8 * part;
+      if (part * kMxBlock >= count) continue;
+      scales |= static_cast<std::uint32_t>(piece.scales[span.group() + part]) << 8 * part;
     }
-  } else if (span.count > 0) {
-    scales = bits_of(read_scale(piece, span.group));
+  } else if (count > 0) {
+    scales = bits_of(read_scale(piece, span.group()));
   }
   if (is_foreign(piece, frame, reports)) scales = ~0U;  // NaN either way.
-  finish_load<kCodeChunks>(codes, span.codes);
+  finish_load<kCodeChunks>(from);
 
   const bool e5m2 = piece.e5m2;
 #pragma unroll 1
-  for (int part = 0; part * kMxBlock < span.count; ++part) {
+  for (int part = 0; part * kMxBlock < count; ++part) {
     const float scale = mx ? mx_decoding_scale(scales >> 8 * part) : float_of(scales);
-    const auto block = read<Codes>(codes, part);
-    write(line, part,
-          e5m2 ? decode_part<Wide, true>(block, scale) : decode_part<Wide, false>(block, scale));
+    const auto block = line.read<Codes>(kSpanBytes / sizeof(Codes) - kParts + part);
+    line.write(part, e5m2 ? decode_part<Wide, true>(block, scale)
+                          : decode_part<Wide, false>(block, scale));
   }
 }
 
-__device__ __forceinline__ void copy(const Piece& piece, const Span& span, uint4* line,
+__device__ __forceinline__ void copy(const Piece& piece, const Span& span, Line line,
                                      const Frame& frame, bool reports) {
-  start_load<kSpanChunks>(line, span.codes, span.count);
+  start_load<kSpanChunks>(span.codes(), span.count());
   const bool foreign = is_foreign(piece, frame, reports);
-  finish_load<kSpanChunks>(line, span.codes);
+  finish_load<kSpanChunks>(span.codes());
   for (int i = 0; foreign && i < kSpanChunks; ++i) line[i] = {~0U, ~0U, ~0U, ~0U};
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     unpack(const __grid_constant__ Grid grid) {
-  __shared__ Shared shared;
-  const Piece& piece = fetch_piece(grid, shared);
-  const Span span(piece, Tasks(Kernel::unpack, piece), 0);
-  const bool reports = blockIdx.x == piece.first_task && threadIdx.x == 0;
-  uint4* line = shared.lines + threadIdx.x * kLineChunks;
+  const Job& job = fetch_job(grid);
+  const Piece& piece = job.piece;
+  const Span span(job, 0);
+  const bool reports = blockIdx.x == job.first_task && threadIdx.x == 0;
+  const Line line(threadIdx.x);
   if (piece.element == Element::byte) {
     copy(piece, span, line, grid.frame, reports);
   } else {
@@ -67,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       dequantize<decltype(wide)>(piece, span, line, grid.frame, reports);
     });
   }
-  store<kSpanChunks>(line, span.strided, span.count * width_of(piece.element));
+  store<kSpanChunks>(span.strided(), span.bytes());
 }
 
 }  // namespace

@@ -15,25 +15,20 @@ namespace fp8comm::detail::host {
 namespace {
 
 constexpr std::int64_t kStep = 32;
-/// The passes over a strip take turns, so the hardware's prefetcher alone would fall idle.
-constexpr std::int64_t kPrefetchElements = 2048;
+constexpr std::int64_t kDecodeAhead = 2048;
+
+/// One step's worth. The passes over a strip take turns, so the hardware's prefetcher falls idle.
+template <class Storage>
+void prefetch(const Storage* wide) {
+  __builtin_prefetch(wide, 0, 2);
+  if constexpr (sizeof(Storage) == 4) __builtin_prefetch(wide + kStep / 2, 0, 2);
+}
 
 FP8COMM_AVX2 __m256i load_bits(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
 }
 
 FP8COMM_AVX2 __m256i splat(std::uint32_t bits) { return _mm256_set1_epi32(static_cast<int>(bits)); }
-
-template <class Wide>
-FP8COMM_AVX2 __m256 load8(const typename Wide::Storage* from) {
-  if constexpr (std::is_same_v<Wide, F32>) {
-    return _mm256_loadu_ps(from);
-  } else {
-    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-    if constexpr (std::is_same_v<Wide, F16>) return _mm256_cvtph_ps(halves);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-  }
-}
 
 FP8COMM_AVX2 __m256i round_to_bf16(__m256 values) {
   const __m256i bits = _mm256_castps_si256(values);
@@ -58,129 +53,205 @@ FP8COMM_AVX2 void store16(typename Wide::Storage* to, __m256 low, __m256 high) {
 }
 
 template <class Wide>
-FP8COMM_AVX2 std::uint32_t measure_group(const typename Wide::Storage* wide, std::int64_t count) {
-  constexpr bool kF32 = std::is_same_v<Wide, F32>;
-  constexpr std::int64_t kLanes = kF32 ? 8 : 16;
-  const __m256i mask = splat(kF32 ? 0x7FFFFFFF : 0x7FFF7FFF);
+FP8COMM_AVX2 __m256i larger(__m256i a, __m256i b) {
+  return std::is_same_v<Wide, F32> ? _mm256_max_epu32(a, b) : _mm256_max_epu16(a, b);
+}
+
+/// Each lane's largest magnitude, over a whole number of steps.
+template <class Wide>
+FP8COMM_AVX2 inline __m256i measure_lanes(const typename Wide::Storage* wide, std::int64_t count) {
+  const __m256i mask = splat(std::is_same_v<Wide, F32> ? 0x7FFFFFFF : 0x7FFF7FFF);
   __m256i most = _mm256_setzero_si256();
-  std::int64_t at = 0;
-  for (; at + kStep <= count; at += kStep) {
-    for (std::int64_t i = 0; i < kStep; i += kLanes) {
-      const __m256i bits = _mm256_and_si256(load_bits(wide + at + i), mask);
-      most = kF32 ? _mm256_max_epu32(most, bits) : _mm256_max_epu16(most, bits);
+  for (std::int64_t at = 0; at < count; at += kStep) {
+    for (std::int64_t i = 0; i < kStep; i += sizeof most / sizeof *wide) {
+      most = larger<Wide>(most, _mm256_and_si256(load_bits(wide + at + i), mask));
     }
   }
-  const __m128i low = _mm256_castsi256_si128(most);
-  const __m128i high = _mm256_extracti128_si256(most, 1);
-  std::uint32_t amax = 0;
-  if constexpr (kF32) {
-    __m128i four = _mm_max_epu32(low, high);
-    four = _mm_max_epu32(four, _mm_shuffle_epi32(four, 0x4E));
-    amax = _mm_cvtsi128_si32(_mm_max_epu32(four, _mm_shuffle_epi32(four, 0xB1)));
+  return most;
+}
+
+/// Interleaves two vectors in units of `kBits`, and halves the lanes of each.
+template <class Wide, int kBits>
+FP8COMM_AVX2 __m256i fold(__m256i a, __m256i b) {
+  if (kBits == 16) return larger<Wide>(_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b));
+  if (kBits == 32) return larger<Wide>(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+  return larger<Wide>(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+}
+
+/// The largest lane of each of eight vectors, as f32.
+template <class Wide>
+FP8COMM_AVX2 inline __m256i largest_of_each(const __m256i (&v)[8]) {
+  constexpr auto by_32 = fold<Wide, 32>;
+  constexpr auto by_64 = fold<Wide, 64>;
+  if constexpr (std::is_same_v<Wide, F32>) {
+    const __m256i a = by_64(by_32(v[0], v[1]), by_32(v[2], v[3]));
+    const __m256i b = by_64(by_32(v[4], v[5]), by_32(v[6], v[7]));
+    return larger<Wide>(_mm256_permute2x128_si256(a, b, 0x20),
+                        _mm256_permute2x128_si256(a, b, 0x31));
   } else {
-    const __m128i flipped = _mm_xor_si128(_mm_max_epu16(low, high), _mm_set1_epi32(-1));
-    const auto half = static_cast<std::uint16_t>(~_mm_cvtsi128_si32(_mm_minpos_epu16(flipped)));
-    amax = bits_of(std::is_same_v<Wide, F16> ? _cvtsh_ss(half) : BF16::load(half));
+    constexpr auto by_16 = fold<Wide, 16>;
+    const __m256i all = by_64(by_32(by_16(v[0], v[1]), by_16(v[2], v[3])),
+                              by_32(by_16(v[4], v[5]), by_16(v[6], v[7])));
+    const __m128i halves =
+        _mm_max_epu16(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+    return std::is_same_v<Wide, F16> ? _mm256_castps_si256(_mm256_cvtph_ps(halves))
+                                     : _mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
   }
-  return at == count ? amax : std::max(amax, measure_scalars<Wide>(wide + at, count - at));
+}
+
+template <class Wide>
+FP8COMM_AVX2 std::uint32_t measure_group(const typename Wide::Storage* wide, std::int64_t count) {
+  const std::int64_t end = count / kStep * kStep;
+  const __m256i lanes[8] = {measure_lanes<Wide>(wide, end)};
+  return std::max<std::uint32_t>(_mm256_cvtsi256_si32(largest_of_each<Wide>(lanes)),
+                                 measure_scalars<Wide>(wide + end, count - end));
+}
+
+/// Takes groups in eights, and returns how many it took.
+template <class Wide, std::int64_t kGroup>
+FP8COMM_AVX2 std::int64_t measure_eights(const typename Wide::Storage* wide, std::int64_t count,
+                                         std::uint32_t* amax) {
+  std::int64_t first = 0;
+  for (; (first + 8) * kGroup <= count; first += 8) {
+    __m256i lanes[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) lanes[i] = measure_lanes<Wide>(wide + (first + i) * kGroup, kGroup);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(amax + first),
+                        _mm256_max_epu32(load_bits(amax + first), largest_of_each<Wide>(lanes)));
+  }
+  return first;
 }
 
 template <class Wide>
 FP8COMM_AVX2 void measure_span(const Span& span, std::uint32_t* amax) {
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
-  const Span local = span;
-  for (std::int64_t at = 0; at < local.count; at += local.group, ++amax) {
-    *amax =
-        std::max(*amax, measure_group<Wide>(wide + at, std::min(local.group, local.count - at)));
+  std::int64_t group = 0;
+  if (span.group == kMxBlock) group = measure_eights<Wide, kMxBlock>(wide, span.count, amax);
+  if (span.group == kBlock) group = measure_eights<Wide, kBlock>(wide, span.count, amax);
+  for (std::int64_t at = group * span.group; at < span.count; at += span.group, ++group) {
+    amax[group] = std::max(amax[group],
+                           measure_group<Wide>(wide + at, std::min(span.group, span.count - at)));
   }
 }
 
-/// narrow() of eight scaled values' magnitudes, after saturation.
-template <bool kE5m2>
-FP8COMM_AVX2 __m256i narrow8(__m256i scaled) {
+FP8COMM_AVX2 __attribute__((flatten)) void scale_span(const Piece& piece, const std::uint32_t* amax,
+                                                      std::int64_t first, std::int64_t count,
+                                                      float* scales) {
+  scale_scalars(piece, amax, first, count, scales);
+}
+
+/// narrow() of eight magnitudes times `scale`, in the low seven bits of each lane.
+template <bool kE5m2, bool kSaturate>
+FP8COMM_AVX2 __m256i narrow8(__m256i magnitudes, __m256 scale) {
   constexpr Format kFormat = fp8_format(kE5m2);
   constexpr std::uint32_t kLowest = 128 - kFormat.bias;
   constexpr int kDropped = 23 - kFormat.mantissa;
-  const __m256i magnitude =
-      _mm256_min_epu32(_mm256_and_si256(scaled, splat(~kSignBit)), splat(bits_of(kFormat.largest)));
-  const __m256i exponent =
-      _mm256_max_epu32(_mm256_and_si256(magnitude, splat(kInfBits)), splat(kLowest << 23));
-  const __m256i anchor = _mm256_add_epi32(exponent, splat(kDropped << 23));
-  const __m256i steps = _mm256_castps_si256(
-      _mm256_add_ps(_mm256_castsi256_ps(magnitude), _mm256_castsi256_ps(anchor)));
-  const __m256i biased = _mm256_add_epi32(steps, _mm256_srli_epi32(exponent, kDropped));
-  return _mm256_and_si256(_mm256_sub_epi32(biased, splat(kLowest << kFormat.mantissa)), splat(127));
+  // The anchor's low bits, being even, change no rounding. They cancel the exponent's bias.
+  constexpr std::uint32_t kToAnchor = (kDropped << 23) + (-(kLowest << kFormat.mantissa) & 127);
+  __m256 scaled = _mm256_mul_ps(_mm256_castsi256_ps(magnitudes), scale);
+  if constexpr (kSaturate) scaled = _mm256_min_ps(scaled, _mm256_set1_ps(kFormat.largest));
+  const __m256i exponent = _mm256_max_epu32(
+      _mm256_and_si256(_mm256_castps_si256(scaled), splat(kInfBits)), splat(kLowest << 23));
+  const __m256 anchor = _mm256_castsi256_ps(_mm256_add_epi32(exponent, splat(kToAnchor)));
+  return _mm256_add_epi32(_mm256_castps_si256(_mm256_add_ps(scaled, anchor)),
+                          _mm256_srli_epi32(exponent, kDropped));
 }
 
-/// Saturating packs keep each lane's sign, and a value up to 127. Lanes come out interleaved.
-FP8COMM_AVX2 __m256i pack_bytes(__m256i a, __m256i b, __m256i c, __m256i d) {
-  return _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+/// Sixteen elements in 16-bit lanes. Saturating packs keep both a lane's sign and a value to 127.
+struct Encoded {
+  __m256i signs;
+  __m256i magnitudes;
+};
+
+template <class Wide, bool kE5m2, bool kSaturate>
+FP8COMM_AVX2 Encoded encode16(const typename Wide::Storage* wide, __m256 scale) {
+  constexpr auto kNarrow = narrow8<kE5m2, kSaturate>;
+  if constexpr (std::is_same_v<Wide, BF16>) {
+    const __m256i bits = load_bits(wide);
+    const __m256i even = _mm256_slli_epi32(_mm256_and_si256(bits, splat(0x7FFF)), 16);
+    const __m256i odd = _mm256_and_si256(bits, splat(0x7FFF0000));
+    const __m256i both =
+        _mm256_blend_epi16(kNarrow(even, scale), _mm256_slli_epi32(kNarrow(odd, scale), 16), 0xAA);
+    return {bits, _mm256_and_si256(both, splat(0x007F007F))};
+  } else {
+    __m256i bits[2];
+    __m256i codes[2];
+    for (int i = 0; i < 2; ++i) {
+      bits[i] = std::is_same_v<Wide, F32> ? load_bits(wide + 8 * i)
+                                          : _mm256_castps_si256(_mm256_cvtph_ps(_mm_loadu_si128(
+                                                reinterpret_cast<const __m128i*>(wide + 8 * i))));
+      codes[i] =
+          _mm256_and_si256(kNarrow(_mm256_and_si256(bits[i], splat(~kSignBit)), scale), splat(127));
+    }
+    return {_mm256_packs_epi32(bits[0], bits[1]), _mm256_packs_epi32(codes[0], codes[1])};
+  }
 }
 
-template <class Wide>
-FP8COMM_AVX2 __m256i scale8(const typename Wide::Storage* wide, __m256 scale) {
-  return _mm256_castps_si256(_mm256_mul_ps(load8<Wide>(wide), scale));
-}
-
-template <class Wide, bool kE5m2>
-FP8COMM_AVX2 void encode_groups(const Span span, const float* scales, bool checked) {
+/// Of finite values with finite scales. Measured scales leave nothing to saturate.
+template <class Wide, bool kE5m2, bool kSaturate>
+FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_t end) {
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
-  for (std::int64_t begin = 0; begin < span.count; begin += span.group, ++scales) {
-    const std::int64_t end = std::min(begin + span.group, span.count);
-    const __m256 scale = _mm256_set1_ps(*scales);
-    const bool finite = magnitude_of(*scales) < kInfBits &&
-                        (!checked || measure_group<Wide>(wide + begin, end - begin) < kInfBits);
-    std::int64_t at = begin;
-    for (; finite && at + kStep <= end; at += kStep) {
-      __builtin_prefetch(wide + at + kPrefetchElements);
-      if constexpr (std::is_same_v<Wide, F32>)
-        __builtin_prefetch(wide + at + kPrefetchElements + 16);
-      const __m256i a = scale8<Wide>(wide + at, scale);
-      const __m256i b = scale8<Wide>(wide + at + 8, scale);
-      const __m256i c = scale8<Wide>(wide + at + 16, scale);
-      const __m256i d = scale8<Wide>(wide + at + 24, scale);
-      const __m256i codes = _mm256_or_si256(
-          _mm256_and_si256(pack_bytes(a, b, c, d), splat(0x80808080)),
-          pack_bytes(narrow8<kE5m2>(a), narrow8<kE5m2>(b), narrow8<kE5m2>(c), narrow8<kE5m2>(d)));
-      _mm256_storeu_si256(
-          reinterpret_cast<__m256i*>(span.codes + at),
-          _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
-    }
-    if (at < end) {
-      encode_scalars<Wide>(wide + at, span.codes + at, end - at, *scales, fp8_format(kE5m2));
-    }
+  const int shift = span.group_shift();
+  // Packs work within halves of a register, and bf16 has been through one fewer.
+  const __m256i order = std::is_same_v<Wide, BF16> ? _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7)
+                                                   : _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  for (std::int64_t at = 0; at < end; at += kStep) {
+    prefetch(wide + at + span.ahead);
+    prefetch(span.codes + at + span.ahead);
+    const __m256 scale = _mm256_set1_ps(scales[at >> shift]);
+    const Encoded low = encode16<Wide, kE5m2, kSaturate>(wide + at, scale);
+    const Encoded high = encode16<Wide, kE5m2, kSaturate>(wide + at + 16, scale);
+    const __m256i codes = _mm256_or_si256(
+        _mm256_and_si256(_mm256_packs_epi16(low.signs, high.signs), splat(0x80808080)),
+        _mm256_packs_epi16(low.magnitudes, high.magnitudes));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(span.codes + at),
+                        _mm256_permutevar8x32_epi32(codes, order));
   }
 }
 
 template <class Wide>
-void encode_span(const Span& span, const float* scales, bool checked) {
-  (span.e5m2 ? encode_groups<Wide, true> : encode_groups<Wide, false>)(span, scales, checked);
+FP8COMM_AVX2 void encode_span(const Span& span, const float* scales, bool checked) {
+  const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
+  const bool finite = measure_group<F32>(scales, span.groups()) < kInfBits &&
+                      (!checked || measure_group<Wide>(wide, span.count) < kInfBits);
+  const std::int64_t end = finite ? span.count / kStep * kStep : 0;
+  (span.e5m2 ? checked ? encode_steps<Wide, true, true> : encode_steps<Wide, true, false>
+   : checked ? encode_steps<Wide, false, true>
+             : encode_steps<Wide, false, false>)(span, scales, end);
+  encode_scalars<Wide>(span, scales, end, span.count);
 }
 
 template <class Wide, bool kE5m2>
 FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
   constexpr Format kFormat = fp8_format(kE5m2);
   auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
-  for (std::int64_t begin = 0; begin < span.count; begin += span.group, ++scales) {
-    const std::int64_t end = std::min(begin + span.group, span.count);
+  const int shift = span.group_shift();
+  const bool bare =
+      never_saturates<Wide>(float_of(measure_group<F32>(scales, span.groups())), kFormat);
+  const std::int64_t end = bare ? span.count / kStep * kStep : 0;
+  for (std::int64_t at = 0; at < end; at += kStep) {
+    prefetch(wide + at + kDecodeAhead);
+    __builtin_prefetch(span.codes + at + kDecodeAhead);
+    const __m256i special =
+        _mm256_cmpgt_epi8(_mm256_and_si256(load_bits(span.codes + at), splat(0x7F7F7F7F)),
+                          _mm256_set1_epi8(kFormat.largest_code));
+    if (_mm256_movemask_epi8(special) != 0) [[unlikely]] {
+      decode_scalars<Wide>(span, scales, at, at + kStep);
+      continue;
+    }
     // An e5m2 code is the upper half of an f16. An e4m3 code's fields, moved into an f16, are
     // worth 1/256 of it.
-    const __m256 scale = _mm256_set1_ps(kE5m2 ? *scales : *scales * 256.0F);
-    const bool bare = never_saturates<Wide>(*scales, kFormat);
-    std::int64_t at = begin;
-    for (; bare && at + 16 <= end; at += 16) {
-      const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(span.codes + at));
-      const __m128i special = _mm_cmpgt_epi8(_mm_and_si128(codes, _mm_set1_epi8(0x7F)),
-                                             _mm_set1_epi8(kFormat.largest_code));
-      if (_mm_movemask_epi8(special) != 0) break;
+    const __m256 scale =
+        _mm256_mul_ps(_mm256_set1_ps(scales[at >> shift]), _mm256_set1_ps(kE5m2 ? 1 : 256));
+    for (std::int64_t i = at; i < at + kStep; i += 16) {
+      const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(span.codes + i));
       __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), kE5m2 ? 8 : 7);
       if constexpr (!kE5m2) halves = _mm256_and_si256(halves, splat(0xBFFFBFFF));
-      store16<Wide>(wide + at,
-                    _mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), scale),
+      store16<Wide>(wide + i, _mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), scale),
                     _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), scale));
     }
-    if (at < end) decode_scalars<Wide>(span.codes + at, wide + at, end - at, *scales, kFormat);
   }
+  decode_scalars<Wide>(span, scales, end, span.count);
 }
 
 template <class Wide>
@@ -195,7 +266,7 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 SpanOps avx2_ops(Element element) {
   SpanOps ops{};
   visit_wide(element, [&]<class Wide>(Wide) {
-    ops = {measure_span<Wide>, encode_span<Wide>, decode_span<Wide>};
+    ops = {measure_span<Wide>, scale_span, encode_span<Wide>, decode_span<Wide>};
   });
   return ops;
 }

@@ -26,7 +26,8 @@ class DefaultFloatEnvironment {
 };
 
 /// Short enough to stay in cache between measuring and encoding.
-constexpr std::int64_t kStripColumns = 2048;
+constexpr std::int64_t kStripColumns = 4096;
+constexpr std::int64_t kBandColumns = 1024;
 constexpr std::size_t kStripGroups = kStripColumns / kMxBlock;
 
 /// Neighbouring groups of a piece: some columns of one row, or of one band of tiles.
@@ -42,9 +43,17 @@ struct Strip {
   [[nodiscard]] Span span(std::int64_t row) const {
     const std::int64_t offset = dot(corner, piece.strides) + row * piece.strides[kRowAxis];
     const std::int64_t code = (first_row + row) * piece.extent[kColumnAxis] + corner[kColumnAxis];
+    // The same row of the next strip, which may start the next band.
+    const bool wraps =
+        row_count(piece.extent) > 1 && corner[kColumnAxis] + columns == piece.extent[kColumnAxis];
+    const std::int64_t ahead = wraps ? rows * piece.strides[kRowAxis] - corner[kColumnAxis]
+                                     : std::min(columns, kStripColumns);
     return {piece.strided + offset * width_of(piece.element),
             piece.codes == nullptr ? nullptr : reinterpret_cast<std::uint8_t*>(piece.codes) + code,
-            columns, group_extent(piece.scaling)[kColumnAxis], piece.e5m2};
+            columns,
+            group_extent(piece.scaling)[kColumnAxis],
+            piece.e5m2,
+            ahead};
   }
 
   [[nodiscard]] std::uint32_t& amax(std::int64_t group) const {
@@ -52,10 +61,9 @@ struct Strip {
                       group * piece.amax_strides[kColumnAxis]];
   }
 
-  [[nodiscard]] std::array<std::uint32_t, kStripGroups> measure(const SpanOps& ops) const {
-    std::array<std::uint32_t, kStripGroups> result{};
-    for (std::int64_t row = 0; row < rows; ++row) ops.measure(span(row), result.data());
-    return result;
+  void measure(const SpanOps& ops, std::uint32_t* result) const {
+    std::fill_n(result, groups, 0);
+    for (std::int64_t row = 0; row < rows; ++row) ops.measure(span(row), result);
   }
 };
 
@@ -65,7 +73,7 @@ void each_strip(const Piece& piece, std::int64_t band, bool whole_rows, Visit vi
   const Index& extent = piece.extent;
   const Index scale_strides = dense_strides(group_counts(extent, piece.scaling));
   const std::int64_t group = group_extent(piece.scaling)[kColumnAxis];
-  const std::int64_t step = whole_rows ? kUnbounded : kStripColumns;
+  const std::int64_t step = whole_rows ? kUnbounded : band > 1 ? kBandColumns : kStripColumns;
   for (std::int64_t row = 0, rows = 0; row < row_count(extent); row += rows) {
     Index corner = row_start(extent, row);
     rows = std::min(band, extent[kRowAxis] - corner[kRowAxis]);
@@ -89,7 +97,8 @@ void measure(const Piece& piece) {
   const SpanOps ops = chosen_ops(piece.element);
   const bool merge = has_large_groups(piece.scaling, piece.extent[kColumnAxis]);
   each_strip(piece, band_of(piece), has_row_groups(piece), [&](const Strip& strip) {
-    const auto amax = strip.measure(ops);
+    std::array<std::uint32_t, kStripGroups> amax;
+    strip.measure(ops, amax.data());
     for (std::int64_t group = 0; group < strip.groups; ++group) {
       strip.amax(group) = std::max(canonical(amax[group]), merge ? strip.amax(group) : 0);
     }
@@ -101,13 +110,13 @@ void quantize(const Piece& piece) {
   const bool given = piece.amax != nullptr;
   each_strip(piece, given ? 1 : band_of(piece), !given && has_row_groups(piece),
              [&](const Strip& strip) {
-               std::array<std::uint32_t, kStripGroups> amax{};
-               std::array<float, kStripGroups> scales{};
-               if (!given) amax = strip.measure(ops);
-               for (std::int64_t group = 0; group < strip.groups; ++group) {
-                 if (given) amax[group] = strip.amax(group) & ~kSignBit;
-                 scales[group] = make_scale(piece, amax[group], strip.first_group + group, true);
+               std::array<std::uint32_t, kStripGroups> amax;
+               std::array<float, kStripGroups> scales;
+               if (!given) strip.measure(ops, amax.data());
+               for (std::int64_t group = 0; given && group < strip.groups; ++group) {
+                 amax[group] = strip.amax(group) & ~kSignBit;
                }
+               ops.scale(piece, amax.data(), strip.first_group, strip.groups, scales.data());
                for (std::int64_t row = 0; row < strip.rows; ++row) {
                  ops.encode(strip.span(row), scales.data(), given);
                }
@@ -117,10 +126,11 @@ void quantize(const Piece& piece) {
 void dequantize(const Piece& piece, bool foreign) {
   const SpanOps ops = chosen_ops(piece.element);
   each_strip(piece, 1, has_row_groups(piece), [&](const Strip& strip) {
-    std::array<float, kStripGroups> scales{};
+    std::array<float, kStripGroups> scales;
     for (std::int64_t group = 0; group < strip.groups; ++group) {
-      scales[group] = foreign ? float_of(kNanBits) : read_scale(piece, strip.first_group + group);
+      scales[group] = read_scale(piece, strip.first_group + group);
     }
+    if (foreign) scales.fill(float_of(kNanBits));
     ops.decode(strip.span(0), scales.data());
   });
 }

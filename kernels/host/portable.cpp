@@ -4,34 +4,23 @@
 namespace fp8comm::detail::host {
 namespace {
 
-/// Calls `visit(wide, codes' offset, count, group's number)` for each group.
-template <class Wide, class Visit>
-void each_group(const Span& span, Visit visit) {
-  auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
-  for (std::int64_t at = 0, group = 0; at < span.count; at += span.group, ++group) {
-    visit(wide + at, at, std::min(span.group, span.count - at), group);
+template <class Wide>
+void measure_span(const Span& span, std::uint32_t* amax) {
+  const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
+  for (std::int64_t at = 0; at < span.count; at += span.group, ++amax) {
+    *amax =
+        std::max(*amax, measure_scalars<Wide>(wide + at, std::min(span.group, span.count - at)));
   }
 }
 
 template <class Wide>
-void measure_span(const Span& span, std::uint32_t* amax) {
-  each_group<Wide>(span, [&](auto* wide, std::int64_t, std::int64_t count, std::int64_t group) {
-    amax[group] = std::max(amax[group], measure_scalars<Wide>(wide, count));
-  });
-}
-
-template <class Wide>
 void encode_span(const Span& span, const float* scales, bool /*checked*/) {
-  each_group<Wide>(span, [&](auto* wide, std::int64_t at, std::int64_t count, std::int64_t group) {
-    encode_scalars<Wide>(wide, span.codes + at, count, scales[group], fp8_format(span.e5m2));
-  });
+  encode_scalars<Wide>(span, scales, 0, span.count);
 }
 
 template <class Wide>
 void decode_span(const Span& span, const float* scales) {
-  each_group<Wide>(span, [&](auto* wide, std::int64_t at, std::int64_t count, std::int64_t group) {
-    decode_scalars<Wide>(span.codes + at, wide, count, scales[group], fp8_format(span.e5m2));
-  });
+  decode_scalars<Wide>(span, scales, 0, span.count);
 }
 
 }  // namespace
@@ -39,7 +28,7 @@ void decode_span(const Span& span, const float* scales) {
 SpanOps portable_ops(Element element) {
   SpanOps ops{};
   visit_wide(element, [&]<class Wide>(Wide) {
-    ops = {measure_span<Wide>, encode_span<Wide>, decode_span<Wide>};
+    ops = {measure_span<Wide>, scale_scalars, encode_span<Wide>, decode_span<Wide>};
   });
   return ops;
 }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/numerics.hpp"
+#include "kernels/host/span_ops.hpp"
 
-// One group, or a part of one, an element at a time.
+// An element at a time. Vector code leaves what is rare to these.
 
 namespace fp8comm::detail::host {
 
@@ -16,17 +16,36 @@ std::uint32_t measure_scalars(const typename Wide::Storage* wide, std::int64_t c
   return amax;
 }
 
-template <class Wide>
-void encode_scalars(const typename Wide::Storage* wide, std::uint8_t* codes, std::int64_t count,
-                    float scale, Format format) {
-  for (std::int64_t i = 0; i < count; ++i) codes[i] = encode(Wide::load(wide[i]), scale, format);
+/// Each loop has a constant scaling and format, which lets the compiler vectorize it.
+inline void scale_scalars(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
+                          std::int64_t count, float* scales) {
+  const auto loop = [&](Scaling scaling, bool e5m2) __attribute__((always_inline)) {
+    const Piece fixed{.scales = piece.scales, .scaling = scaling, .e5m2 = e5m2, .pow2 = piece.pow2};
+    for (std::int64_t i = 0; i < count; ++i)
+      scales[i] = make_scale(fixed, amax[i], first + i, true);
+  };
+  if (piece.scaling == Scaling::mx)
+    return piece.e5m2 ? loop(Scaling::mx, true) : loop(Scaling::mx, false);
+  return piece.e5m2 ? loop(Scaling::block, true) : loop(Scaling::block, false);
 }
 
 template <class Wide>
-void decode_scalars(const std::uint8_t* codes, typename Wide::Storage* wide, std::int64_t count,
-                    float scale, Format format) {
-  for (std::int64_t i = 0; i < count; ++i) {
-    wide[i] = Wide::store(decode<Wide>(widen(codes[i], format), scale));
+void encode_scalars(const Span span, const float* scales, std::int64_t begin, std::int64_t end) {
+  const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
+  const Format format = fp8_format(span.e5m2);
+  const int shift = span.group_shift();
+  for (std::int64_t i = begin; i < end; ++i) {
+    span.codes[i] = encode(Wide::load(wide[i]), scales[i >> shift], format);
+  }
+}
+
+template <class Wide>
+void decode_scalars(const Span span, const float* scales, std::int64_t begin, std::int64_t end) {
+  auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
+  const Format format = fp8_format(span.e5m2);
+  const int shift = span.group_shift();
+  for (std::int64_t i = begin; i < end; ++i) {
+    wide[i] = Wide::store(decode<Wide>(widen(span.codes[i], format), scales[i >> shift]));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,12 +15,22 @@ struct Span {
   std::int64_t count;
   std::int64_t group;
   bool e5m2;
+  std::int64_t ahead;  ///< Elements from here to those worth prefetching.
+
+  /// The shift from an element's number to its group's.
+  [[nodiscard]] int group_shift() const {
+    return std::countr_zero(static_cast<std::uint64_t>(group));
+  }
+  [[nodiscard]] std::int64_t groups() const { return (count + group - 1) >> group_shift(); }
 };
 
 /// The inner loops for one wide type and one instruction set. Arrays have an entry a group.
 struct SpanOps {
   /// Raises each entry to its group's largest magnitude.
   void (*measure)(const Span& span, std::uint32_t* amax);
+  /// make_scale() of `count` groups from number `first` on.
+  void (*scale)(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
+                std::int64_t count, float* scales);
   /// Unless `checked`, the caller has seen that each group is finite or has a NaN scale.
   void (*encode)(const Span& span, const float* scales, bool checked);
   void (*decode)(const Span& span, const float* scales);

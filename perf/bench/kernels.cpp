@@ -90,7 +90,7 @@ int main(int argc, char** argv) try {
   } else if (only != "host") {
     bench::run(bench::kGpuCases, Stream::cuda(0), 21);
   }
-  if (only != "cuda") bench::run(bench::kHostCases, Stream::host(), 3);
+  if (only != "cuda") bench::run(bench::kHostCases, Stream::host(), 5);
 } catch (const std::exception& error) {
   fmt::print(stderr, "fp8comm-bench-kernels: {}\n", error.what());
   return 1;

@@ -35,7 +35,7 @@ TEST_P(Shapes, RandomTensors) {
 }
 
 TEST_P(Shapes, RandomLists) {
-  for (const int count : {0, 2, 24, 25, 300}) {
+  for (const int count : {0, 2, 16, 17, 300}) {
     Sampler sampler(count);
     std::vector<CastCase> cases;
     cases.reserve(count);

@@ -1,0 +1,53 @@
+#include "kernels/cuda/job.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace fp8comm::detail::cuda {
+namespace {
+
+std::uint8_t log2_of(std::int64_t power) {
+  return std::countr_zero(static_cast<std::uint64_t>(power));
+}
+
+}  // namespace
+
+Job make_job(Kernel kernel, const Piece& piece) {
+  const std::int64_t columns = piece.extent[kColumnAxis];
+  const std::int64_t width = width_of(piece.element);
+  const Index group = group_extent(piece.scaling);
+  const Index groups = group_counts(piece.extent, piece.scaling);
+  // A block of f32 is two spans, which must not fall into different tasks.
+  const std::int64_t block_spans = piece.element == Element::f32 ? 2 : 1;
+
+  Job job{piece, row_count(piece.extent)};
+  job.row_spans = round_up(
+      ceil_div<std::int64_t>(std::max<std::int64_t>(columns, 1) * width, kSpanBytes), block_spans);
+  job.groups_down = groups[kRowAxis];
+  job.groups_across = groups[kColumnAxis];
+  job.width_log = log2_of(width);
+  job.group_rows_log = log2_of(group[kRowAxis]);
+  job.group_columns_log = log2_of(group[kColumnAxis]);
+  if (piece.scaling == Scaling::tensor) {  // Every matrix is in the first one's group.
+    job.groups_down = 0;
+    job.piece.amax_strides = {};
+  }
+
+  const bool measures = kernel == Kernel::amax || (kernel == Kernel::pack && piece.amax == nullptr);
+  if (!measures || has_large_groups(piece.scaling, columns)) return job;
+  if (piece.scaling == Scaling::row) {
+    job.task_spans = std::max<std::int64_t>(kThreads / job.row_spans, 1) * job.row_spans;
+  } else if (piece.scaling == Scaling::tile) {
+    job.task_spans = kBlock * block_spans;
+    job.by_tiles = true;
+  }
+  job.windows = ceil_div<int>(job.task_spans, kThreads);
+  return job;
+}
+
+std::int64_t task_count(const Job& job) {
+  return job.by_tiles ? volume(group_counts(job.piece.extent, Scaling::tile))
+                      : ceil_div<std::int64_t>(job.rows * job.row_spans, job.task_spans);
+}
+
+}  // namespace fp8comm::detail::cuda
