@@ -60,9 +60,12 @@ bench: build
 
 # NCCL probes with CUDA calls that may fail, and some tests make them fail, so those are no errors.
 sanitize: $(SANITIZERS)
+SANITIZED := *cuda*:-*Huge*:*Stall*
+# It looks only within a kernel, and slows each launch a hundredfold.
+sanitize-racecheck: SANITIZED := Local/*/cuda:-*Huge*:*Stall*:*RandomTensors*:*EveryWide*
 $(SANITIZERS): sanitize-%: setup-sanitizer build
 	cmake/mpirun-local 1 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
-	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='*cuda*:-*Huge*:*Stall*'
+	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='$(SANITIZED)'
 
 # clang-tidy reads each file's flags from a build that has the file.
 lint: builds build-minimal

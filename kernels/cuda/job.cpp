@@ -10,6 +10,14 @@ std::uint8_t log2_of(std::int64_t power) {
   return std::countr_zero(static_cast<std::uint64_t>(power));
 }
 
+const std::byte* read_limit(Kernel kernel, const Piece& piece) {
+  const std::int64_t count = volume(piece.extent);
+  if (kernel == Kernel::unpack) return piece.codes + count;
+  Index last = piece.extent;
+  for (std::int64_t& length : last) --length;
+  return piece.strided + (count == 0 ? 0 : dot(last, piece.strides) + 1) * width_of(piece.element);
+}
+
 }  // namespace
 
 Job make_job(Kernel kernel, const Piece& piece) {
@@ -20,7 +28,7 @@ Job make_job(Kernel kernel, const Piece& piece) {
   // A block of f32 is two spans, which must not fall into different tasks.
   const std::int64_t block_spans = piece.element == Element::f32 ? 2 : 1;
 
-  Job job{piece, row_count(piece.extent)};
+  Job job{piece, read_limit(kernel, piece), row_count(piece.extent)};
   job.row_spans = round_up(
       ceil_div<std::int64_t>(std::max<std::int64_t>(columns, 1) * width, kSpanBytes), block_spans);
   job.groups_down = groups[kRowAxis];

@@ -15,7 +15,8 @@ constexpr std::int64_t kPaddingPerTask = kThreads * kSpanBytes;
 /// must measure its scale groups holds whole ones: a tile, or some rows.
 struct Job {
   Piece piece;
-  std::int64_t rows = 0;  ///< Through all matrices.
+  const std::byte* read_limit = nullptr;  ///< The end of what the kernel reads.
+  std::int64_t rows = 0;                  ///< Through all matrices.
   std::int64_t row_spans = 0;
   // Scale groups in a matrix.
   std::int64_t groups_down = 0;

@@ -88,10 +88,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_cons
 #pragma unroll 1
   for (int step = 1 - windows; step < windows; ++step) {
     const Span span(job, abs(step));
-    const std::byte* from = span.strided();
-    start_load<kSpanChunks>(from, span.bytes());
+    const Load<kSpanChunks> load(span.strided(), span.bytes(), job.read_limit);
     std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
-    finish_load<kSpanChunks>(from);
+    load.finish();
     if (piece.element == Element::byte) return store<kSpanChunks>(span.codes(), span.count());
 
     if (measures && step <= 0) {

@@ -14,13 +14,13 @@ __device__ __forceinline__ Values<Wide> decode_part(const Codes& codes, float sc
 
 /// Codes arrive at the end of the line, where the values that grow from its start reach them last.
 template <class Wide>
-__device__ __forceinline__ void dequantize(const Piece& piece, const Span& span, Line line,
+__device__ __forceinline__ void dequantize(const Job& job, const Span& span, Line line,
                                            const Frame& frame, bool reports) {
+  const Piece& piece = job.piece;
   constexpr int kParts = kSpanBytes / sizeof(Values<Wide>);
   constexpr int kCodeChunks = kParts * sizeof(Codes) / kChunk;
-  const std::byte* from = span.codes();
   const int count = span.count();
-  start_load<kCodeChunks>(from, count);
+  const Load<kCodeChunks> load(span.codes(), count, job.read_limit);
 
   // Fetched while the codes are on their way: one f32, or a byte for each part.
   const bool mx = piece.scaling == Scaling::mx;
@@ -35,7 +35,7 @@ __device__ __forceinline__ void dequantize(const Piece& piece, const Span& span,
     scales = bits_of(read_scale(piece, span.group()));
   }
   if (is_foreign(piece, frame, reports)) scales = ~0U;  // NaN either way.
-  finish_load<kCodeChunks>(from);
+  load.finish();
 
   const bool e5m2 = piece.e5m2;
 #pragma unroll 1
@@ -47,11 +47,11 @@ __device__ __forceinline__ void dequantize(const Piece& piece, const Span& span,
   }
 }
 
-__device__ __forceinline__ void copy(const Piece& piece, const Span& span, Line line,
+__device__ __forceinline__ void copy(const Job& job, const Span& span, Line line,
                                      const Frame& frame, bool reports) {
-  start_load<kSpanChunks>(span.codes(), span.count());
-  const bool foreign = is_foreign(piece, frame, reports);
-  finish_load<kSpanChunks>(span.codes());
+  const Load<kSpanChunks> load(span.codes(), span.count(), job.read_limit);
+  const bool foreign = is_foreign(job.piece, frame, reports);
+  load.finish();
   for (int i = 0; foreign && i < kSpanChunks; ++i) line[i] = {~0U, ~0U, ~0U, ~0U};
 }
 
@@ -63,10 +63,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const bool reports = blockIdx.x == job.first_task && threadIdx.x == 0;
   const Line line(threadIdx.x);
   if (piece.element == Element::byte) {
-    copy(piece, span, line, grid.frame, reports);
+    copy(job, span, line, grid.frame, reports);
   } else {
     visit_wide(piece.element, [&](auto wide) {
-      dequantize<decltype(wide)>(piece, span, line, grid.frame, reports);
+      dequantize<decltype(wide)>(job, span, line, grid.frame, reports);
     });
   }
   store<kSpanChunks>(span.strided(), span.bytes());

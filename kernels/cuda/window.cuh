@@ -21,6 +21,22 @@ __device__ __forceinline__ T& in_device_memory(T* pointer) {
   return *pointer;
 }
 
+// Given an `if`, the compiler moves the loads that feed a store behind a branch, and then runs the
+// turns of a loop one after another.
+
+__device__ __forceinline__ void store_if(bool wanted, std::byte* to, std::byte value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u8 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(to), "r"(static_cast<unsigned>(value)));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, std::byte* to, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{wanted}),
+      "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 __device__ __forceinline__ Line line_of(int owner) {
@@ -33,14 +49,24 @@ __device__ __forceinline__ uint4& spare_chunk() {
   return chunks[threadIdx.x];
 }
 
-__device__ __forceinline__ int misalignment(const std::byte* pointer) {
-  return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kChunk);
+/// A span in device memory, as its owner describes it to the lanes that move it.
+struct alignas(kChunk) Route {
+  std::byte* pointer;
+  int first;
+  int second;
+};
+
+/// By a whole warp: returns its lanes' routes, which one load fetches faster than three shuffles.
+__device__ __forceinline__ const Route* share(const Route& route) {
+  __shared__ Route routes[kThreads];
+  __syncwarp();
+  routes[threadIdx.x] = route;
+  __syncwarp();
+  return routes + threadIdx.x / kWarp * kWarp;
 }
 
-__device__ __forceinline__ std::byte* from_lane(const std::byte* pointer, int source) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers.
-  return reinterpret_cast<std::byte*>(
-      __shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(pointer), source));
+__device__ __forceinline__ int misalignment(const std::byte* pointer) {
+  return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kChunk);
 }
 
 /// The 16 bytes from `shift` on, modulo 16, of two neighbouring chunks.
@@ -66,56 +92,81 @@ __device__ __forceinline__ void fetch_chunk(uint4& to, const std::byte* from, in
                : "memory");
 }
 
-/// By a whole warp: starts to fill the last chunks of each thread's line from its own pointer, and
-/// then with zeros.
+/// By a whole warp: fills the last `kChunks` of each thread's line from its own pointer, and then
+/// with zeros. Nothing from `limit` on is touched.
 template <int kChunks>
-__device__ __forceinline__ void start_load(const std::byte* from, int bytes) {
-  const std::byte* base = from - misalignment(from);
-  const int end = bytes == 0 ? 0 : bytes + misalignment(from);
-  const int chunk = lane() % kChunks;
-  __syncwarp();
+class Load {
+ public:
+  __device__ __forceinline__ Load(std::byte* from, int bytes, const std::byte* limit)
+      : base_(from - misalignment(from)),
+        shift_(misalignment(from)),
+        end_(bytes == 0 ? 0 : shift_ + bytes),
+        fetched_(base_ + round_up(end_, kChunk) > limit ? end_ & -kChunk : end_) {
+    const Route* routes = share({base_, fetched_});
+    const int chunk = lane() % kChunks;
 #pragma unroll
-  for (int first = 0; first < kWarp; first += kWarp / kChunks) {
-    const int owner = first + lane() / kChunks;
-    fetch_chunk(line_of(owner)[kSpanChunks - kChunks + chunk],
-                from_lane(base, owner) + chunk * kChunk,
-                __shfl_sync(kAllLanes, end, owner) - chunk * kChunk);
+    for (int first = 0; first < kWarp; first += kWarp / kChunks) {
+      const int owner = first + lane() / kChunks;
+      const Route route = routes[owner];
+      fetch_chunk(line_of(owner)[kFirst + chunk], route.pointer + chunk * kChunk,
+                  route.first - chunk * kChunk);
+    }
+    if (shift_ != 0)
+      fetch_chunk(spare_chunk(), base_ + kChunks * kChunk, fetched_ - kChunks * kChunk);
   }
-  if (base != from) fetch_chunk(spare_chunk(), base + kChunks * kChunk, end - kChunks * kChunk);
-}
 
-template <int kChunks>
-__device__ __forceinline__ void finish_load(const std::byte* from) {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncwarp();
-  if (misalignment(from) == 0) return;
-  const Line line(threadIdx.x);
-  uint4 low = line[kSpanChunks - kChunks];
+  __device__ __forceinline__ void finish() const {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncwarp();
+    const Line line(threadIdx.x);
+    const auto chunk = [&](int i) -> uint4& {
+      return i < kChunks ? line[kFirst + i] : spare_chunk();
+    };
+    if (fetched_ != end_) {
+      auto* last = reinterpret_cast<std::byte*>(&chunk(fetched_ / kChunk));
+      for (int i = max(fetched_, shift_); i < end_; ++i)
+        last[i % kChunk] = in_device_memory(base_ + i);
+    }
+    if (shift_ == 0) return;
+    uint4 low = chunk(0);
 #pragma unroll
-  for (int i = kSpanChunks - kChunks; i < kSpanChunks; ++i) {
-    const uint4 high = i + 1 < kSpanChunks ? line[i + 1] : spare_chunk();
-    line[i] = straddle(low, high, misalignment(from));
-    low = high;
+    for (int i = 0; i < kChunks; ++i) {
+      const uint4 high = chunk(i + 1);
+      chunk(i) = straddle(low, high, shift_);
+      low = high;
+    }
   }
-}
+
+ private:
+  static constexpr int kFirst = kSpanChunks - kChunks;
+
+  std::byte* base_;
+  int shift_;
+  int end_;
+  int fetched_;  ///< Less than `end_` where the last chunk would cross the limit.
+};
 
 /// By a whole warp: writes each line's bytes below `lead`, and from `tail` to `bytes`, a byte a
 /// lane. Each range is under a sector.
 __device__ __forceinline__ void store_ends(std::byte* to, int lead, int tail, int bytes) {
-  const int ends = lead | tail << 8 | bytes << 20;
-  for (unsigned ragged = __ballot_sync(kAllLanes, lead > 0 || tail < bytes); ragged != 0;) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {  // Several at once, to hide the shuffles' latency.
-      const int owner = (31 - __clz(static_cast<int>(ragged))) & 31;
-      const int theirs = __shfl_sync(kAllLanes, ragged != 0 ? ends : 0, owner);
-      ragged &= ~(1U << owner);
-      std::byte* target = from_lane(to, owner);
-      const int at = (theirs >> 8 & 0xFFF) + lane();
-      const std::byte first = line_of(owner).byte(lane());
-      const std::byte last = line_of(owner).byte(at & (kSpanBytes - 1));
-      if (lane() < (theirs & 0xFF)) in_device_memory(target + lane()) = first;
-      if (at < theirs >> 20) in_device_memory(target + at) = last;
+  const auto store_some = [&](const Route* routes, int owner) {
+    const Route route = routes[owner];
+    const int at = lane() < (route.first & 0xFF) ? lane() : lane() + (route.first >> 8);
+    const std::byte value = line_of(owner).byte(at & (kSpanBytes - 1));
+    store_if(at < route.second, route.pointer + at, value);
+  };
+  // A turn moves 32 bytes of a span, which is all of them if it is full.
+  while (unsigned ragged = __ballot_sync(kAllLanes, lead > 0 || tail < bytes)) {
+    const Route* routes = share({to, lead | (tail - lead) << 8, bytes});
+    if (__popc(ragged) > kWarp / 4) {
+#pragma unroll 8
+      for (int owner = 0; owner < kWarp; ++owner) store_some(routes, owner);
+    } else {
+      for (; ragged != 0; ragged &= ragged - 1)
+        store_some(routes, __ffs(static_cast<int>(ragged)) - 1);
     }
+    tail += kWarp - lead;
+    lead = 0;
   }
 }
 
@@ -125,29 +176,32 @@ __device__ __forceinline__ void store_ends(std::byte* to, int lead, int tail, in
 /// lane's span where that follows in memory. Only the ends of such a run are ragged.
 template <int kChunks>
 __device__ __forceinline__ void store(std::byte* to, int bytes) {
-  const int head = min(bytes, static_cast<int>(-reinterpret_cast<std::uintptr_t>(to) % kSector));
-  const bool follows = from_lane(to, lane() + 1) == to + kChunks * kChunk;
+  const auto address = reinterpret_cast<unsigned long long>(to);
+  const int head = min(bytes, static_cast<int>(-address % kSector));
+  const bool follows = __shfl_down_sync(kAllLanes, address, 1) == address + kChunks * kChunk;
   const bool next_has_head = __shfl_down_sync(kAllLanes, bytes, 1) >= head;
-  const bool runs_on = follows && next_has_head && bytes == kChunks * kChunk && lane() < kWarp - 1;
+  const bool runs_on = follows && next_has_head && bytes == kChunks * kChunk;
   const bool run_into = (__ballot_sync(kAllLanes, runs_on) << 1 >> lane() & 1) != 0;
   const int body = runs_on ? bytes : (bytes - head) & -kSector;
-  __syncwarp();
+  const Route* routes = share({to + head, head, body});
 
   const int chunk = lane() % kChunks;
   const auto store_bodies = [&](auto fetch) {
 #pragma unroll 4
     for (int first = 0; first < kWarp; first += kWarp / kChunks) {
       const int owner = first + lane() / kChunks;
-      auto* target = reinterpret_cast<uint4*>(from_lane(to + head, owner)) + chunk;
-      const int theirs = __shfl_sync(kAllLanes, head | body << 8, owner);
-      if (chunk * kChunk < theirs >> 8) in_device_memory(target) = fetch(owner, theirs & 0xFF);
+      const Route route = routes[owner];
+      store_if(chunk * kChunk < route.second, route.pointer + chunk * kChunk,
+               fetch(owner, route.first));
     }
   };
   if (__all_sync(kAllLanes, head == 0)) {
     store_bodies([&](int owner, int /*skip*/) { return line_of(owner)[chunk]; });
   } else {
     store_bodies([&](int owner, unsigned skip) {
-      const auto at = [&](unsigned i) { return line_of(owner + i / kChunks)[i % kChunks]; };
+      const auto at = [&](unsigned i) {
+        return line_of((owner + i / kChunks) % kWarp)[i % kChunks];
+      };
       return straddle(at(chunk + skip / kChunk), at(chunk + (skip + kChunk - 1) / kChunk), skip);
     });
   }
