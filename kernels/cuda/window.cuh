@@ -11,7 +11,7 @@ namespace fp8comm::detail::cuda {
 constexpr int kSector = 32;
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
-/// It caps the registers. More blocks would fit, but they would spill.
+/// It caps the registers. A tighter cap makes them spill, which costs more than it gains.
 constexpr int kBlocksPerSm = 4;
 
 /// The compiler cannot tell where a pointer from a Job leads, and generic accesses are slower.
