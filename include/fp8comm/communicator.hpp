@@ -8,10 +8,10 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "fp8comm/allocator.hpp"
+#include "fp8comm/items.hpp"
 #include "fp8comm/stream.hpp"
 #include "fp8comm/tensor.hpp"
 #include "fp8comm/work.hpp"
@@ -28,10 +28,22 @@ struct Options {
 
   /// The source of workspace. If null: a pool of the library's.
   std::shared_ptr<Allocator> allocator;
+
+  /// Takes each run of this many ranks for a node, in place of the machines that they are on. The
+  /// same on every rank. If unset: FP8COMM_RANKS_PER_NODE, or else nodes are detected.
+  std::optional<int> ranks_per_node;
+
+  /// Ranks compare each collective before any data moves, which waits for the stream. The same on
+  /// every rank. If unset: FP8COMM_CHECK, or else false.
+  std::optional<bool> check;
+
+  /// Workspace starts with every bit set, which is NaN. If unset: FP8COMM_DETERMINISTIC, or else
+  /// false.
+  std::optional<bool> deterministic;
 };
 
-/// This rank's totals. A message counts once, however many ranks receive it, and a communicator of
-/// one rank sends nothing.
+/// This rank's totals. A message counts once, however many ranks receive it, and what a rank keeps
+/// for itself does not count.
 struct Stats {
   std::uint64_t collectives = 0;      ///< Operations handed to the transport.
   std::uint64_t original_bytes = 0;   ///< What this rank would have sent unquantized.
@@ -41,31 +53,13 @@ struct Stats {
   std::map<std::string, std::uint64_t> fallbacks;
 };
 
-/// One tensor of an all-gather. Its two ends choose the form:
-///
-///   shard    whole    recipe
-///   plain    plain    none    The bytes as they are, of any one dtype.
-///   plain    plain    given   Quantize, gather and dequantize.
-///   plain    scaled   none    Quantize with the whole's recipe, and gather.
-///   scaled   plain    none    Gather, and dequantize each shard with its own scales.
-///   scaled   scaled   none    Codes and scales as they are. No boundary may cut a scale group.
-///
-/// Where the gather quantizes, scale groups are those of the whole tensor.
-struct GatherItem {
-  std::variant<ConstTensor, ConstScaledTensor> shard;
-  /// Overlaps nothing, except that a plain shard may be this rank's own part of a plain whole.
-  std::variant<Tensor, ScaledTensor> whole;
-  std::optional<Recipe> recipe;
-  /// Counts from the end if negative.
-  int dim = 0;
-  /// Every rank's length along `dim`, of which any may be zero. Empty where they are all equal.
-  std::vector<std::int64_t> sizes;
-};
-
 /// One rank of a group. Create it with mpi.hpp, nccl.hpp, nccl_mpi.hpp or threads.hpp.
 ///
 /// All ranks make the same collective calls in the same order, each from one thread at a time.
 /// Destruction waits for transfers in flight, until they end or time out.
+///
+/// Calls are ordered on `stream`. InvalidArgument, Unsupported and OutOfMemory come before anything
+/// is sent. After a CommunicationError the communicator has failed.
 class Communicator {
  public:
   class Impl;
@@ -82,14 +76,60 @@ class Communicator {
   /// Safe from any thread.
   [[nodiscard]] Stats stats() const;
 
-  /// Collective. Gathers all items in one message a chunk, ordered on `stream`.
-  ///
-  /// InvalidArgument, Unsupported and OutOfMemory come before anything is sent. After a
-  /// CommunicationError the communicator has failed.
+  /// The rank's node, of which numbers say only whether they are equal. Scaled reductions take two
+  /// levels where there are several nodes and one has several ranks.
+  [[nodiscard]] std::uint64_t node_of(int rank) const;
+
+  // These are collective, and move all items together.
+
   Work all_gather(std::span<const GatherItem> items, Stream stream);
-  Work all_gather(const GatherItem& item, Stream stream) {
-    return all_gather(std::span(&item, 1), stream);
+  Work broadcast(std::span<const BroadcastItem> items, int root, Stream stream);
+  Work all_to_all(std::span<const AllToAllItem> items, Stream stream);
+  /// Along dimension 0.
+  Work reduce_scatter(std::span<const ReduceItem> items, ReduceOp op, Stream stream);
+  /// Every rank ends with the same bits.
+  Work all_reduce(std::span<const ReduceItem> items, ReduceOp op, Stream stream);
+  /// Only the root's outputs are looked at.
+  Work reduce(std::span<const ReduceItem> items, ReduceOp op, int root, Stream stream);
+
+  Work all_gather(const GatherItem& item, Stream stream) { return all_gather({&item, 1}, stream); }
+  Work broadcast(const BroadcastItem& item, int root, Stream stream) {
+    return broadcast({&item, 1}, root, stream);
   }
+  Work all_to_all(const AllToAllItem& item, Stream stream) {
+    return all_to_all({&item, 1}, stream);
+  }
+  Work reduce_scatter(const ReduceItem& item, ReduceOp op, Stream stream) {
+    return reduce_scatter({&item, 1}, op, stream);
+  }
+  Work all_reduce(const ReduceItem& item, ReduceOp op, Stream stream) {
+    return all_reduce({&item, 1}, op, stream);
+  }
+  Work reduce(const ReduceItem& item, ReduceOp op, int root, Stream stream) {
+    return reduce({&item, 1}, op, root, stream);
+  }
+
+  // Collective, of bytes as they are, along dimension 0. Only the root's `whole` and `sizes` are
+  // looked at. Those are every rank's length, or empty where all are equal.
+
+  Work gather(const ConstTensor& shard, const Tensor& whole, int root, Stream stream,
+              std::span<const std::int64_t> sizes = {});
+  Work scatter(const ConstTensor& whole, const Tensor& shard, int root, Stream stream,
+               std::span<const std::int64_t> sizes = {});
+
+  /// Collective. The stream passes it only once every rank's has reached it.
+  Work barrier(Stream stream);
+
+  /// Collective, and blocks. Ranks of one `color` form a communicator with the same options, in the
+  /// order of `key` and then of rank. A negative color joins none.
+  std::optional<Communicator> split(int color, int key = 0);
+
+  /// Bytes as they are, among the ranks named. Transfers between two ranks match in order. A send
+  /// may wait for its receive, so ranks that both send and receive do so in one call.
+  Work send_receive(std::span<const SendItem> sends, std::span<const ReceiveItem> receives,
+                    Stream stream);
+  Work send(const ConstTensor& tensor, int to, Stream stream);
+  Work receive(const Tensor& tensor, int from, Stream stream);
 
  private:
   [[nodiscard]] Impl& impl() const;

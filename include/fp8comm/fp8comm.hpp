@@ -7,6 +7,7 @@
 #include "fp8comm/communicator.hpp"
 #include "fp8comm/dtype.hpp"
 #include "fp8comm/error.hpp"
+#include "fp8comm/items.hpp"
 #include "fp8comm/recipe.hpp"
 #include "fp8comm/stream.hpp"
 #include "fp8comm/tensor.hpp"

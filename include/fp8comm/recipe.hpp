@@ -21,8 +21,8 @@ struct Recipe {
   Scaling scaling = Scaling::block;
   DType dtype = DType::e4m3fn;  ///< Or e5m2.
   bool pow2 = false;            ///< Use powers of two as scales.
-  bool stochastic = false;      ///< Quantizing with it throws Unsupported.
-  std::uint64_t seed = 0;       ///< For `stochastic`.
+  bool stochastic = false;      ///< Round to a neighbour with probability by distance.
+  std::uint64_t seed = 0;       ///< For `stochastic`: see docs/numerics.md.
 
   friend bool operator==(const Recipe&, const Recipe&) = default;
 };

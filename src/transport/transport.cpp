@@ -7,8 +7,16 @@
 #include <fstream>
 
 #include "src/runtime/hash.hpp"
+#include "src/runtime/workspace.hpp"
 
 namespace fp8comm::detail {
+namespace {
+
+[[noreturn]] void lacks(const Call& call) {
+  throw Unsupported(fmt::format("{}: this transport does not offer it", call.operation));
+}
+
+}  // namespace
 
 std::string describe(const Call& call) {
   if (call.sequence == 0) return std::string(call.operation);
@@ -39,6 +47,42 @@ std::uint64_t node_id() {
   Hash hash;
   for (const char c : identity) hash.add(c);
   return hash.value();
+}
+
+Join Transport::all_to_all(const Call& call, const std::byte* send,
+                           std::span<const std::size_t> send_offsets, std::byte* receive,
+                           std::span<const std::size_t> receive_offsets) {
+  const auto parcels = [&](std::byte* data, std::span<const std::size_t> offsets) {
+    std::vector<Parcel> result;
+    for (int peer = 0; peer < size(); ++peer) {
+      const std::size_t bytes = offsets[peer + 1] - offsets[peer];
+      if (bytes > 0 && peer != rank()) result.push_back({data + offsets[peer], bytes, peer});
+    }
+    return result;
+  };
+  copy_bytes(receive + receive_offsets[rank()], send + send_offsets[rank()],
+             send_offsets[rank() + 1] - send_offsets[rank()], call.stream);
+  return transfer(call, parcels(const_cast<std::byte*>(send), send_offsets),
+                  parcels(receive, receive_offsets));
+}
+
+Join Transport::broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) {
+  if (rank() != root) return transfer(call, {}, std::array{Parcel{buffer, bytes, root}});
+  std::vector<Parcel> sends;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != root) sends.push_back({buffer, bytes, peer});
+  }
+  return transfer(call, sends, {});
+}
+
+Join Transport::transfer(const Call& call, std::span<const Parcel>, std::span<const Parcel>) {
+  lacks(call);
+}
+
+void Transport::reduce(const Call& call, std::span<const Reduction>) { lacks(call); }
+
+std::unique_ptr<Transport> Transport::split(const Call& call, int, int, std::uint64_t) {
+  lacks(call);
 }
 
 }  // namespace fp8comm::detail

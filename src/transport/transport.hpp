@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "fp8comm/error.hpp"
+#include "fp8comm/items.hpp"
 #include "fp8comm/stream.hpp"
 
 namespace fp8comm::detail {
@@ -38,9 +40,29 @@ std::uint64_t node_id();
 /// The offsets of `size` parts of equal length, and their end.
 std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank);
 
-/// Moves bytes among ranks. A transfer starts after what is queued on the call's stream. Byte
-/// counts and offsets are multiples of 16, a transfer is never empty as a whole, and a group of
-/// one rank makes none.
+/// Some bytes for another rank, or from it. Never empty.
+struct Parcel {
+  std::byte* data;
+  std::size_t bytes;
+  int peer;
+};
+
+/// A reduction of one dense tensor.
+struct Reduction {
+  enum Kind : std::uint8_t { kAll, kScatter, kRoot };
+
+  Kind kind;
+  const void* send;
+  void* receive;
+  std::size_t count;  ///< Of elements to receive.
+  DType dtype;
+  ReduceOp op;
+  int root;
+};
+
+/// Moves bytes among ranks. A transfer starts after what is queued on the call's stream, and a
+/// group of one rank makes none. Gathers and all_reduce_max() are never empty as a whole, and their
+/// counts and offsets are multiples of 16 bytes.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -69,6 +91,30 @@ class Transport {
 
   /// In place, and ordered on the call's stream.
   virtual void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) = 0;
+
+  /// Rank r gets the bytes of `send` from send_offsets[r] to send_offsets[r + 1], and its own land
+  /// likewise in `receive`. Any part may be empty, or all. By default it is a transfer().
+  [[nodiscard]] virtual Join all_to_all(const Call& call, const std::byte* send,
+                                        std::span<const std::size_t> send_offsets,
+                                        std::byte* receive,
+                                        std::span<const std::size_t> receive_offsets);
+
+  /// Never empty. By default it is a transfer().
+  [[nodiscard]] virtual Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes,
+                                       int root);
+
+  /// Involves only the peers named. By default it throws Unsupported, as split() does.
+  [[nodiscard]] virtual Join transfer(const Call& call, std::span<const Parcel> sends,
+                                      std::span<const Parcel> receives);
+
+  /// Whether reduce() takes these. The library does all other reductions with its own kernels.
+  [[nodiscard]] virtual bool reduces(DType /*dtype*/, ReduceOp /*op*/) const { return false; }
+  /// Ordered on the call's stream.
+  virtual void reduce(const Call& call, std::span<const Reduction> reductions);
+
+  /// Null for a negative color. `node` is this rank's entry in the result's nodes().
+  [[nodiscard]] virtual std::unique_ptr<Transport> split(const Call& call, int color, int key,
+                                                         std::uint64_t node);
 };
 
 }  // namespace fp8comm::detail
