@@ -7,11 +7,13 @@ Python_add_library(
   csrc/backend_calls.cpp
   csrc/bind_backend.cpp
   csrc/bind_core.cpp
+  csrc/completion.cpp
   csrc/group_communicator.cpp
   csrc/group_transport.cpp
   csrc/joint_work.cpp
   csrc/module.cpp
   csrc/nodes.cpp
+  csrc/operand.cpp
   csrc/streams.cpp
   csrc/torch_allocator.cpp
   csrc/views.cpp)
