@@ -26,6 +26,9 @@ endfunction()
 fp8comm_library(
   core
   kernels/cast.cpp
+  kernels/concat.cpp
+  kernels/copy.cpp
+  kernels/fill.cpp
   kernels/host/avx2.cpp
   kernels/host/kernels.cpp
   kernels/host/portable.cpp
@@ -51,6 +54,7 @@ if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu
                          kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
+  target_sources(fp8comm_core PRIVATE kernels/cuda/copy.cu kernels/cuda/fill.cu)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static)
 else()

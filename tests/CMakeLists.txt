@@ -12,6 +12,8 @@ add_executable(
   collectives/plan_test.cpp
   collectives/streams_test.cpp
   kernels/cast_check.cpp
+  kernels/concat_test.cpp
+  kernels/fill_test.cpp
   kernels/refusals_test.cpp
   kernels/shapes_test.cpp
   kernels/values_test.cpp

@@ -4,8 +4,12 @@ target_link_libraries(fp8comm_bench PUBLIC fp8comm_internal fp8comm::core fmt::f
 add_executable(fp8comm-bench-kernels kernels.cpp)
 target_link_libraries(fp8comm-bench-kernels PRIVATE fp8comm_bench)
 
+add_executable(fp8comm-bench-copies copies.cpp)
+target_link_libraries(fp8comm-bench-copies PRIVATE fp8comm_bench)
+
 if(FP8COMM_HAS_CUDA)
   target_link_libraries(fp8comm_bench PUBLIC CUDA::cudart_static)
+  target_link_options(fp8comm-bench-copies PRIVATE LINKER:--wrap=cudaLaunchKernel)
   add_executable(fp8comm-bench-costs costs.cpp)
   target_link_libraries(fp8comm-bench-costs PRIVATE fp8comm_bench)
   target_link_options(fp8comm-bench-costs PRIVATE LINKER:--wrap=cudaLaunchKernel

@@ -24,6 +24,7 @@ sweep() {
 mkdir -p "$results" || exit
 rm -f "$results/sweep.json"
 record kernels "$bin/fp8comm-bench-kernels"
+record copies "$bin/fp8comm-bench-copies"
 # A build without CUDA has no such program.
 if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   record costs "$bin/fp8comm-bench-costs"

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "fp8comm/stream.hpp"
+#include "kernels/numerics.hpp"
+
+// Copies between strided tensors of any rank. Unlike a Piece, a Copy is strided on both sides, and
+// small enough that a launch can take thousands.
+
+namespace fp8comm::detail {
+
+/// A loop around a copy's run. Its strides are in bytes.
+struct CopyAxis {
+  std::int64_t length;
+  std::int64_t from;
+  std::int64_t to;
+};
+
+enum class CopyMethod : std::uint8_t {
+  runs,        ///< Runs are long, or there is only one. It needs no unit.
+  transposed,  ///< A run is a unit. The target is dense on axis 0, and the source on axis 1.
+  units,       ///< Any other.
+};
+
+struct Copy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  std::int64_t run = 0;          ///< Bytes that are contiguous on both sides.
+  std::uint32_t first_axis = 0;  ///< In its list's axes, which go from the innermost outwards.
+  std::uint32_t axis_count = 0;
+  std::uint32_t first_task = 0;  ///< For the GPU.
+  CopyMethod method = CopyMethod::runs;
+  std::uint8_t unit = 1;  ///< A power of two, up to 16, that divides addresses and steps.
+};
+
+struct alignas(16) WidestUnit {
+  std::uint64_t low;
+  std::uint64_t high;
+};
+
+/// Calls `visit` with a type of `unit` bytes.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+FP8COMM_BOTH void visit_unit(int unit, Visit visit) {
+  switch (unit) {
+    case 1:
+      return visit(std::uint8_t{});
+    case 2:
+      return visit(std::uint16_t{});
+    case 4:
+      return visit(std::uint32_t{});
+    case 8:
+      return visit(std::uint64_t{});
+    default:
+      return visit(WidestUnit{});
+  }
+}
+
+class CopyList {
+ public:
+  /// Strides count elements. None at all means dense.
+  struct Side {
+    const void* data;
+    std::span<const std::int64_t> strides;
+  };
+
+  explicit CopyList(std::size_t expected) { copies_.reserve(expected); }
+
+  /// `shape` must have elements, of `width` bytes. The target's strides must be in falling order.
+  void add(const Side& from, const Side& to, std::span<const std::int64_t> shape,
+           std::int64_t width);
+
+  /// One launch, or none for an empty list. The stream's device must be current.
+  void run(Stream stream);
+
+ private:
+  std::vector<Copy> copies_;
+  std::vector<CopyAxis> axes_;
+};
+
+}  // namespace fp8comm::detail

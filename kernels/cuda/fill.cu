@@ -1,0 +1,52 @@
+#include <bit>
+
+#include "kernels/cuda/fill.hpp"
+#include "src/runtime/cuda_check.hpp"
+
+namespace fp8comm::detail::cuda {
+namespace {
+
+constexpr int kFillThreads = 256;
+constexpr int kTurns = 4;
+constexpr std::int64_t kChunk = sizeof(ulonglong2);
+constexpr std::int64_t kTaskBytes = kFillThreads * kTurns * kChunk;
+constexpr std::uintptr_t kCacheLine = 128;
+
+/// Chunks are counted from the cache line that holds `data`, `lead` bytes before it, so that a warp
+/// writes whole lines whatever the pointer.
+__global__ void __launch_bounds__(kFillThreads)
+    fill_chunks(std::byte* data, std::int64_t bytes, std::int64_t lead, std::uint64_t pattern) {
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const std::int64_t at =
+        blockIdx.x * kTaskBytes + (turn * kFillThreads + threadIdx.x) * kChunk - lead;
+    if (at >= 0 && at + kChunk <= bytes) {
+      *reinterpret_cast<ulonglong2*>(data + at) = {pattern, pattern};
+    } else if (at < bytes) {
+#pragma unroll 1
+      for (int i = 0; i < kChunk; ++i) {
+        if (at + i >= 0 && at + i < bytes)
+          data[at + i] = static_cast<std::byte>(pattern >> i % 8 * 8);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void fill(std::byte* data, std::size_t bytes, std::uint64_t pattern, Stream stream) {
+  if (std::rotl(pattern, 8) == pattern) {
+    return gpu::check(
+        cudaMemsetAsync(data, static_cast<std::uint8_t>(pattern), bytes, gpu::native(stream)),
+        "cudaMemsetAsync");
+  }
+  auto count = static_cast<std::int64_t>(bytes);
+  auto lead = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data) % kCacheLine);
+  const auto tasks = static_cast<unsigned>((lead + count + kTaskBytes - 1) / kTaskBytes);
+  void* arguments[] = {static_cast<void*>(&data), &count, &lead, &pattern};
+  gpu::check(cudaLaunchKernel(reinterpret_cast<const void*>(&fill_chunks), dim3(tasks),
+                              dim3(kFillThreads), arguments, 0, gpu::native(stream)),
+             "cudaLaunchKernel");
+}
+
+}  // namespace fp8comm::detail::cuda
