@@ -33,27 +33,42 @@ fp8comm_library(
   kernels/host/kernels.cpp
   kernels/host/portable.cpp
   kernels/host/span_ops.cpp
+  kernels/host/sum.cpp
   kernels/kernels.cpp
   kernels/layout.cpp
   src/collectives/all_gather.cpp
+  src/collectives/all_to_all.cpp
+  src/collectives/broadcast.cpp
   src/collectives/communicator.cpp
-  src/collectives/gather_item.cpp
-  src/collectives/gather_pieces.cpp
   src/collectives/gather_plan.cpp
+  src/collectives/gatherer.cpp
+  src/collectives/groups.cpp
   src/collectives/health.cpp
   src/collectives/make_threads.cpp
+  src/collectives/moves.cpp
+  src/collectives/options.cpp
+  src/collectives/part.cpp
+  src/collectives/reducer.cpp
+  src/collectives/reductions.cpp
+  src/collectives/rooted.cpp
+  src/collectives/send_receive.cpp
+  src/collectives/sharding.cpp
+  src/collectives/signature.cpp
+  src/collectives/transfers.cpp
+  src/collectives/wire_table.cpp
   src/collectives/work.cpp
   src/runtime/arguments.cpp
   src/runtime/dtype.cpp
   src/runtime/parse_size.cpp
   src/runtime/recipe.cpp
   src/runtime/workspace.cpp
+  src/transport/mailbox.cpp
   src/transport/threads.cpp
   src/transport/transport.cpp)
 if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu
-                         kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
+                         kernels/cuda/sum.cu kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
   target_sources(fp8comm_core PRIVATE kernels/cuda/copy.cu kernels/cuda/fill.cu)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static)

@@ -1,8 +1,12 @@
 #include "fp8comm/cast.hpp"
 
+#include <map>
+#include <mutex>
+
 #include "kernels/kernels.hpp"
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/gpu.hpp"
+#include "src/runtime/hash.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/workspace.hpp"
 
@@ -41,6 +45,14 @@ bool has_large_groups(const Piece& piece) {
   return detail::has_large_groups(piece.scaling, piece.extent[detail::kColumnAxis]);
 }
 
+/// The number of a tensor's first draw: the same on every device at its nth use of a seed.
+std::uint64_t next_draws(std::uint64_t seed, Stream stream) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, std::uint64_t>, std::uint64_t> uses;
+  const std::scoped_lock lock(mutex);
+  return detail::hash_of(seed, uses[{stream.device, seed}]++);
+}
+
 bool is_empty(const Piece& piece) { return detail::volume(piece.extent) == 0; }
 
 }  // namespace
@@ -75,7 +87,7 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
   footprint.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, amax] = items[i];
     detail::require_wide(input.dtype, "input");
-    detail::require_quantizable(output.recipe, output.shape);
+    detail::require_valid(output.recipe, output.shape);
     footprint.add(input, Footprint::kRead, "input");
     footprint.add(output, Footprint::kWrite, "output");
     if (amax != nullptr) {
@@ -84,30 +96,14 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
     }
     Piece piece = whole_piece(input, output);
     piece.amax = magnitudes(amax);
+    if (piece.stochastic) piece.draw = next_draws(output.recipe.seed, stream);
     if (piece.scales != nullptr && group_count(piece) > 0) pieces.push_back(piece);
   });
 
-  const auto lacks_amax = [](const Piece& piece) {
-    return piece.amax == nullptr && has_large_groups(piece);
-  };
-  std::size_t table_bytes = 0;
-  for (const Piece& piece : pieces) {
-    if (lacks_amax(piece)) table_bytes += group_count(piece) * sizeof(float);
-  }
   const detail::gpu::DeviceGuard guard(stream);
   const detail::Workspace table(allocator != nullptr ? *allocator : *detail::default_allocator(),
-                                table_bytes, stream);
-  std::vector<Piece> first_pass;
-  std::uint32_t* next = magnitudes(table.data());
-  for (Piece& piece : pieces) {
-    if (!lacks_amax(piece)) continue;
-    piece.amax = next;
-    next += group_count(piece);
-    if (!is_empty(piece)) first_pass.push_back(piece);
-  }
-  detail::zero_bytes(table.data(), table_bytes, stream);
-  detail::run_amax(std::move(first_pass), stream);
-  detail::run_pack(std::move(pieces), {}, stream);
+                                detail::amax_bytes(pieces), stream);
+  detail::run_quantize(std::move(pieces), {}, table.data(), stream);
 }
 
 void dequantize(std::span<const DequantizeItem> items, Stream stream) {

@@ -1,6 +1,7 @@
 #include "kernels/kernels.hpp"
 
 #include "kernels/host/kernels.hpp"
+#include "src/runtime/workspace.hpp"
 #if FP8COMM_HAS_CUDA
 #include "kernels/cuda/launch.hpp"
 #endif
@@ -40,7 +41,55 @@ Piece locate(const void* data, Element element, const Index& whole, const Box& b
   return piece;
 }
 
+/// The bytes of a table that must be measured before the piece can be packed.
+std::size_t amax_bytes(const Piece& piece) {
+  const bool lacks = piece.element != Element::byte && piece.amax == nullptr &&
+                     has_large_groups(piece.scaling, piece.extent[kColumnAxis]);
+  return lacks ? scale_bytes(piece.extent, piece.scaling) : 0;
+}
+
 }  // namespace
+
+std::size_t amax_bytes(std::span<const Piece> pieces) {
+  std::size_t bytes = 0;
+  for (const Piece& piece : pieces) bytes += amax_bytes(piece);
+  return bytes;
+}
+
+void run_quantize(std::vector<Piece> pieces, const Frame& frame, std::byte* table, Stream stream) {
+  zero_bytes(table, amax_bytes(pieces), stream);
+  std::vector<Piece> first_pass;
+  for (Piece& piece : pieces) {
+    const std::size_t bytes = amax_bytes(piece);
+    if (bytes == 0) continue;
+    piece.amax = reinterpret_cast<std::uint32_t*>(table);
+    piece.amax_strides = dense_strides(group_counts(piece.extent, piece.scaling));
+    table += bytes;
+    if (volume(piece.extent) > 0) first_pass.push_back(piece);
+  }
+  run_amax(std::move(first_pass), stream);
+  run_pack(std::move(pieces), frame, stream);
+}
+
+void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame,
+             [[maybe_unused]] Stream stream) {
+  for (Sum& sum : sums) {
+    sum.result.strides = dense_strides(sum.result.extent);
+    sum.result.overflows = true;
+    join_rows(sum.result);
+  }
+#if FP8COMM_HAS_CUDA
+  if (stream.is_cuda()) return cuda::launch(sums, terms, &frame, stream);
+#endif
+  host::run_sum(sums, terms, frame);
+}
+
+void run_combine(std::span<const Sum> sums, const Terms& terms, [[maybe_unused]] Stream stream) {
+#if FP8COMM_HAS_CUDA
+  if (stream.is_cuda()) return cuda::launch(sums, terms, nullptr, stream);
+#endif
+  host::run_combine(sums, terms);
+}
 
 void run_amax(std::vector<Piece> pieces, Stream stream) { run(Kernel::amax, pieces, {}, stream); }
 
@@ -54,13 +103,12 @@ void run_unpack(std::vector<Piece> pieces, const Frame& frame, Stream stream) {
 
 Piece cast_piece(const void* data, DType dtype, const Index& whole, const Box& box,
                  const Recipe& recipe) {
-  const Element element = dtype == DType::f32    ? Element::f32
-                          : dtype == DType::bf16 ? Element::bf16
-                                                 : Element::f16;
-  Piece piece = locate(data, element, whole, box);
+  Piece piece = locate(data, element_of(dtype), whole, box);
   piece.scaling = recipe.scaling;
   piece.e5m2 = recipe.dtype == DType::e5m2;
   piece.pow2 = recipe.pow2;
+  piece.stochastic = recipe.stochastic;
+  piece.draw = dot(box.origin, piece.strides);
   return piece;
 }
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "fp8comm/stream.hpp"
-#include "kernels/piece.hpp"
+#include "fp8comm/allocator.hpp"
+#include "kernels/sum.hpp"
 
 // Each kernel serves a list of pieces in one launch. The stream's device must be current.
 
@@ -15,10 +15,23 @@ void run_amax(std::vector<Piece> pieces, Stream stream);
 /// Quantizes or copies `strided` into `codes` and `scales`.
 void run_pack(std::vector<Piece> pieces, const Frame& frame, Stream stream);
 
-/// The inverse. A piece whose header differs from the frame's becomes NaN, and sets its fault.
+/// run_pack(), after a launch that measures the large groups of pieces without an amax. That takes
+/// a table of amax_bytes().
+void run_quantize(std::vector<Piece> pieces, const Frame& frame, std::byte* table, Stream stream);
+std::size_t amax_bytes(std::span<const Piece> pieces);
+
+/// The inverse of run_pack(). A piece whose header differs from the frame's becomes NaN, and sets
+/// its fault.
 void run_unpack(std::vector<Piece> pieces, const Frame& frame, Stream stream);
 
-/// The box of a dense tensor of extent `whole`, to be cast with `recipe`.
+/// Decodes the terms, and adds them in f32. A foreign header makes the sum NaN, and sets the fault.
+void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame, Stream stream);
+
+/// Reduces plain terms of `own_dtype`.
+void run_combine(std::span<const Sum> sums, const Terms& terms, Stream stream);
+
+/// The box of a dense tensor of extent `whole`, to be cast with `recipe`. Its draw is the
+/// number of its first element, to which the caller adds what sets the tensor apart.
 Piece cast_piece(const void* data, DType dtype, const Index& whole, const Box& box,
                  const Recipe& recipe);
 

@@ -53,9 +53,12 @@ struct Format {
 FP8COMM_BOTH constexpr Format fp8_format(bool e5m2) {
   return e5m2 ? Format{8, 2, 15, 57344.0F, 0x7B, true} : Format{8, 3, 7, 448.0F, 0x7E, false};
 }
+FP8COMM_BOTH constexpr Format fnuz_format(bool e5m2) {
+  return e5m2 ? Format{8, 2, 16, 57344.0F, 0x7F, false} : Format{8, 3, 8, 240.0F, 0x7F, false};
+}
 FP8COMM_BOTH constexpr Format f16_format() { return {16, 10, 15, 65504.0F, 0x7BFF, true}; }
 
-/// Rounds a finite magnitude of at most format.largest to nearest even.
+/// Rounds a finite magnitude to nearest even. The result must not exceed format.largest.
 FP8COMM_BOTH std::uint32_t narrow(std::uint32_t magnitude, Format format) {
   // Adding a power of two whose last bit is the format's step leaves the count of steps there.
   const std::uint32_t lowest = 128 - format.bias;
@@ -71,14 +74,11 @@ FP8COMM_BOTH float widen(std::uint32_t code, Format format) {
   if (rest > format.largest_code) {
     return float_of(format.has_inf && rest == format.largest_code + 1 ? sign | kInfBits : kNanBits);
   }
-  const std::uint32_t field = rest >> format.mantissa;
-  const std::uint32_t exponent = field == 0 ? 1 : field;
-  const std::uint32_t steps = rest - ((exponent - 1) << format.mantissa);
-  const std::uint32_t step = (exponent + 127 - format.bias - format.mantissa) << 23;
-  return static_cast<float>(steps) * float_of(sign | step);
+  // The fields, moved into an f32, are worth the code but for the difference of the biases.
+  return float_of(sign | rest << (23 - format.mantissa)) * float_of((254 - format.bias) << 23);
 }
 
-// The wide types. store() rounds to nearest even, and takes NaN, Inf or at most kLargest.
+// The wide types. store() rounds to nearest even, and overflows to Inf.
 
 struct F32 {
   using Storage = float;
@@ -107,7 +107,8 @@ struct F16 {
   static FP8COMM_BOTH Storage store(float value) {
     const std::uint32_t magnitude = magnitude_of(value);
     if (magnitude > kInfBits) return kNanBits >> 16;
-    const std::uint32_t rest = magnitude == kInfBits ? 0x7C00 : narrow(magnitude, f16_format());
+    const std::uint32_t rest =
+        magnitude >= bits_of(65520.0F) ? 0x7C00 : narrow(magnitude, f16_format());
     return ((bits_of(value) & kSignBit) >> 16) | rest;
   }
 };
@@ -157,8 +158,26 @@ FP8COMM_BOTH std::uint8_t to_code(float scaled, Format format) {
          (magnitude < bits_of(format.largest) ? narrow(magnitude, format) : format.largest_code);
 }
 
-FP8COMM_BOTH std::uint8_t encode(float value, float scale, Format format) {
-  return magnitude_of(value) >= kInfBits ? kNanCode : to_code(value * scale, format);
+/// Moves a scaled value onto one of the two codes beside it, by the draw numbered `counter`.
+FP8COMM_BOTH float dither(float scaled, std::uint64_t counter, Format format) {
+  std::uint32_t draw =
+      static_cast<std::uint32_t>(counter) + static_cast<std::uint32_t>(counter >> 32) * 0x9E3779B9U;
+  draw = (draw ^ draw >> 16) * 0x85EBCA6BU;
+  draw = (draw ^ draw >> 13) * 0xC2B2AE35U;
+  const float chance = float_of(bits_of(1.0F) | draw >> 9) - 1.0F;
+
+  const std::uint32_t magnitude = magnitude_of(scaled);
+  const std::uint32_t lowest = 128 - format.bias;
+  const std::uint32_t exponent = (magnitude >> 23) < lowest ? lowest : magnitude >> 23;
+  const float step = float_of((exponent - format.mantissa) << 23);
+  const float anchor = step * 0x1p23F;
+  const float nearest = (float_of(magnitude) + anchor) - anchor;
+  const float distance = float_of(magnitude) - nearest;
+  const float other = distance < 0 ? nearest - step : nearest + step;
+  const float chosen = chance * step < float_of(magnitude_of(distance)) ? other : nearest;
+  return magnitude >= bits_of(format.largest)
+             ? scaled
+             : float_of(bits_of(chosen) | (bits_of(scaled) & kSignBit));
 }
 
 /// Whether decode() is a bare product for every code of a group.

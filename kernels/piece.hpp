@@ -23,16 +23,20 @@ struct Piece {
   std::byte* scales = nullptr;  ///< Dense, of group_counts().
   /// Magnitudes by group: the output of amax, and an optional input of pack.
   std::uint32_t* amax = nullptr;
-  /// The header that unpack must check first, if any.
-  const Header* header = nullptr;
+  /// The header that unpack must check first, or that pack must write, if any.
+  Header* header = nullptr;
   Index extent{};
   Index strides{};  ///< Of `strided`, in elements. The last is 1.
   Index amax_strides{};
+  /// The number of its first element's draw. Those of the others follow from `strides`.
+  std::uint64_t draw = 0;
   std::uint32_t sender = 0;
   Element element = Element::byte;
   Scaling scaling = Scaling::tensor;
   bool e5m2 = false;
   bool pow2 = false;
+  bool stochastic = false;
+  bool overflows = false;  ///< Decoding gives Inf where it would saturate.
 };
 
 /// The message that a launch writes or reads. The default is none.
@@ -40,9 +44,10 @@ struct Frame {
   Header header;
   // For pack.
   Header* header_slot = nullptr;
-  bool pad_pieces = false;  ///< Zero each piece's codes and scales up to kWireAlignment.
+  bool pad_pieces = false;  ///< See frame_piece().
   std::byte* padding = nullptr;
   std::int64_t padding_bytes = 0;
+  const std::uint64_t* replay = nullptr;  ///< On the device; added to every draw's number.
   // For unpack.
   Fault* fault = nullptr;
 };
@@ -88,8 +93,10 @@ FP8COMM_BOTH std::int64_t row_count(const Index& extent) {
   return extent[0] * extent[1] * extent[2];
 }
 
-/// Zeroes byte `i` of the padding behind a piece's codes, and behind its scales.
-FP8COMM_BOTH void pad_piece(const Piece& piece, int i) {
+/// Part `i` of 16 of what a message holds around a piece: its header, and zeros behind its codes
+/// and its scales.
+FP8COMM_BOTH void frame_piece(const Piece& piece, const Frame& frame, int i) {
+  if (i == 0 && piece.header != nullptr) *piece.header = frame.header;
   const std::int64_t codes = volume(piece.extent);
   if (codes + i < round_up(codes, kWireAlignment)) piece.codes[codes + i] = std::byte{0};
   if (piece.element == Element::byte) return;
@@ -97,16 +104,20 @@ FP8COMM_BOTH void pad_piece(const Piece& piece, int i) {
   if (scales + i < round_up(scales, kWireAlignment)) piece.scales[scales + i] = std::byte{0};
 }
 
-/// Whether the piece's sender framed another call than `frame`. If `report`, says so in its fault.
-FP8COMM_BOTH bool is_foreign(const Piece& piece, const Frame& frame, bool report) {
-  if (piece.header == nullptr) return false;
-  const Field field = first_difference(*piece.header, frame.header);
+/// Whether `sender` framed another call than `frame`. If `report`, says so in its fault.
+FP8COMM_BOTH bool is_foreign(const Header& header, std::uint32_t sender, const Frame& frame,
+                             bool report) {
+  const Field field = first_difference(header, frame.header);
   if (field == Field::none) return false;
   if (report) {
-    const Fault fault = Fault::make(frame.header.sequence, piece.sender, field);
+    const Fault fault = Fault::make(frame.header.sequence, sender, field);
     *static_cast<volatile std::uint64_t*>(&frame.fault->word) = fault.word;
   }
   return true;
+}
+
+FP8COMM_BOTH bool is_foreign(const Piece& piece, const Frame& frame, bool report) {
+  return piece.header != nullptr && is_foreign(*piece.header, piece.sender, frame, report);
 }
 
 /// Stores the scale of the group numbered `group`, and returns the multiplier that encodes it.
@@ -124,10 +135,9 @@ FP8COMM_BOTH float make_scale(const Piece& piece, std::uint32_t amax, std::int64
 }
 
 /// The multiplier that decodes the group numbered `group`.
-FP8COMM_BOTH float read_scale(const Piece& piece, std::int64_t group) {
-  return piece.scaling == Scaling::mx
-             ? mx_decoding_scale(static_cast<std::uint8_t>(piece.scales[group]))
-             : reinterpret_cast<const float*>(piece.scales)[group];
+FP8COMM_BOTH float read_scale(const std::byte* scales, Scaling scaling, std::int64_t group) {
+  return scaling == Scaling::mx ? mx_decoding_scale(static_cast<std::uint8_t>(scales[group]))
+                                : reinterpret_cast<const float*>(scales)[group];
 }
 
 }  // namespace fp8comm::detail

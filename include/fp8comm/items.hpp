@@ -51,6 +51,7 @@ struct AllToAllItem {
   std::variant<Tensor, ScaledTensor> output;
   std::optional<Recipe> recipe;
   /// The length of the slice for each rank, and from each. Empty where they are all equal.
+  /// All ranks give sizes, or none does.
   std::vector<std::int64_t> input_sizes;
   std::vector<std::int64_t> output_sizes;
 };

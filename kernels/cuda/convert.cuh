@@ -32,8 +32,8 @@ __device__ __forceinline__ float2 widen_pair(std::uint32_t word) {
   }
 }
 
-template <class Wide>
-__device__ __forceinline__ float2 get_pair(const Values<Wide>& values, int pair) {
+template <class Wide, class Block>
+__device__ __forceinline__ float2 get_pair(const Block& values, int pair) {
   if constexpr (std::is_same_v<Wide, F32>) {
     return {float_of(values.word[2 * pair]), float_of(values.word[2 * pair + 1])};
   } else {
@@ -41,8 +41,8 @@ __device__ __forceinline__ float2 get_pair(const Values<Wide>& values, int pair)
   }
 }
 
-template <class Wide>
-__device__ __forceinline__ void set_pair(Values<Wide>& values, int pair, float2 both) {
+template <class Wide, class Block>
+__device__ __forceinline__ void set_pair(Block& values, int pair, float2 both) {
   if constexpr (std::is_same_v<Wide, F32>) {
     values.word[2 * pair] = bits_of(both.x);
     values.word[2 * pair + 1] = bits_of(both.y);
@@ -87,13 +87,17 @@ __device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
 #endif
 }
 
-template <class Wide, bool kE5m2>
-__device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale) {
+template <class Wide, bool kE5m2, bool kStochastic>
+__device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale,
+                                            std::uint64_t draw) {
   // Adding zero times a value changes no finite one, and turns an Inf into a NaN.
-  const auto scaled = [&](float value) { return __fmaf_rn(value, 0.0F, value * scale); };
+  const auto scaled = [&](float value, int i) {
+    const float product = __fmaf_rn(value, 0.0F, value * scale);
+    return kStochastic ? dither(product, draw + i, fp8_format(kE5m2)) : product;
+  };
   const auto pair = [&](int number) {
     const float2 both = get_pair<Wide>(values, number);
-    return to_codes<kE5m2>({scaled(both.x), scaled(both.y)});
+    return to_codes<kE5m2>({scaled(both.x, 2 * number), scaled(both.y, 2 * number + 1)});
   };
   Codes codes;
 #pragma unroll

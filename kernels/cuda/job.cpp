@@ -12,7 +12,7 @@ std::uint8_t log2_of(std::int64_t power) {
 
 const std::byte* read_limit(Kernel kernel, const Piece& piece) {
   const std::int64_t count = volume(piece.extent);
-  if (kernel == Kernel::unpack) return piece.codes + count;
+  if (kernel == Kernel::unpack) return piece.codes == nullptr ? nullptr : piece.codes + count;
   Index last = piece.extent;
   for (std::int64_t& length : last) --length;
   return piece.strided + (count == 0 ? 0 : dot(last, piece.strides) + 1) * width_of(piece.element);

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "kernels/piece.hpp"
+#include "kernels/cuda/table.hpp"
+#include "kernels/sum.hpp"
 
 // How pieces are dealt to a grid. A thread takes a span, which is 256 bytes of one strided row. A
 // thread block takes a task, in windows of one span a thread.
@@ -29,6 +30,12 @@ struct Job {
   std::uint8_t group_rows_log = 0;
   std::uint8_t group_columns_log = 0;
   bool by_tiles = false;
+
+  [[nodiscard]] FP8COMM_BOTH std::int64_t group_of(std::uint64_t matrix, std::uint64_t row,
+                                                   std::uint64_t column) const {
+    return (matrix * groups_down + (row >> group_rows_log)) * groups_across +
+           (column >> group_columns_log);
+  }
 };
 
 /// All but its first_task.
@@ -36,21 +43,35 @@ Job make_job(Kernel kernel, const Piece& piece);
 
 std::int64_t task_count(const Job& job);
 
-/// The one argument of every kernel. It fits the 4 KiB that any driver takes.
+/// The one argument of the kernels that pack and unpack.
 struct Grid {
-  static constexpr std::size_t kInlineJobs = 16;
-
   Frame frame;
   Kernel kernel = Kernel::pack;
-  std::uint32_t job_count = 0;
   std::uint32_t job_tasks = 0;  ///< Later blocks write the frame.
-  const Job* uploaded = nullptr;
-  std::array<Job, kInlineJobs> jobs;
+  Table<Job, 16> jobs;
 };
-static_assert(sizeof(Grid) <= 4096);
 
-/// For cudaLaunchKernel. The first serves Kernel::amax too.
-const void* pack_kernel();
+constexpr int kSumThreads = 128;
+constexpr int kSumTask = 4096;  ///< Elements.
+
+struct SumJob : Job, Sources {};
+
+/// The one argument of the kernels that reduce.
+struct SumGrid {
+  Frame frame;
+  ReduceOp op = ReduceOp::sum;
+  int divisor = 1;
+  Table<Term, 16> terms;
+  Table<SumJob, 12> jobs;
+};
+static_assert(sizeof(Grid) <= 4096 && sizeof(SumGrid) <= 4096, "what any driver takes");
+
+// For cudaLaunchKernel.
+const void* pack_kernel(bool stochastic);  ///< It serves Kernel::amax too.
 const void* unpack_kernel();
+const void* sum_kernel();
+const void* combine_kernel();
+/// One thread stores an offset for draws, which differs at each run.
+const void* replay_kernel();
 
 }  // namespace fp8comm::detail::cuda

@@ -12,6 +12,44 @@
 #include "src/runtime/workspace.hpp"
 
 namespace fp8comm::detail::cuda {
+namespace {
+
+/// Fills a table, and owns what it had to upload until the launch is queued.
+class Upload {
+ public:
+  template <class T, std::size_t kInline>
+  Upload(Table<T, kInline>& table, std::span<const std::type_identity_t<T>> items, Stream stream)
+      : memory_(*default_allocator(), count_to_upload(items.size(), kInline, stream) * sizeof(T),
+                stream) {
+    table.count = items.size();
+    table.uploaded = reinterpret_cast<const T*>(memory_.data());
+    if (table.uploaded == nullptr) {
+      std::ranges::copy(items, table.items.begin());
+    } else {
+      upload(memory_.data(), std::as_bytes(items), stream);
+    }
+  }
+
+ private:
+  static std::size_t count_to_upload(std::size_t count, std::size_t room, Stream stream) {
+    if (count <= room) return 0;
+    if (!gpu::is_capturing(stream)) return count;
+    throw Unsupported(
+        fmt::format("a CUDA graph can capture a list of {} tensors, but not of {}", room, count));
+  }
+
+  Workspace memory_;
+};
+
+void start(const void* kernel, std::int64_t tasks, int threads, void* argument, Stream stream) {
+  FP8COMM_REQUIRE(tasks <= INT_MAX, "the call needs {} thread blocks; a launch takes {}", tasks,
+                  INT_MAX);
+  gpu::check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(tasks)), dim3(threads), &argument,
+                              0, gpu::native(stream)),
+             "cudaLaunchKernel");
+}
+
+}  // namespace
 
 void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, Stream stream) {
   std::int64_t tasks = 0;
@@ -22,31 +60,39 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
     job.first_task = static_cast<std::uint32_t>(tasks);
     tasks += task_count(job);
   }
-  Grid grid{frame, kernel, static_cast<std::uint32_t>(pieces.size()),
-            static_cast<std::uint32_t>(tasks)};
+  Grid grid{frame, kernel, static_cast<std::uint32_t>(tasks)};
   tasks += std::max<std::int64_t>(ceil_div(frame.padding_bytes, kPaddingPerTask),
                                   frame.header_slot != nullptr ? 1 : 0);
   if (tasks == 0) return;
-  FP8COMM_REQUIRE(tasks <= INT_MAX, "the call needs {} thread blocks; a launch takes {}", tasks,
-                  INT_MAX);
+  const Upload table(grid.jobs, jobs, stream);
 
-  const bool fits = pieces.size() <= Grid::kInlineJobs;
-  if (!fits && gpu::is_capturing(stream)) {
-    throw Unsupported(fmt::format("a CUDA graph can capture a list of {} tensors, but not of {}",
-                                  Grid::kInlineJobs, pieces.size()));
+  // A graph replays its arguments unchanged, so there the draws are offset on the device.
+  const bool draws = kernel == Kernel::pack && std::ranges::any_of(pieces, &Piece::stochastic);
+  const Workspace replay(*default_allocator(),
+                         draws && gpu::is_capturing(stream) ? sizeof(std::uint64_t) : 0, stream);
+  grid.frame.replay = reinterpret_cast<const std::uint64_t*>(replay.data());
+  if (grid.frame.replay != nullptr)
+    start(replay_kernel(), 1, 1, static_cast<void*>(&grid.frame.replay), stream);
+  start(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(draws), tasks, kThreads, &grid,
+        stream);
+}
+
+void launch(std::span<const Sum> sums, const Terms& terms, const Frame* frame, Stream stream) {
+  std::int64_t tasks = 0;
+  std::vector<SumJob> jobs;
+  jobs.reserve(sums.size());
+  for (const Sum& sum : sums) {
+    FP8COMM_REQUIRE(volume(group_counts(sum.result.extent, sum.result.scaling)) <= UINT_MAX,
+                    "a part of a reduction has over 2^32 scales; use a smaller chunk_bytes");
+    jobs.push_back({make_job(Kernel::unpack, sum.result), sum});
+    jobs.back().first_task = static_cast<std::uint32_t>(tasks);
+    tasks += ceil_div<std::int64_t>(volume(sum.result.extent), kSumTask);
   }
-  const Workspace table(*default_allocator(), fits ? 0 : jobs.size() * sizeof(Job), stream);
-  if (fits) {
-    std::ranges::copy(jobs, grid.jobs.begin());
-  } else {
-    upload(table.data(), std::as_bytes(std::span(jobs)), stream);
-    grid.uploaded = reinterpret_cast<const Job*>(table.data());
-  }
-  void* argument = &grid;
-  gpu::check(cudaLaunchKernel(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(),
-                              dim3(static_cast<unsigned>(tasks)), dim3(kThreads), &argument, 0,
-                              gpu::native(stream)),
-             "cudaLaunchKernel");
+  if (tasks == 0) return;
+  SumGrid grid{frame != nullptr ? *frame : Frame{}, terms.op, terms.divisor};
+  const Upload term_table(grid.terms, terms.list, stream);
+  const Upload job_table(grid.jobs, jobs, stream);
+  start(frame != nullptr ? sum_kernel() : combine_kernel(), tasks, kSumThreads, &grid, stream);
 }
 
 }  // namespace fp8comm::detail::cuda

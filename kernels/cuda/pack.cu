@@ -47,9 +47,13 @@ __device__ __forceinline__ void report(const Piece& piece, const Span& span, Lin
 }
 
 /// Replaces the start of a line by its codes, and stores the scales. mx finds its own `amax`.
-template <class Wide>
+template <class Wide, bool kStochastic>
 __device__ __forceinline__ void encode_line(const Piece& piece, const Span& span, Line line,
-                                            std::uint32_t amax) {
+                                            std::uint32_t amax, const Frame& frame) {
+  const std::uint64_t draw =
+      !kStochastic ? 0
+                   : piece.draw + (frame.replay != nullptr ? *frame.replay : 0) +
+                         (span.strided() - piece.strided) / sizeof(typename Wide::Storage);
   const bool mx = piece.scaling == Scaling::mx;
   const bool e5m2 = piece.e5m2;
   const std::int64_t group = span.group();
@@ -64,21 +68,23 @@ __device__ __forceinline__ void encode_line(const Piece& piece, const Span& span
                  : span.amax()[part * piece.amax_strides[kColumnAxis]] & ~kSignBit;
       scale = make_scale(piece, amax, group + part, true);
     }
-    line.write(part, e5m2 ? encode_all<Wide, true>(values, scale)
-                          : encode_all<Wide, false>(values, scale));
+    const std::uint64_t first = draw + part * kMxBlock;
+    line.write(part, e5m2 ? encode_all<Wide, true, kStochastic>(values, scale, first)
+                          : encode_all<Wide, false, kStochastic>(values, scale, first));
   }
 }
 
 /// A task of several windows measures them backwards, then encodes them forwards from the one that
-/// it still holds.
+/// it still holds. Stochastic rounding has a kernel of its own, since it needs more registers.
+template <bool kMayDraw>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_constant__ Grid grid) {
   __shared__ std::uint32_t most[kThreads];  // By leader.
   if (blockIdx.x >= grid.job_tasks) return write_frame(grid);
   most[threadIdx.x] = 0;
-  const Job& job = fetch_job(grid);
+  const Job& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
   if (grid.frame.pad_pieces && blockIdx.x == job.first_task && threadIdx.x < kWireAlignment) {
-    pad_piece(piece, static_cast<int>(threadIdx.x));
+    frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
   const bool given = grid.kernel == Kernel::pack && piece.amax != nullptr;
@@ -108,14 +114,27 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_cons
       return visit_wide(piece.element,
                         [&](auto wide) { report<decltype(wide)>(piece, span, line, amax); });
     }
-    visit_wide(piece.element,
-               [&](auto wide) { encode_line<decltype(wide)>(piece, span, line, amax); });
+    visit_wide(piece.element, [&](auto wide) {
+      kMayDraw&& piece.stochastic
+          ? encode_line<decltype(wide), kMayDraw>(piece, span, line, amax, grid.frame)
+          : encode_line<decltype(wide), false>(piece, span, line, amax, grid.frame);
+    });
     store<kSpanChunks / 2>(span.codes(), span.count());
   }
 }
 
+__device__ unsigned long long replays = 0;
+
+__global__ void count_replay(std::uint64_t* offset) {
+  *offset = (atomicAdd(&replays, 1) + 1) * 0x9E3779B97F4A7C15U;
+}
+
 }  // namespace
 
-const void* pack_kernel() { return reinterpret_cast<const void*>(&pack); }
+const void* pack_kernel(bool stochastic) {
+  return reinterpret_cast<const void*>(stochastic ? &pack<true> : &pack<false>);
+}
+
+const void* replay_kernel() { return reinterpret_cast<const void*>(&count_replay); }
 
 }  // namespace fp8comm::detail::cuda

@@ -7,12 +7,13 @@
 namespace fp8comm::detail::cuda {
 
 /// Finds the job that holds this block's task, and copies it to shared memory.
-__device__ __forceinline__ const Job& fetch_job(const Grid& grid) {
-  constexpr int kWords = sizeof(Job) / sizeof(std::uint64_t);
+template <class AnyJob, std::size_t kInline>
+__device__ __forceinline__ const AnyJob& fetch_job(const Table<AnyJob, kInline>& table) {
+  constexpr int kWords = sizeof(AnyJob) / sizeof(std::uint64_t);
   __shared__ std::uint64_t copy[kWords];
-  const Job* jobs = grid.uploaded != nullptr ? grid.uploaded : grid.jobs.data();
+  const AnyJob* jobs = table.data();
   std::uint32_t first = 0;
-  for (std::uint32_t end = grid.job_count; end - first > 1;) {
+  for (std::uint32_t end = table.count; end - first > 1;) {
     const std::uint32_t middle = (first + end) / 2;
     (jobs[middle].first_task <= blockIdx.x ? first : end) = middle;
   }
@@ -20,7 +21,7 @@ __device__ __forceinline__ const Job& fetch_job(const Grid& grid) {
     copy[threadIdx.x] = reinterpret_cast<const std::uint64_t*>(jobs + first)[threadIdx.x];
   }
   __syncthreads();
-  return *reinterpret_cast<const Job*>(copy);
+  return *reinterpret_cast<const AnyJob*>(copy);
 }
 
 /// A thread's span. It may lie outside the piece, or be the empty first span of an empty row.
@@ -73,8 +74,7 @@ class Span {
   // These are of its first scale group.
 
   [[nodiscard]] __device__ std::int64_t group() const {
-    return (matrix_ * job_.groups_down + (row_ >> job_.group_rows_log)) * job_.groups_across +
-           (column() >> job_.group_columns_log);
+    return job_.group_of(matrix_, row_, column());
   }
 
   [[nodiscard]] __device__ std::uint32_t* amax() const {

@@ -6,8 +6,9 @@ namespace fp8comm::detail::cuda {
 namespace {
 
 template <class Wide, bool kE5m2>
-__device__ __forceinline__ Values<Wide> decode_part(const Codes& codes, float scale) {
-  return never_saturates<Wide>(scale, fp8_format(kE5m2))
+__device__ __forceinline__ Values<Wide> decode_part(const Codes& codes, float scale,
+                                                    bool overflows) {
+  return overflows || never_saturates<Wide>(scale, fp8_format(kE5m2))
              ? decode_all<Wide, kE5m2, false>(codes, scale)
              : decode_all<Wide, kE5m2, true>(codes, scale);
 }
@@ -32,18 +33,19 @@ __device__ __forceinline__ void dequantize(const Job& job, const Span& span, Lin
       scales |= static_cast<std::uint32_t>(piece.scales[span.group() + part]) << 8 * part;
     }
   } else if (count > 0) {
-    scales = bits_of(read_scale(piece, span.group()));
+    scales = bits_of(read_scale(piece.scales, piece.scaling, span.group()));
   }
   if (is_foreign(piece, frame, reports)) scales = ~0U;  // NaN either way.
   load.finish();
 
   const bool e5m2 = piece.e5m2;
+  const bool overflows = piece.overflows;
 #pragma unroll 1
   for (int part = 0; part * kMxBlock < count; ++part) {
     const float scale = mx ? mx_decoding_scale(scales >> 8 * part) : float_of(scales);
     const auto block = line.read<Codes>(kSpanBytes / sizeof(Codes) - kParts + part);
-    line.write(part, e5m2 ? decode_part<Wide, true>(block, scale)
-                          : decode_part<Wide, false>(block, scale));
+    line.write(part, e5m2 ? decode_part<Wide, true>(block, scale, overflows)
+                          : decode_part<Wide, false>(block, scale, overflows));
   }
 }
 
@@ -57,7 +59,7 @@ __device__ __forceinline__ void copy(const Job& job, const Span& span, Line line
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     unpack(const __grid_constant__ Grid grid) {
-  const Job& job = fetch_job(grid);
+  const Job& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
   const Span span(job, 0);
   const bool reports = blockIdx.x == job.first_task && threadIdx.x == 0;

@@ -214,7 +214,7 @@ FP8COMM_AVX2 void encode_span(const Span& span, const float* scales, bool checke
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
   const bool finite = measure_group<F32>(scales, span.groups()) < kInfBits &&
                       (!checked || measure_group<Wide>(wide, span.count) < kInfBits);
-  const std::int64_t end = finite ? span.count / kStep * kStep : 0;
+  const std::int64_t end = finite && !span.stochastic ? span.count / kStep * kStep : 0;
   (span.e5m2 ? checked ? encode_steps<Wide, true, true> : encode_steps<Wide, true, false>
    : checked ? encode_steps<Wide, false, true>
              : encode_steps<Wide, false, false>)(span, scales, end);

@@ -35,7 +35,12 @@ void encode_scalars(const Span span, const float* scales, std::int64_t begin, st
   const Format format = fp8_format(span.e5m2);
   const int shift = span.group_shift();
   for (std::int64_t i = begin; i < end; ++i) {
-    span.codes[i] = encode(Wide::load(wide[i]), scales[i >> shift], format);
+    const float value = Wide::load(wide[i]);
+    const float scaled = value * scales[i >> shift];
+    span.codes[i] =
+        magnitude_of(value) >= kInfBits
+            ? kNanCode
+            : to_code(span.stochastic ? dither(scaled, span.draw + i, format) : scaled, format);
   }
 }
 
@@ -45,7 +50,9 @@ void decode_scalars(const Span span, const float* scales, std::int64_t begin, st
   const Format format = fp8_format(span.e5m2);
   const int shift = span.group_shift();
   for (std::int64_t i = begin; i < end; ++i) {
-    wide[i] = Wide::store(decode<Wide>(widen(span.codes[i], format), scales[i >> shift]));
+    const float code = widen(span.codes[i], format);
+    const float scale = scales[i >> shift];
+    wide[i] = Wide::store(span.overflows ? code * scale : decode<Wide>(code, scale));
   }
 }
 

@@ -16,6 +16,9 @@ struct Span {
   std::int64_t group;
   bool e5m2;
   std::int64_t ahead;  ///< Elements from here to those worth prefetching.
+  bool stochastic;
+  std::uint64_t draw;  ///< The first element's.
+  bool overflows;
 
   /// The shift from an element's number to its group's.
   [[nodiscard]] int group_shift() const {

@@ -1,34 +1,22 @@
 #include <algorithm>
-#include <cstdlib>
 #include <functional>
 
 #include "src/collectives/communicator_impl.hpp"
 #include "src/collectives/make_communicator.hpp"
-#include "src/runtime/parse_size.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
+namespace {
 
-Options detail::resolve(Options options) {
-  // Steady clocks count nanoseconds in 64 bits, so a much longer timeout would wrap.
-  constexpr std::chrono::milliseconds kCentury = std::chrono::years(100);
-  constexpr std::size_t kSmallestChunk = 4096;
-  constexpr std::size_t kLargestChunk = std::size_t{1} << 50;
-  FP8COMM_REQUIRE(options.timeout.count() > 0, "Options::timeout is {} ms; it must be positive",
-                  options.timeout.count());
-  options.timeout = std::min(options.timeout, kCentury);
-
-  const char* source = options.chunk_bytes ? "Options::chunk_bytes" : "FP8COMM_CHUNK_BYTES";
-  if (!options.chunk_bytes) {
-    const char* text = std::getenv(source);
-    options.chunk_bytes = text != nullptr ? parse_size(text, source) : std::size_t{256} << 20;
+std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Options& options) {
+  std::vector<std::uint64_t> nodes = transport.nodes();
+  for (int rank = 0; options.ranks_per_node && rank < transport.size(); ++rank) {
+    nodes[rank] = rank / *options.ranks_per_node;
   }
-  FP8COMM_REQUIRE(*options.chunk_bytes >= kSmallestChunk, "{} is {}; it takes at least {} bytes",
-                  source, *options.chunk_bytes, kSmallestChunk);
-  options.chunk_bytes = std::min(*options.chunk_bytes, kLargestChunk);
-  if (!options.allocator) options.allocator = default_allocator();
-  return options;
+  return nodes;
 }
+
+}  // namespace
 
 Communicator detail::make_communicator(std::unique_ptr<Transport> transport,
                                        const Options& options) {
@@ -39,45 +27,66 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
     : transport_(std::move(transport)),
       options_(std::move(options)),
       health_(std::make_shared<detail::Health>(*transport_)),
-      spans_nodes_(std::ranges::adjacent_find(transport_->nodes(), std::not_equal_to()) !=
-                   transport_->nodes().end()) {}
+      nodes_(nodes_of(*transport_, options_)),
+      flat_(nodes_, false),
+      by_node_(nodes_, true),
+      spans_nodes_(std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()) {}
 
 Communicator::Impl::~Impl() {
   transport_->drain();
   health_->detach();
 }
 
-Stats Communicator::Impl::stats() const {
-  const std::scoped_lock lock(stats_mutex_);
-  return stats_;
+Work Communicator::Impl::run(std::string_view operation, Stream stream, std::size_t workspace_bytes,
+                             const Sign& sign, const Body& body) {
+  return run({operation, sequence_ + 1, stream}, workspace_bytes,
+             [&](const Call& call, std::byte* workspace) {
+               ++sequence_;
+               if (*options_.check && transport_->size() > 1) {
+                 detail::Signature signature(operation, options_, transport_->size());
+                 sign(signature);
+                 signature.compare(*transport_, call);
+               }
+               body(call, workspace);
+             });
 }
 
-void Communicator::Impl::count_transfer(std::size_t bytes) {
-  const std::scoped_lock lock(stats_mutex_);
-  ++stats_.collectives;
-  stats_.wire_bytes += bytes;
-  if (spans_nodes_) stats_.internode_bytes += bytes;
+Work Communicator::Impl::run_among_peers(std::string_view operation, Stream stream,
+                                         const Body& body) {
+  return run({operation, 0, stream}, 0, body);
 }
 
-void Communicator::Impl::count_original(std::size_t bytes) {
-  const std::scoped_lock lock(stats_mutex_);
-  stats_.original_bytes += bytes;
-}
-
-void Communicator::Impl::refuse_capture(const detail::Call& call) {
-  if (!call.stream.is_cuda() || !detail::gpu::is_capturing(call.stream)) return;
-  throw Unsupported(
-      fmt::format("{}: the stream is capturing a CUDA graph; make the call outside the capture",
-                  call.operation));
-}
-
-Work Communicator::Impl::conclude(const detail::Call& call) const {
-  if (call.stream.is_cuda()) {
-    return Work(
-        std::make_shared<Work::State>(Work::State{health_, detail::gpu::record(call.stream)}));
-  }
+Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, const Body& body) {
   health_->check();
-  return Work(std::make_shared<Work::State>(Work::State{health_}));
+  transport_->accept(call);
+  const detail::gpu::DeviceGuard guard(call.stream);
+  if (call.stream.is_cuda() && detail::gpu::is_capturing(call.stream)) {
+    throw Unsupported(
+        fmt::format("{}: the stream is capturing a CUDA graph; make the call outside the capture",
+                    call.operation));
+  }
+  detail::Workspace workspace(*options_.allocator, workspace_bytes, call.stream);
+  if (*options_.deterministic)
+    detail::set_bytes(workspace.data(), 0xFF, workspace_bytes, call.stream);
+  const auto state = std::make_shared<Work::State>(Work::State{health_});
+  try {
+    body(call, workspace.data());
+    if (call.stream.is_cuda()) state->done = detail::gpu::record(call.stream);
+  } catch (...) {
+    workspace.abandon(options_.allocator);
+    health_->fail(call);
+  }
+  if (!call.stream.is_cuda()) health_->check();
+  return Work(state);
+}
+
+detail::Frame Communicator::Impl::frame_for(const Call& call,
+                                            const std::optional<detail::Header>& header) const {
+  detail::Frame frame{header.value_or(detail::Header{})};
+  frame.header.sequence = static_cast<std::uint32_t>(call.sequence);
+  frame.pad_pieces = true;
+  frame.fault = health_->fault_for(call);
+  return frame;
 }
 
 Communicator::Communicator(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -95,6 +104,11 @@ int Communicator::rank() const { return impl().transport().rank(); }
 int Communicator::size() const { return impl().transport().size(); }
 
 std::chrono::milliseconds Communicator::timeout() const { return impl().options().timeout; }
+
+std::uint64_t Communicator::node_of(int rank) const {
+  detail::require_rank(rank, size(), "node_of", "rank");
+  return impl().nodes()[rank];
+}
 
 Stats Communicator::stats() const { return impl().stats(); }
 

@@ -1,19 +1,31 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
 
 #include "fp8comm/communicator.hpp"
+#include "kernels/piece.hpp"
 #include "src/collectives/health.hpp"
+#include "src/collectives/levels.hpp"
+#include "src/collectives/part.hpp"
+#include "src/collectives/signature.hpp"
 #include "src/runtime/workspace.hpp"
 #include "src/transport/transport.hpp"
 
 namespace fp8comm {
 
-/// What every collective shares: the transport, the counters, and the life of a call.
+/// What every collective shares: the life of a call, and transfers that count themselves.
 class Communicator::Impl {
  public:
+  using Call = detail::Call;
+  using Join = detail::Join;
+  using Sign = std::function<void(detail::Signature&)>;
+  /// Takes the workspace, and runs with the stream's device current.
+  using Body = std::function<void(const Call&, std::byte*)>;
+
+  /// The options are resolved.
   Impl(std::unique_ptr<detail::Transport> transport, Options options);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -21,40 +33,57 @@ class Communicator::Impl {
 
   [[nodiscard]] detail::Transport& transport() const { return *transport_; }
   [[nodiscard]] const Options& options() const { return options_; }
-  [[nodiscard]] detail::Health& health() const { return *health_; }
+  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const { return nodes_; }
+  [[nodiscard]] const detail::Levels& levels(bool by_node) const {
+    return by_node ? by_node_ : flat_;
+  }
   [[nodiscard]] Stats stats() const;
 
-  /// Runs `body(call, workspace)` with the stream's device current. All that can be refused is
-  /// refused first; an error in `body` fails the communicator.
-  template <class Body>
-  Work run(std::string_view operation, Stream stream, std::size_t workspace_bytes, Body body) {
-    const detail::Call call{operation, sequence_ + 1, stream};
-    health_->check();
-    transport_->accept(call);
-    const detail::gpu::DeviceGuard guard(stream);
-    refuse_capture(call);
-    detail::Workspace workspace(*options_.allocator, workspace_bytes, stream);
-    ++sequence_;
-    try {
-      body(call, workspace.data());
-      return conclude(call);
-    } catch (...) {
-      workspace.abandon();
-      health_->fail(call);
-    }
-  }
+  /// A collective. All that can be refused is refused first; an error in `body` fails the
+  /// communicator.
+  Work run(std::string_view operation, Stream stream, std::size_t workspace_bytes, const Sign& sign,
+           const Body& body);
 
-  /// Counts one operation of the transport, in which this rank sent `bytes`.
-  void count_transfer(std::size_t bytes);
+  /// The same for a call that only some ranks make, and that therefore has no number.
+  Work run_among_peers(std::string_view operation, Stream stream, const Body& body);
+
+  [[nodiscard]] detail::Frame frame_for(const Call& call,
+                                        const std::optional<detail::Header>& header) const;
+
+  // As Transport's, but for any count of ranks.
+  [[nodiscard]] Join gather_bytes(const Call& call, const std::byte* send, std::byte* receive,
+                                  std::size_t bytes_per_rank);
+  [[nodiscard]] Join gather_slots(const Call& call, std::byte* buffer,
+                                  const detail::GatherLayout& layout);
+  [[nodiscard]] Join broadcast_bytes(const Call& call, std::byte* buffer, std::size_t bytes,
+                                     int root);
+  [[nodiscard]] Join exchange(const Call& call, const std::byte* send,
+                              std::span<const std::size_t> send_offsets, std::byte* receive,
+                              std::span<const std::size_t> receive_offsets);
+  [[nodiscard]] Join transfer(const Call& call, std::span<const detail::Parcel> sends,
+                              std::span<const detail::Parcel> receives);
+  void take_maximum(const Call& call, std::byte* int32s, std::size_t bytes);
+  void reduce_natively(const Call& call, std::span<const detail::Reduction> reductions,
+                       std::size_t bytes);
+
   void count_original(std::size_t bytes);
 
  private:
-  static void refuse_capture(const detail::Call& call);
-  [[nodiscard]] Work conclude(const detail::Call& call) const;
+  Work run(const Call& call, std::size_t workspace_bytes, const Body& body);
+
+  /// One operation of the transport.
+  void count(std::size_t bytes, std::size_t internode_bytes);
+  void count_to_all(std::size_t bytes) { count(bytes, spans_nodes_ ? bytes : 0); }
+  [[nodiscard]] bool is_remote(int peer) const {
+    return nodes_[peer] != nodes_[transport_->rank()];
+  }
 
   std::unique_ptr<detail::Transport> transport_;
   Options options_;
   std::shared_ptr<detail::Health> health_;
+  std::vector<std::uint64_t> nodes_;
+  detail::Levels flat_;
+  detail::Levels by_node_;
   bool spans_nodes_;
   std::uint64_t sequence_ = 0;
   mutable std::mutex stats_mutex_;

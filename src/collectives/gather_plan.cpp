@@ -10,23 +10,6 @@
 namespace fp8comm::detail {
 namespace {
 
-/// Room for a header, and a scale with its padding.
-constexpr std::size_t kOverhead = 4 * kWireAlignment;
-/// A slot holds at least one tile, however small the chunk.
-constexpr std::size_t kSmallestSlot = kBlock * kBlock + kOverhead;
-
-std::size_t aligned(std::int64_t bytes) { return round_up(bytes, kWireAlignment); }
-
-/// Halves a box along `axis`, at a multiple of `step` from its corner.
-std::pair<Box, Box> halve(const Box& box, int axis, std::int64_t step) {
-  std::pair halves{box, box};
-  const std::int64_t first = ceil_div(box.extent[axis], step) / 2 * step;
-  halves.first.extent[axis] = first;
-  halves.second.origin[axis] += first;
-  halves.second.extent[axis] -= first;
-  return halves;
-}
-
 /// Which scale groups of an item go through the table: all, or the slabs that boundaries cut.
 struct Tabled {
   bool all = false;
@@ -40,7 +23,7 @@ class Planner {
       : items_(items),
         size_(size),
         chunk_bytes_(chunk_bytes),
-        header_bytes_(has_header ? sizeof(Header) : 0),
+        dealer_(items, size, has_header, false),
         base_slot_(std::max(chunk_bytes / 2 / size, kSmallestSlot)),
         parts_(size) {}
 
@@ -59,7 +42,7 @@ class Planner {
     const std::int64_t group = group_extent(scaling)[item.axis];
     Tabled result{false, item.cuts()};
     result.spans_ranks = !result.slabs.empty();
-    const auto longest_row = std::min<std::int64_t>(kLongestRow, base_slot_ - kOverhead);
+    const auto longest_row = std::min<std::int64_t>(kLongestRow, base_slot_ - kSlotOverhead);
     result.all = has_large_groups(scaling, item.whole[kColumnAxis], longest_row) ||
                  (result.spans_ranks && group == kUnbounded);
     for (std::int64_t& slab : result.slabs) slab /= group;
@@ -123,20 +106,10 @@ class Planner {
     }
   }
 
-  [[nodiscard]] std::size_t code_bytes(const Part& part) const {
-    return aligned(volume(part.box.extent) * items_[part.item].width);
-  }
-
-  [[nodiscard]] std::size_t wire_bytes(const Part& part) const {
-    const Sharding& item = items_[part.item];
-    if (item.source == Source::bytes) return code_bytes(part);
-    return code_bytes(part) + aligned(scale_bytes(part.box.extent, item.recipe.scaling));
-  }
-
   void close_round() {
-    std::vector<std::size_t> slots(size_, header_bytes_);
+    std::vector<std::size_t> slots(size_, dealer_.header_bytes());
     for (int rank = 0; rank < size_; ++rank) {
-      for (const Part& part : parts_[rank]) slots[rank] += wire_bytes(part);
+      for (const Part& part : parts_[rank]) slots[rank] += dealer_.wire_bytes(part);
     }
     const std::size_t total = std::reduce(slots.begin(), slots.end());
     for (int rank = 0; rank < size_; ++rank) {
@@ -147,80 +120,26 @@ class Planner {
               ? total
               : base_slot_ +
                     static_cast<std::size_t>(share * static_cast<double>(chunk_bytes_) / 2);
-      std::size_t chunk = 0;
-      for (const Part& part : parts_[rank]) place(part, room, chunk);
+      for (const Part& part : parts_[rank]) dealer_.place(part, room);
       parts_[rank].clear();
     }
+    round_.chunks = dealer_.take();
     if (round_.chunks.empty()) return;
 
-    for (Chunk& chunk : round_.chunks) {
-      arrange(chunk);
-      plan_.buffer_bytes = std::max(plan_.buffer_bytes, chunk.offsets.back());
+    for (const Chunk& chunk : round_.chunks) {
+      plan_.buffer_bytes =
+          std::max(plan_.buffer_bytes, GatherLayout(chunk, chunk_bytes_).offsets.back());
     }
-    round_.table_bytes = aligned(static_cast<std::int64_t>(round_.table_bytes));
+    round_.table_bytes = aligned(round_.table_bytes);
     plan_.table_bytes = std::max(plan_.table_bytes, round_up<std::size_t>(round_.table_bytes, 256));
     plan_.buffers = std::max<std::size_t>(plan_.buffers, round_.chunks.size() > 1 ? 2 : 1);
     plan_.rounds.push_back(std::exchange(round_, {}));
   }
 
-  /// Appends a part to its rank's slots, from `chunk` on, in pieces if it exceeds their `room`.
-  void place(Part part, std::size_t room, std::size_t& chunk) {
-    const std::size_t bytes = wire_bytes(part);
-    if (header_bytes_ + bytes > room) {
-      const auto [first, second] = split(part);
-      place(first, room, chunk);
-      place(second, room, chunk);
-      return;
-    }
-    if (chunk < round_.chunks.size() && round_.chunks[chunk].ends[part.rank] + bytes > room)
-      ++chunk;
-    if (chunk == round_.chunks.size())
-      round_.chunks.emplace_back().ends.assign(size_, header_bytes_);
-    std::size_t& end = round_.chunks[chunk].ends[part.rank];
-    part.codes = end;
-    part.scales = end + code_bytes(part);
-    end += bytes;
-    round_.chunks[chunk].parts.push_back(part);
-  }
-
-  /// Halves a part along its outermost axis. Only a row that is tabled or already scaled can be too
-  /// long for a slot, so no group is cut that a kernel has yet to measure.
-  [[nodiscard]] std::pair<Part, Part> split(const Part& part) const {
-    const Sharding& item = items_[part.item];
-    const Scaling scaling = item.recipe.scaling;
-    const bool tiles = item.source != Source::bytes && scaling == Scaling::tile;
-    const Index steps = {1, 1, tiles ? kBlock : 1, kBlock};
-    int axis = 0;
-    while (axis < kColumnAxis && part.box.extent[axis] <= steps[axis]) ++axis;
-    std::pair halves{part, part};
-    std::tie(halves.first.box, halves.second.box) = halve(part.box, axis, steps[axis]);
-    if (part.amax != kNoAmax) {
-      halves.second.amax +=
-          halves.first.box.extent[axis] / group_extent(scaling)[axis] * part.amax_strides[axis];
-    }
-    return halves;
-  }
-
-  /// Lays the slots end to end. A little padding buys the transport's faster, even gather.
-  void arrange(Chunk& chunk) const {
-    const std::size_t total = std::reduce(chunk.ends.begin(), chunk.ends.end());
-    const std::size_t longest = std::ranges::max(chunk.ends);
-    chunk.even = longest * size_ <= std::clamp(chunk_bytes_, total, total + total / 8);
-    chunk.offsets.assign(size_ + 1, 0);
-    for (int rank = 0; rank < size_; ++rank) {
-      chunk.offsets[rank + 1] = chunk.offsets[rank] + (chunk.even ? longest : chunk.ends[rank]);
-      chunk.ends[rank] += chunk.offsets[rank];
-    }
-    for (Part& part : chunk.parts) {
-      part.codes += chunk.offsets[part.rank];
-      part.scales += chunk.offsets[part.rank];
-    }
-  }
-
   std::span<const Sharding> items_;
   int size_;
   std::size_t chunk_bytes_;
-  std::size_t header_bytes_;
+  Dealer dealer_;
   std::size_t base_slot_;
   GatherPlan plan_;
   Round round_;

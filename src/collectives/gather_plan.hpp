@@ -4,35 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "src/collectives/gather_item.hpp"
-
-// Where every byte of a gather goes, as plain data that all ranks work out alike.
+#include "src/collectives/part.hpp"
 
 namespace fp8comm::detail {
-
-constexpr std::int64_t kNoAmax = -1;
-
-/// A box of one rank's shard, in the whole's coordinates. Along each axis it starts on the boundary
-/// of one of its sender's scale groups, or lies within one.
-struct Part {
-  std::size_t item = 0;
-  int rank = 0;
-  Box box;
-  /// The entry of its first group in the round's table, where it cannot measure its groups alone.
-  std::int64_t amax = kNoAmax;
-  Index amax_strides{};
-  // Offsets in the chunk.
-  std::size_t codes = 0;
-  std::size_t scales = 0;
-};
-
-/// One collective. Each rank's slot holds a header, if the call has one, then its parts.
-struct Chunk {
-  std::vector<Part> parts;
-  std::vector<std::size_t> offsets;  ///< Of each rank's slot, and of the end.
-  std::vector<std::size_t> ends;     ///< Where each slot's padding starts.
-  bool even = false;
-};
 
 /// Chunks that share a table of magnitudes, which is filled first.
 struct Round {
@@ -52,6 +26,7 @@ struct GatherPlan {
   [[nodiscard]] std::size_t workspace_bytes() const { return table_bytes + buffers * buffer_bytes; }
 };
 
+/// Scale groups are those of each whole tensor.
 GatherPlan plan_gather(std::span<const Sharding> items, int size, std::size_t chunk_bytes,
                        bool has_header);
 

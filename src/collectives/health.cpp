@@ -36,7 +36,7 @@ std::string_view describe(Field field) {
     case Field::pow2:
       return "the recipe's pow2";
     default:
-      return "a shape, dim, sizes, the form, a later item's recipe, or chunk_bytes";
+      return "a shape, sizes, another argument or an option; FP8COMM_CHECK=1 says which";
   }
 }
 

@@ -27,13 +27,6 @@ void require_valid(const Recipe& recipe, const Shape& shape) {
   scale_shape(shape, recipe.scaling);
 }
 
-void require_quantizable(const Recipe& recipe, const Shape& shape) {
-  require_valid(recipe, shape);
-  if (recipe.stochastic) {
-    throw Unsupported("stochastic rounding is not implemented; use a recipe without it");
-  }
-}
-
 void Footprint::add(const ConstTensor& tensor, Access access, std::string_view argument) {
   add(tensor.data, numel(tensor.shape), tensor.dtype, access, argument, "");
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "fp8comm/error.hpp"
@@ -18,9 +19,7 @@ void require_cuda_device(int device, std::string_view operation);
 
 void require_wide(DType dtype, std::string_view argument);
 
-/// For decoding with `recipe`; require_quantizable() is for encoding.
 void require_valid(const Recipe& recipe, const Shape& shape);
-void require_quantizable(const Recipe& recipe, const Shape& shape);
 
 /// The memory that one call touches. Checks each pointer as it comes, and overlaps at the end.
 class Footprint {
@@ -46,6 +45,12 @@ class Footprint {
 
   void add(const ConstTensor& tensor, Access access, std::string_view argument);
   void add(const ConstScaledTensor& tensor, Access access, std::string_view argument);
+
+  template <class Plain, class Scaled>
+  void add_either(const std::variant<Plain, Scaled>& tensor, Access access,
+                  std::string_view argument) {
+    std::visit([&](const auto& held) { add(held, access, argument); }, tensor);
+  }
 
  private:
   struct Range {

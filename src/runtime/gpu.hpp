@@ -50,7 +50,9 @@ void ignore_captures();
 
 /// Between any two of device, pinned and pageable memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
-void zero(void* data, std::size_t bytes, Stream stream);
+/// Unlike copy(), it reaches another device's pool without peer access.
+void copy_from_peer(void* to, const void* from, int device, std::size_t bytes, Stream stream);
+void set(void* data, int value, std::size_t bytes, Stream stream);
 
 /// From a stream-ordered pool that keeps what is freed.
 void* allocate(std::size_t bytes, Stream stream);

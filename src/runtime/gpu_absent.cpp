@@ -25,7 +25,8 @@ std::shared_ptr<void> make_stream() { absent(); }
 bool is_capturing(Stream) { absent(); }
 void ignore_captures() { absent(); }
 void copy(void*, const void*, std::size_t, Stream) { absent(); }
-void zero(void*, std::size_t, Stream) { absent(); }
+void copy_from_peer(void*, const void*, int, std::size_t, Stream) { absent(); }
+void set(void*, int, std::size_t, Stream) { absent(); }
 void* allocate(std::size_t, Stream) { absent(); }
 void deallocate(void*, Stream) noexcept {}
 std::shared_ptr<std::byte> make_pinned(std::size_t) { absent(); }

@@ -111,8 +111,13 @@ void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "cudaMemcpyAsync");
 }
 
-void zero(void* data, std::size_t bytes, Stream stream) {
-  check(cudaMemsetAsync(data, 0, bytes, native(stream)), "cudaMemsetAsync");
+void copy_from_peer(void* to, const void* from, int device, std::size_t bytes, Stream stream) {
+  check(cudaMemcpyPeerAsync(to, stream.device, from, device, bytes, native(stream)),
+        "cudaMemcpyPeerAsync");
+}
+
+void set(void* data, int value, std::size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, value, bytes, native(stream)), "cudaMemsetAsync");
 }
 
 void* allocate(std::size_t bytes, Stream stream) {

@@ -24,4 +24,11 @@ class Hash {
   std::uint64_t state_ = 1;
 };
 
+template <class... Values>
+std::uint64_t hash_of(Values... values) {
+  Hash hash;
+  hash.add(values..., 0);
+  return hash.value();
+}
+
 }  // namespace fp8comm::detail

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
@@ -81,16 +82,33 @@ Workspace::~Workspace() {
   if (data_ != nullptr) allocator_.deallocate(data_, bytes_, stream_);
 }
 
+void Workspace::abandon(std::shared_ptr<Allocator> owner) {
+  static std::mutex mutex;
+  static auto& kept = *new std::vector<std::shared_ptr<Allocator>>;
+  const std::scoped_lock lock(mutex);
+  if (std::exchange(data_, nullptr) != nullptr) kept.push_back(std::move(owner));
+}
+
 void copy_bytes(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (bytes == 0 || to == from) return;
   if (stream.is_cuda()) return gpu::copy(to, from, bytes, stream);
   std::memcpy(to, from, bytes);
 }
 
-void zero_bytes(void* data, std::size_t bytes, Stream stream) {
+void set_bytes(void* data, int value, std::size_t bytes, Stream stream) {
   if (bytes == 0) return;
-  if (stream.is_cuda()) return gpu::zero(data, bytes, stream);
-  std::memset(data, 0, bytes);
+  if (stream.is_cuda()) return gpu::set(data, value, bytes, stream);
+  std::memset(data, value, bytes);
+}
+
+void copy_across(void* to, Stream stream, const void* from, Stream source, std::size_t bytes) {
+  if (source.device == stream.device || !source.is_cuda())
+    return copy_bytes(to, from, bytes, stream);
+  if (stream.is_cuda()) return gpu::copy_from_peer(to, from, source.device, bytes, stream);
+  const Stream reader = Stream::cuda(source.device);
+  const gpu::DeviceGuard guard(reader);
+  copy_bytes(to, from, bytes, reader);
+  finish(reader);
 }
 
 void finish(Stream stream) {

@@ -20,8 +20,9 @@ class Workspace {
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
-  /// Never gives the memory back: a transfer that failed may still write to it.
-  void abandon() { data_ = nullptr; }
+  /// Never gives the memory back, nor lets go of its `owner`: a transfer that failed may still
+  /// write to it.
+  void abandon(std::shared_ptr<Allocator> owner);
 
  private:
   Allocator& allocator_;
@@ -32,7 +33,13 @@ class Workspace {
 
 // Ordered on a host or CUDA stream.
 void copy_bytes(void* to, const void* from, std::size_t bytes, Stream stream);
-void zero_bytes(void* data, std::size_t bytes, Stream stream);
+void set_bytes(void* data, int value, std::size_t bytes, Stream stream);
+inline void zero_bytes(void* data, std::size_t bytes, Stream stream) {
+  set_bytes(data, 0, bytes, stream);
+}
+
+/// From the memory of another stream's device, ordered on `stream` if that is CUDA's.
+void copy_across(void* to, Stream stream, const void* from, Stream source, std::size_t bytes);
 
 /// Blocks until a CUDA stream is idle. The host always is.
 void finish(Stream stream);

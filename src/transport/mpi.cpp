@@ -5,6 +5,8 @@
 #include <atomic>
 #include <climits>
 #include <cstdlib>
+#include <deque>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -47,7 +49,57 @@ struct Resources {
   std::vector<int> counts;
   std::vector<int> displacements;
   std::shared_ptr<std::byte> pinned;
+  std::size_t pinned_bytes = 0;
   std::vector<std::byte> pageable;
+};
+
+/// The parcels for one peer, or from one. They go in slices, so that staging is bounded. Each lane
+/// keeps its own pace, since the peers may have grouped their transfers differently.
+class Lane {
+ public:
+  static constexpr std::size_t kSliceBytes = std::size_t{2} << 20;
+
+  void add(const Parcel& parcel) { parcels_.push_back(parcel); }
+
+  /// Returns whether all is done. `stage` is null for host memory.
+  bool advance(const Call& call, MPI_Comm comm, int rank, bool sends, std::byte* stage) {
+    while (!parcels_.empty()) {
+      auto& [data, left, peer] = parcels_.front();
+      const std::size_t bytes = std::min(left, kSliceBytes);
+      std::byte* host = stage != nullptr ? stage : data;
+      if (request_ == MPI_REQUEST_NULL) {
+        if (sends) copy(host, data, bytes, call.stream);
+        const auto count = static_cast<int>(bytes);
+        check_mpi(sends ? MPI_Isend(host, count, MPI_BYTE, peer, 0, comm, &request_)
+                        : MPI_Irecv(host, count, MPI_BYTE, peer, 0, comm, &request_),
+                  call);
+      }
+      int done = 0;
+      MPI_Status status;
+      check_mpi(MPI_Test(&request_, &done, &status), call);
+      if (done == 0) return false;
+      if (!sends) {
+        int count = 0;
+        MPI_Get_count(&status, MPI_BYTE, &count);
+        if (static_cast<std::size_t>(count) != bytes)
+          throw wrong_size(call, peer, count, rank, left);
+        copy(data, host, bytes, call.stream);
+      }
+      data += bytes;
+      left -= bytes;
+      if (left == 0) parcels_.pop_front();
+    }
+    return true;
+  }
+
+ private:
+  static void copy(std::byte* to, const std::byte* from, std::size_t bytes, Stream stream) {
+    copy_bytes(to, from, bytes, stream);
+    finish(stream);
+  }
+
+  std::deque<Parcel> parcels_;
+  MPI_Request request_ = MPI_REQUEST_NULL;
 };
 
 class MpiTransport final : public Transport {
@@ -65,7 +117,7 @@ class MpiTransport final : public Transport {
     }
   }
 
-  void connect(MPI_Comm parent) {
+  void connect(MPI_Comm parent, std::uint64_t node) {
     const Call call{"creating an MPI communicator"};
     run(call, [&](MPI_Request* request) { return MPI_Comm_idup(parent, &held_->comm, request); });
     check_mpi(MPI_Comm_set_errhandler(held_->comm, MPI_ERRORS_RETURN), call);
@@ -76,7 +128,7 @@ class MpiTransport final : public Transport {
     check_mpi(MPI_Type_commit(&held_->unit), call);
     held_->counts.resize(size);
     held_->displacements.resize(size);
-    held_->nodes.assign(size, node_id());
+    held_->nodes.assign(size, node);
     run(call, [&](MPI_Request* request) {
       return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, held_->nodes.data(), 1,
                             MPI_UINT64_T, held_->comm, request);
@@ -122,23 +174,64 @@ class MpiTransport final : public Transport {
     }
   }
 
+  Join transfer(const Call& call, std::span<const Parcel> sends,
+                std::span<const Parcel> receives) override {
+    std::map<std::pair<bool, int>, Lane> lanes;
+    for (const Parcel& parcel : sends) lanes[{true, parcel.peer}].add(parcel);
+    for (const Parcel& parcel : receives) lanes[{false, parcel.peer}].add(parcel);
+    std::byte* stages =
+        call.stream.is_cuda() ? staging(call, lanes.size() * Lane::kSliceBytes) : nullptr;
+    poll(call, [&] {
+      bool done = true;
+      std::byte* stage = stages;
+      for (auto& [key, lane] : lanes) {
+        done &= lane.advance(call, held_->comm, rank_, key.first, stage);
+        if (stage != nullptr) stage += Lane::kSliceBytes;
+      }
+      return done;
+    });
+    return {};
+  }
+
+  // MPI's split cannot be timed, but all ranks have just met to learn their members.
+  std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
+                                   std::uint64_t node) override {
+    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    MPI_Comm part = MPI_COMM_NULL;
+    check_mpi(
+        MPI_Comm_split(held_->comm, members.empty() ? MPI_UNDEFINED : members[0], rank, &part),
+        call);
+    if (members.empty()) return nullptr;
+    auto child = std::make_unique<MpiTransport>(timeout_);
+    child->connect(part, node);
+    check_mpi(MPI_Comm_free(&part), call);
+    return child;
+  }
+
  private:
-  /// Starts an operation, and polls it to its end. Sleeping would slow the transfer itself.
-  template <class Start>
-  void run(const Call& call, Start start) {
+  /// Until `step` says that all is done. Sleeping would slow the transfer itself.
+  template <class Step>
+  void poll(const Call& call, Step step) {
     try {
-      const Backoff clock;
-      MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(start(&request), call);
-      for (int done = 0;; std::this_thread::yield()) {
-        check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), call);
-        if (done != 0) return;
+      for (const Backoff clock; !step(); std::this_thread::yield()) {
         if (clock.waited() > timeout_) throw timed_out(call, clock.waited());
       }
     } catch (...) {
       any_stranded = stranded_ = true;
       throw;
     }
+  }
+
+  /// Starts an operation, and polls it to its end.
+  template <class Start>
+  void run(const Call& call, Start start) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    poll(call, [&] {
+      if (request == MPI_REQUEST_NULL) check_mpi(start(&request), call);
+      int done = 0;
+      check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), call);
+      return done != 0;
+    });
   }
 
   void gather(const Call& call, std::byte* host, std::span<const std::size_t> offsets) {
@@ -174,12 +267,15 @@ class MpiTransport final : public Transport {
     }
   }
 
-  std::byte* staging(const Call& call) {
+  std::byte* staging(const Call& call, std::size_t bytes = kStagingBytes) {
     if (!call.stream.is_cuda()) {
       held_->pageable.resize(kStagingBytes);
       return held_->pageable.data();
     }
-    if (!held_->pinned) held_->pinned = gpu::make_pinned(kStagingBytes);
+    if (held_->pinned_bytes < bytes) {
+      held_->pinned = gpu::make_pinned(std::max(bytes, kStagingBytes));
+      held_->pinned_bytes = std::max(bytes, kStagingBytes);
+    }
     return held_->pinned.get();
   }
 
@@ -200,9 +296,12 @@ void initialize_mpi() {
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided),
             Call{"initializing MPI"});
-  std::atexit([] {
-    if (is_running() && !any_stranded) MPI_Finalize();
-  });
+  // A rank that fails must exit at once, for mpirun to end the job.
+  on_exit(
+      [](int status, void*) {
+        if (status == 0 && is_running() && !any_stranded) MPI_Finalize();
+      },
+      nullptr);
 }
 
 std::unique_ptr<Transport> make_mpi_transport(MPI_Comm comm, std::chrono::milliseconds timeout) {
@@ -212,7 +311,7 @@ std::unique_ptr<Transport> make_mpi_transport(MPI_Comm comm, std::chrono::millis
   MPI_Comm_test_inter(comm, &inter);
   FP8COMM_REQUIRE(inter == 0, "comm is an intercommunicator; it takes an intracommunicator");
   auto transport = std::make_unique<MpiTransport>(timeout);
-  transport->connect(comm);
+  transport->connect(comm, node_id());
   return transport;
 }
 

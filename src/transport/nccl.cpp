@@ -1,7 +1,8 @@
 #include "src/transport/nccl.hpp"
 
-#include <array>
+#include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -10,13 +11,22 @@
 #include "src/runtime/cuda_check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
-#include "src/runtime/workspace.hpp"
 #include "src/transport/watchdog.hpp"
 
 namespace fp8comm::detail {
 namespace {
 
 const Call kCreation{"creating an NCCL communicator"};
+
+const std::map<DType, ncclDataType_t> kTypes = {
+    {DType::f64, ncclFloat64}, {DType::f32, ncclFloat32}, {DType::bf16, ncclBfloat16},
+    {DType::f16, ncclFloat16}, {DType::u8, ncclUint8},    {DType::i8, ncclInt8},
+    {DType::i32, ncclInt32},   {DType::i64, ncclInt64}};
+const std::map<ReduceOp, ncclRedOp_t> kOps = {{ReduceOp::sum, ncclSum},
+                                              {ReduceOp::avg, ncclAvg},
+                                              {ReduceOp::min, ncclMin},
+                                              {ReduceOp::max, ncclMax},
+                                              {ReduceOp::prod, ncclProd}};
 
 bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
 
@@ -49,18 +59,18 @@ class NcclTransport final : public Transport {
     }
   }
 
-  void create(const ncclUniqueId& id, int rank, int size) {
+  void create(const ncclUniqueId& id, int rank, int size, std::uint64_t node) {
     owned_ = true;
     // Only a non-blocking communicator can be aborted safely.
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     issue(kCreation, [&] { return ncclCommInitRankConfig(&comm_, size, id, rank, &config); });
-    meet();
+    meet(node);
   }
 
   void borrow(ncclComm_t comm) {
     comm_ = comm;
-    meet();
+    meet(node_id());
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -75,6 +85,8 @@ class NcclTransport final : public Transport {
         device_));
   }
 
+  [[nodiscard]] Stream own_stream() const override { return Stream::cuda(device_, side_.get()); }
+
   void check() const override { watchdog_.check(); }
   void drain() noexcept override { watchdog_.drain(); }
 
@@ -88,15 +100,61 @@ class NcclTransport final : public Transport {
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
     return enqueue(call, call.overlap, [&](cudaStream_t stream) {
-      ncclResult_t result = ncclGroupStart();
-      for (int root = 0; root < size() && !is_error(result); ++root) {
+      return grouped(size(), [&](std::size_t root) {
         std::byte* part = buffer + offsets[root];
         const std::size_t bytes = offsets[root + 1] - offsets[root];
-        if (bytes > 0) result = ncclBroadcast(part, part, bytes, ncclUint8, root, comm_, stream);
-      }
-      const ncclResult_t closed = ncclGroupEnd();
-      return is_error(result) ? result : closed;
+        if (bytes == 0) return ncclSuccess;
+        return ncclBroadcast(part, part, bytes, ncclUint8, static_cast<int>(root), comm_, stream);
+      });
     });
+  }
+
+  Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
+    return enqueue(call, call.overlap, [&](cudaStream_t stream) {
+      return ncclBroadcast(buffer, buffer, bytes, ncclUint8, root, comm_, stream);
+    });
+  }
+
+  Join transfer(const Call& call, std::span<const Parcel> sends,
+                std::span<const Parcel> receives) override {
+    if (sends.empty() && receives.empty()) return {};
+    return enqueue(call, call.overlap, [&](cudaStream_t stream) {
+      return grouped(sends.size() + receives.size(), [&](std::size_t i) {
+        const auto [data, bytes, peer] = i < sends.size() ? sends[i] : receives[i - sends.size()];
+        return i < sends.size() ? ncclSend(data, bytes, ncclUint8, peer, comm_, stream)
+                                : ncclRecv(data, bytes, ncclUint8, peer, comm_, stream);
+      });
+    });
+  }
+
+  [[nodiscard]] bool reduces(DType dtype, ReduceOp op) const override {
+    return kTypes.contains(dtype) && kOps.contains(op);
+  }
+
+  void reduce(const Call& call, std::span<const Reduction> reductions) override {
+    enqueue(call, false, [&](cudaStream_t stream) {
+      return grouped(reductions.size(), [&](std::size_t i) {
+        const Reduction& r = reductions[i];
+        const ncclDataType_t type = kTypes.at(r.dtype);
+        const ncclRedOp_t op = kOps.at(r.op);
+        if (r.kind == Reduction::kRoot)
+          return ncclReduce(r.send, r.receive, r.count, type, op, r.root, comm_, stream);
+        return (r.kind == Reduction::kAll ? ncclAllReduce : ncclReduceScatter)(
+            r.send, r.receive, r.count, type, op, comm_, stream);
+      });
+    });
+  }
+
+  // A communicator of its own, since a split of a borrowed one could be neither timed nor aborted.
+  std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
+                                   std::uint64_t node) override {
+    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    const auto ids =
+        share(*this, call, !members.empty() && rank == 0 ? make_nccl_id() : ncclUniqueId{});
+    if (members.empty()) return nullptr;
+    auto child = std::make_unique<NcclTransport>(device_, timeout_);
+    child->create(ids[members[0]], rank, static_cast<int>(members.size()), node);
+    return child;
   }
 
   void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
@@ -106,40 +164,38 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  [[nodiscard]] Stream side_stream() const { return Stream::cuda(device_, side_.get()); }
-
   /// Learns the ranks' nodes, which also makes NCCL connect them.
-  void meet() {
+  void meet(std::uint64_t node) {
     int size = 0;
     check_nccl(ncclCommCount(comm_, &size), kCreation);
     check_nccl(ncclCommUserRank(comm_, &rank_), kCreation);
     side_ = gpu::make_stream();
-    nodes_.assign(size, node_id());
-    if (size == 1) return;
+    nodes_.resize(size);
+    nodes_ = share(*this, {kCreation.operation, 0, own_stream()}, node);
+  }
 
-    using Slot = std::array<std::uint64_t, 2>;
-    std::vector<Slot> slots(size, Slot{node_id()});
-    const std::size_t bytes = size * sizeof(Slot);
-    const Call call{kCreation.operation, 0, side_stream()};
-    const Workspace buffer(*default_allocator(), bytes, call.stream);
-    gpu::copy(buffer.data(), slots.data(), bytes, call.stream);
-    all_gather(call, buffer.data() + rank_ * sizeof(Slot), buffer.data(), sizeof(Slot));
-    drain();
-    check();
-    gpu::copy(slots.data(), buffer.data(), bytes, call.stream);
-    gpu::synchronize(call.stream);
-    for (int rank = 0; rank < size; ++rank) nodes_[rank] = slots[rank][0];
+  /// Makes `add(i)` for each i below `count` one operation. The group is closed whatever happens.
+  template <class Add>
+  static ncclResult_t grouped(std::size_t count, Add add) {
+    ncclResult_t result = ncclGroupStart();
+    for (std::size_t i = 0; i < count && !is_error(result); ++i) result = add(i);
+    const ncclResult_t closed = ncclGroupEnd();
+    return is_error(result) ? result : closed;
   }
 
   template <class Transfer>
-  Join enqueue(const Call& call, bool aside, Transfer transfer) {
-    const Stream stream = aside ? side_stream() : call.stream;
+  Join enqueue(const Call& call, bool overlap, Transfer transfer) {
+    // A non-blocking NCCL launches from a thread of its own, where that handle names another
+    // stream.
+    const bool aside = overlap || gpu::native(call.stream) == cudaStreamPerThread;
+    const Stream stream = aside ? own_stream() : call.stream;
     gpu::Event start = gpu::record(call.stream);
     if (aside) gpu::order_after(stream, start);
     issue(call, [&] { return transfer(gpu::native(stream)); });
     gpu::Event end = gpu::record(stream);
     watchdog_.watch(call, std::move(start), end);
-    if (!aside) return {};
+    if (aside && !overlap) gpu::order_after(call.stream, end);
+    if (!overlap) return {};
     return [end, waiter = call.stream] { gpu::order_after(waiter, end); };
   }
 
@@ -204,7 +260,7 @@ std::unique_ptr<Transport> make_nccl_transport(const ncclUniqueId& id, int rank,
   require_cuda_device(device, kCreation.operation);
   const gpu::DeviceGuard guard(Stream::cuda(device));
   auto transport = std::make_unique<NcclTransport>(device, timeout);
-  transport->create(id, rank, size);
+  transport->create(id, rank, size, node_id());
   return transport;
 }
 

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "src/runtime/workspace.hpp"
+#include "src/transport/mailbox.hpp"
 
 namespace fp8comm::detail {
 namespace {
@@ -19,7 +20,7 @@ struct Offer {
   std::size_t bytes = 0;
   std::size_t total = 0;
   bool reduces = false;
-  bool cuda = false;
+  Stream stream;
 };
 
 /// Where the ranks wait for each other. Its first failure is everyone's.
@@ -90,13 +91,23 @@ class Meeting {
   std::exception_ptr outcome_;
 };
 
+/// What the ranks of a group share.
+struct Room {
+  Room(int size, std::chrono::milliseconds limit)
+      : timeout(limit), meeting(size, limit), mailbox(limit) {}
+
+  std::chrono::milliseconds timeout;
+  Meeting meeting;
+  Mailbox mailbox;
+};
+
 class ThreadTransport final : public Transport {
  public:
-  ThreadTransport(std::shared_ptr<Meeting> meeting, int rank, int size)
-      : meeting_(std::move(meeting)), rank_(rank), nodes_(size, 0) {}
+  ThreadTransport(std::shared_ptr<Room> room, int rank, std::vector<std::uint64_t> nodes)
+      : room_(std::move(room)), rank_(rank), nodes_(std::move(nodes)) {}
   ThreadTransport(const ThreadTransport&) = delete;
   ThreadTransport& operator=(const ThreadTransport&) = delete;
-  ~ThreadTransport() override { meeting_->leave(rank_); }
+  ~ThreadTransport() override { room_->meeting.leave(rank_); }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
@@ -118,7 +129,7 @@ class ThreadTransport final : public Transport {
     finish(call.stream);
     std::vector<std::int32_t> most = own;
     const Offer offer{reinterpret_cast<const std::byte*>(own.data()), bytes, bytes, true};
-    meeting_->attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
+    room_->meeting.attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
       for (int peer = 0; peer < size(); ++peer) {
         require_match(call, offer, peer, offers[peer], bytes);
         const auto* theirs = reinterpret_cast<const std::int32_t*>(offers[peer].data);
@@ -129,18 +140,50 @@ class ThreadTransport final : public Transport {
     finish(call.stream);
   }
 
+  Join transfer(const Call& call, std::span<const Parcel> sends,
+                std::span<const Parcel> receives) override {
+    room_->mailbox.transfer(call, rank_, sends, receives);
+    return {};
+  }
+
+  std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
+                                   std::uint64_t node) override {
+    struct Proposal {
+      std::shared_ptr<Room> room;
+      std::uint64_t node;
+    };
+    const auto count = static_cast<int>(members.size());
+    const Proposal own{std::make_shared<Room>(count, room_->timeout), node};
+    std::shared_ptr<Room> room;
+    std::vector<std::uint64_t> nodes;
+    room_->meeting.attend(call, rank_, {reinterpret_cast<const std::byte*>(&own)},
+                          [&](const std::vector<Offer>& offers) {
+                            for (const int member : members) {
+                              const auto* theirs =
+                                  reinterpret_cast<const Proposal*>(offers[member].data);
+                              if (!room) room = theirs->room;
+                              nodes.push_back(theirs->node);
+                            }
+                          });
+    if (!room) return nullptr;
+    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    return std::make_unique<ThreadTransport>(std::move(room), rank, std::move(nodes));
+  }
+
  private:
   Join gather(const Call& call, const std::byte* send, std::byte* receive,
               std::span<const std::size_t> offsets) {
     const auto bytes = [&](int rank) { return offsets[rank + 1] - offsets[rank]; };
-    const Offer offer{send, bytes(rank_), offsets.back(), false, call.stream.is_cuda()};
+    const Offer offer{send, bytes(rank_), offsets.back(), false, call.stream};
     finish(call.stream);
-    meeting_->attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
+    room_->meeting.attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
       for (int peer = 0; peer < size(); ++peer) {
         require_match(call, offer, peer, offers[peer], bytes(peer));
       }
       for (int peer = 0; peer < size(); ++peer) {
-        copy_bytes(receive + offsets[peer], offers[peer].data, bytes(peer), call.stream);
+        if (bytes(peer) == 0) continue;
+        copy_across(receive + offsets[peer], call.stream, offers[peer].data, offers[peer].stream,
+                    bytes(peer));
       }
       finish(call.stream);
     });
@@ -150,7 +193,6 @@ class ThreadTransport final : public Transport {
   void require_match(const Call& call, const Offer& own, int peer, const Offer& theirs,
                      std::size_t expected) const {
     const char* field = own.reduces != theirs.reduces ? "the scaling or the shards' sizes"
-                        : own.cuda != theirs.cuda     ? "the kind of stream, host or CUDA"
                         : own.total != theirs.total || theirs.bytes != expected
                             ? "the message's size, which follows from shapes and recipes"
                             : nullptr;
@@ -159,7 +201,7 @@ class ThreadTransport final : public Transport {
         fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_, peer, field));
   }
 
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<Room> room_;
   int rank_;
   std::vector<std::uint64_t> nodes_;
 };
@@ -168,11 +210,12 @@ class ThreadTransport final : public Transport {
 
 std::vector<std::unique_ptr<Transport>> make_thread_transports(int size,
                                                                std::chrono::milliseconds timeout) {
-  const auto meeting = std::make_shared<Meeting>(size, timeout);
+  const auto room = std::make_shared<Room>(size, timeout);
   std::vector<std::unique_ptr<Transport>> transports;
   transports.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
-    transports.push_back(std::make_unique<ThreadTransport>(meeting, rank, size));
+    transports.push_back(
+        std::make_unique<ThreadTransport>(room, rank, std::vector<std::uint64_t>(size)));
   }
   return transports;
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 
@@ -27,6 +28,12 @@ Timeout timed_out(const Call& call, std::chrono::milliseconds waited) {
   return Timeout(fmt::format(
       "{} timed out after {} ms: another rank is stalled, has died, or did not make this call",
       describe(call), waited.count()));
+}
+
+Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
+                    std::size_t expected) {
+  return Mismatch(fmt::format("{}: rank {} sends {} bytes, but rank {} expects {}", describe(call),
+                              sender, sent, receiver, expected));
 }
 
 std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank) {
@@ -81,8 +88,32 @@ Join Transport::transfer(const Call& call, std::span<const Parcel>, std::span<co
 
 void Transport::reduce(const Call& call, std::span<const Reduction>) { lacks(call); }
 
-std::unique_ptr<Transport> Transport::split(const Call& call, int, int, std::uint64_t) {
+std::unique_ptr<Transport> Transport::split(const Call& call, std::span<const int>, std::uint64_t) {
   lacks(call);
+}
+
+void share(Transport& transport, const Call& call, std::span<const std::byte> own,
+           std::span<std::byte> all) {
+  if (transport.size() == 1) return copy_bytes(all.data(), own.data(), own.size(), Stream::host());
+  const std::size_t slot = (own.size() + 15) / 16 * 16;
+  std::vector<std::byte> host(slot * transport.size());
+  std::ranges::copy(own, host.data() + transport.rank() * slot);
+  Workspace buffer(*default_allocator(), host.size(), call.stream);
+  copy_bytes(buffer.data(), host.data(), host.size(), call.stream);
+  try {
+    wait_for(
+        transport.all_gather(call, buffer.data() + transport.rank() * slot, buffer.data(), slot));
+    transport.drain();
+    transport.check();
+  } catch (...) {
+    buffer.abandon(default_allocator());
+    throw;
+  }
+  copy_bytes(host.data(), buffer.data(), host.size(), call.stream);
+  finish(call.stream);
+  for (int rank = 0; rank < transport.size(); ++rank) {
+    std::copy_n(host.data() + rank * slot, own.size(), all.data() + rank * own.size());
+  }
 }
 
 }  // namespace fp8comm::detail

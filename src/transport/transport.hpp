@@ -31,8 +31,15 @@ std::string describe(const Call& call);
 /// The error for a call that has waited in vain.
 Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
 
+Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
+                    std::size_t expected);
+
 /// Orders the call's stream after a transfer. Empty where it already is.
 using Join = std::function<void()>;
+
+inline void wait_for(const Join& join) {
+  if (join) join();
+}
 
 /// Equal for the processes of one machine.
 std::uint64_t node_id();
@@ -75,6 +82,9 @@ class Transport {
   /// Throws Unsupported if the call's device is not one that this transport serves.
   virtual void accept(const Call& /*call*/) const {}
 
+  /// A stream that it accepts, for calls that bring none.
+  [[nodiscard]] virtual Stream own_stream() const { return Stream::host(); }
+
   /// Throws a failure that came to light after its call had returned. Safe from any thread.
   virtual void check() const {}
 
@@ -112,9 +122,22 @@ class Transport {
   /// Ordered on the call's stream.
   virtual void reduce(const Call& call, std::span<const Reduction> reductions);
 
-  /// Null for a negative color. `node` is this rank's entry in the result's nodes().
-  [[nodiscard]] virtual std::unique_ptr<Transport> split(const Call& call, int color, int key,
+  /// Collective. `members` are the result's ranks in order, or none for a null result. `node` is
+  /// this rank's entry in its nodes().
+  [[nodiscard]] virtual std::unique_ptr<Transport> split(const Call& call,
+                                                         std::span<const int> members,
                                                          std::uint64_t node);
 };
+
+/// Gathers a few host bytes from each rank, and waits for them.
+void share(Transport& transport, const Call& call, std::span<const std::byte> own,
+           std::span<std::byte> all);
+
+template <class Value>
+std::vector<Value> share(Transport& transport, const Call& call, const Value& own) {
+  std::vector<Value> all(transport.size());
+  share(transport, call, std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
+  return all;
+}
 
 }  // namespace fp8comm::detail

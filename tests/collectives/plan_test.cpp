@@ -9,7 +9,7 @@ namespace {
 using detail::Sharding;
 
 Sharding evenly(detail::Index whole, int axis, int ranks, Scaling scaling) {
-  Sharding item{detail::Source::quantize, {scaling}, 1, whole, axis};
+  Sharding item{{detail::Source::quantize, {scaling}}, whole, axis};
   for (int rank = 0; rank <= ranks; ++rank) item.bounds.push_back(whole[axis] * rank / ranks);
   return item;
 }
@@ -24,7 +24,7 @@ TEST(LocalPlan, ALlamaBlockIsOneChunkOfHalfTheBytes) {
   const detail::GatherPlan plan = detail::plan_gather(items, 8, 256 << 20, true);
   ASSERT_EQ(plan.rounds.size(), 1);
   ASSERT_EQ(plan.rounds[0].chunks.size(), 1);
-  EXPECT_TRUE(plan.rounds[0].chunks[0].even);
+  EXPECT_TRUE(detail::GatherLayout(plan.rounds[0].chunks[0], 256 << 20).even);
   EXPECT_EQ(plan.workspace_bytes(), elements + elements / 32 + 8 * 16);
 }
 
@@ -46,7 +46,7 @@ TEST(LocalPlan, WorkspaceIsBoundedAndEveryElementTravelsOnce) {
     std::int64_t elements = 0;
     for (const detail::Round& round : plan.rounds) {
       for (const detail::Chunk& each : round.chunks) {
-        for (const std::size_t offset : each.offsets) ASSERT_EQ(offset % 16, 0);
+        for (const std::size_t offset : each.bytes) ASSERT_EQ(offset % 16, 0);
         for (const detail::Part& part : each.parts) elements += detail::volume(part.box.extent);
       }
     }

@@ -71,11 +71,6 @@ TEST_F(LocalCastRefusals, Overlap) {
   expect_refusal("overlaps input of item 1");
 }
 
-TEST_F(LocalCastRefusals, StochasticRounding) {
-  item.output.recipe.stochastic = true;
-  expect_refusal<Unsupported>("stochastic");
-}
-
 TEST_F(LocalCastRefusals, ADeviceThatIsNotThere) {
   expect_refusal<Error>("CUDA", Stream::cuda(99));
 }

@@ -13,20 +13,6 @@
 namespace fp8comm::test {
 namespace {
 
-class NanAllocator final : public Allocator {
- public:
-  void* allocate(std::size_t bytes, Stream stream) override {
-    void* data = detail::default_allocator()->allocate(bytes, stream);
-    const Bytes nans(std::min<std::size_t>(bytes, 1 << 22), 0xFF);
-    detail::copy_bytes(data, nans.data(), nans.size(), stream);
-    return data;
-  }
-
-  void deallocate(void* data, std::size_t bytes, Stream stream) noexcept override {
-    detail::default_allocator()->deallocate(data, bytes, stream);
-  }
-};
-
 std::map<std::pair<Fabric::Kind, std::size_t>, Communicator> kept;
 std::unique_ptr<std::barrier<>> thread_barrier;
 
@@ -91,7 +77,8 @@ void OnEachFabric::SetUp() {
 
 void OnEachFabric::each_rank(const Body& body, std::size_t chunk_bytes) {
   const Fabric fabric = GetParam();
-  const Options options{std::chrono::seconds(30), chunk_bytes, std::make_shared<NanAllocator>()};
+  const Options options{
+      .timeout = std::chrono::seconds(30), .chunk_bytes = chunk_bytes, .deterministic = true};
   if (fabric.kind == Fabric::kThreads) return each_new_rank(options, body);
   const std::pair key{fabric.kind, chunk_bytes};
   if (!kept.contains(key)) kept.emplace(key, connect(fabric.kind, options));

@@ -1,6 +1,7 @@
 #include "tests/support/samples.hpp"
 
 #include <cmath>
+#include <ranges>
 
 #include "src/runtime/arguments.hpp"
 
@@ -28,12 +29,12 @@ Shape Sampler::shape(int fewest_dims, std::int64_t most_elements) {
                                    127, 128, 129, 200, 256, 257, 384, 640, 896, 4097, 8320};
   Shape shape(fewest_dims + below(5 - fewest_dims));
   std::int64_t room = most_elements;
-  for (auto length = shape.rbegin(); length != shape.rend(); ++length) {
+  for (std::int64_t& length : std::views::reverse(shape)) {
     do {
-      *length = pick(kLengths);
-    } while (*length > room);
-    room /= *length;
-    if (below(40) == 0) *length = 0;
+      length = pick(kLengths);
+    } while (length > room);
+    room /= length;
+    if (below(40) == 0) length = 0;
   }
   return shape;
 }

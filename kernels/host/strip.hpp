@@ -1,0 +1,75 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/host/span_ops.hpp"
+
+namespace fp8comm::detail::host {
+
+/// Short enough to stay in cache between measuring and encoding.
+constexpr std::int64_t kStripColumns = 4096;
+constexpr std::int64_t kBandColumns = 1024;
+constexpr std::size_t kStripGroups = kStripColumns / kMxBlock;
+
+/// Neighbouring groups of a piece: some columns of one row, or of one band of tiles.
+struct Strip {
+  const Piece& piece;
+  Index corner;
+  std::int64_t first_row;  ///< Counted through all matrices.
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t groups;
+  std::int64_t first_group;
+
+  [[nodiscard]] Span span(std::int64_t row) const {
+    const std::int64_t offset = dot(corner, piece.strides) + row * piece.strides[kRowAxis];
+    const std::int64_t code = (first_row + row) * piece.extent[kColumnAxis] + corner[kColumnAxis];
+    // The same row of the next strip, which may start the next band.
+    const bool wraps =
+        row_count(piece.extent) > 1 && corner[kColumnAxis] + columns == piece.extent[kColumnAxis];
+    const std::int64_t ahead = wraps ? rows * piece.strides[kRowAxis] - corner[kColumnAxis]
+                                     : std::min(columns, kStripColumns);
+    return {piece.strided + offset * width_of(piece.element),
+            piece.codes == nullptr ? nullptr : reinterpret_cast<std::uint8_t*>(piece.codes) + code,
+            columns,
+            group_extent(piece.scaling)[kColumnAxis],
+            piece.e5m2,
+            ahead,
+            piece.stochastic,
+            piece.draw + offset,
+            piece.overflows};
+  }
+
+  [[nodiscard]] std::uint32_t& amax(std::int64_t group) const {
+    return piece.amax[dot(group_at(corner, piece.scaling), piece.amax_strides) +
+                      group * piece.amax_strides[kColumnAxis]];
+  }
+
+  void measure(const SpanOps& ops, std::uint32_t* result) const {
+    std::fill_n(result, groups, 0);
+    for (std::int64_t row = 0; row < rows; ++row) ops.measure(span(row), result);
+  }
+};
+
+/// Visits a row without columns too, since it may have a scale.
+template <class Visit>
+void each_strip(const Piece& piece, std::int64_t band, bool whole_rows, Visit visit) {
+  const Index& extent = piece.extent;
+  const Index scale_strides = dense_strides(group_counts(extent, piece.scaling));
+  const std::int64_t group = group_extent(piece.scaling)[kColumnAxis];
+  const std::int64_t step = whole_rows ? kUnbounded : band > 1 ? kBandColumns : kStripColumns;
+  for (std::int64_t row = 0, rows = 0; row < row_count(extent); row += rows) {
+    Index corner = row_start(extent, row);
+    rows = std::min(band, extent[kRowAxis] - corner[kRowAxis]);
+    do {
+      const std::int64_t columns = std::min(step, extent[kColumnAxis] - corner[kColumnAxis]);
+      visit(Strip{piece, corner, row, rows, columns,
+                  std::max<std::int64_t>(1, ceil_div(columns, group)),
+                  dot(group_at(corner, piece.scaling), scale_strides)});
+      corner[kColumnAxis] += step;
+    } while (corner[kColumnAxis] < extent[kColumnAxis]);
+  }
+}
+
+}  // namespace fp8comm::detail::host

@@ -1,0 +1,110 @@
+#include "kernels/combine.hpp"
+#include "kernels/host/kernels.hpp"
+#include "kernels/host/strip.hpp"
+
+namespace fp8comm::detail::host {
+namespace {
+
+using Floats = std::array<float, kStripColumns>;
+
+/// Of one strip of a part.
+class Total {
+ public:
+  Total(const Sum& sum, const Strip& strip)
+      : sum_(sum),
+        strip_(strip),
+        first_(strip.first_row * sum.result.extent[kColumnAxis] + strip.corner[kColumnAxis]),
+        count_(strip.columns) {}
+
+  void compute(const Terms& terms, bool foreign) {
+    std::fill_n(total_.begin(), count_, foreign ? float_of(kNanBits) : -0.0F);
+    for (const Term& term : terms.list) {
+      term.message != nullptr ? decode(term.message) : load_own();
+      for (std::int64_t i = 0; i < count_; ++i) total_[i] += term_[i];
+    }
+    const auto divisor = static_cast<float>(terms.divisor);
+    for (std::int64_t i = 0; terms.divisor > 1 && i < count_; ++i) total_[i] /= divisor;
+  }
+
+  void store() const {
+    visit_wide(sum_.result.element, [&]<class Wide>(Wide) {
+      auto* to = reinterpret_cast<typename Wide::Storage*>(sum_.result.strided) + first_;
+      std::transform(total_.begin(), total_.begin() + count_, to,
+                     [](float x) { return Wide::store(x); });
+    });
+  }
+
+  void requantize() {
+    const Span span = over(total_, sum_.result.codes);
+    std::array<std::uint32_t, kStripGroups> amax{};
+    std::array<float, kStripGroups> scales;
+    ops_.measure(span, amax.data());
+    ops_.scale(sum_.result, amax.data(), strip_.first_group, strip_.groups, scales.data());
+    ops_.encode(span, scales.data(), false);
+  }
+
+ private:
+  [[nodiscard]] Span over(Floats& values, const std::byte* codes) const {
+    Span span = strip_.span(0);
+    span.wide = reinterpret_cast<std::byte*>(values.data());
+    span.codes = reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(codes)) + first_;
+    return span;
+  }
+
+  void decode(const std::byte* message) {
+    std::array<float, kStripGroups> scales;
+    for (std::int64_t group = 0; group < strip_.groups; ++group) {
+      scales[group] =
+          read_scale(message + sum_.scales, sum_.result.scaling, strip_.first_group + group);
+    }
+    ops_.decode(over(term_, message + sum_.codes), scales.data());
+  }
+
+  void load_own() {
+    visit_wide(element_of(sum_.own_dtype), [&]<class Wide>(Wide) {
+      const auto* from = reinterpret_cast<const typename Wide::Storage*>(sum_.own) + first_;
+      std::transform(from, from + count_, term_.begin(), [](auto x) { return Wide::load(x); });
+    });
+  }
+
+  const Sum& sum_;
+  const Strip& strip_;
+  std::int64_t first_;
+  std::int64_t count_;
+  SpanOps ops_ = chosen_ops(Element::f32);
+  Floats total_;
+  Floats term_;
+};
+
+void add(const Sum& sum, const Terms& terms, const Frame& frame) {
+  const bool foreign = std::ranges::any_of(
+      terms.list, [&](const Term& term) { return is_foreign(sum, term, frame, true); });
+  each_strip(sum.result, 1, false, [&](const Strip& strip) {
+    Total total(sum, strip);
+    total.compute(terms, foreign);
+    sum.result.codes != nullptr ? total.requantize() : total.store();
+  });
+  for (int i = 0; sum.result.codes != nullptr && i < kWireAlignment; ++i)
+    frame_piece(sum.result, frame, i);
+}
+
+}  // namespace
+
+void run_sum(std::span<const Sum> sums, const Terms& terms, const Frame& frame) {
+  const DefaultFloatEnvironment environment;
+  for (const Sum& sum : sums) add(sum, terms, frame);
+}
+
+void run_combine(std::span<const Sum> sums, const Terms& terms) {
+  constexpr int kStep = 256;
+  const DefaultFloatEnvironment environment;
+  for (const Sum& sum : sums) {
+    visit_plain(sum.own_dtype, [&](const auto& type) {
+      for (std::int64_t at = 0; at < volume(sum.result.extent); at += kStep) {
+        combine_some<kStep>(type, sum, sum.result, terms, at, 1);
+      }
+    });
+  }
+}
+
+}  // namespace fp8comm::detail::host

@@ -1,0 +1,105 @@
+#include "src/collectives/moves.hpp"
+
+#include "fp8comm/cast.hpp"
+#include "kernels/kernels.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+void add_moves(std::vector<Piece>& pieces, const Sharding& item, const Place& place,
+               const Part& part, std::byte* slot, bool with_scales) {
+  const bool casts = item.source != Source::bytes && place.end.dtype;
+  pieces.push_back(casts
+                       ? cast_at(place, item.recipe)
+                       : copy_piece(place.end.data, size_of(item.dtype), place.extent, place.box));
+  pieces.back().codes = slot + part.codes;
+  pieces.back().scales = slot + part.scales;
+  if (place.end.dtype || !with_scales) return;
+  const Scaling scaling = item.recipe.scaling;
+  pieces.push_back(copy_piece(
+      place.end.scale, size_of(scale_dtype(scaling)), group_counts(place.extent, scaling),
+      {group_at(place.box.origin, scaling), group_counts(place.box.extent, scaling)}));
+  pieces.back().codes = slot + part.scales;
+}
+
+/// Of the parts that share a group, the one at its corner delivers the scale.
+bool starts_groups(const Part& part, Scaling scaling) {
+  const Index group = group_extent(scaling);
+  for (int axis = 0; axis <= kColumnAxis; ++axis) {
+    if (part.box.origin[axis] % group[axis] != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Place in_whole(const End& whole, const Sharding& item, const Part& part) {
+  return {whole, item.whole, part.box};
+}
+
+Place in_shard(const End& shard, const Sharding& item, const Part& part) {
+  Place place{shard, item.box_of(part.rank).extent, part.box};
+  place.box.origin[item.axis] -= item.bounds[part.rank];
+  return place;
+}
+
+std::byte* address_of(const Place& place) {
+  return mutable_bytes(place.end.data) +
+         dot(place.box.origin, dense_strides(place.extent)) * size_of(*place.end.dtype);
+}
+
+Piece cast_at(const Place& place, const Recipe& recipe) {
+  return cast_piece(place.end.data, *place.end.dtype, place.extent, place.box, recipe);
+}
+
+void add_packing(std::vector<Piece>& pieces, const Sharding& item, const Place& place,
+                 const Part& part, std::byte* slot, const Drawer& drawer, bool has_header) {
+  add_moves(pieces, item, place, part, slot, true);
+  drawer.apply(pieces.back(), item, part);
+  if (has_header && part.codes == sizeof(Header))
+    pieces.back().header = reinterpret_cast<Header*>(slot);
+}
+
+void add_unpacking(std::vector<Piece>& pieces, const Sharding& item, const Place& place,
+                   const Part& part, std::byte* slot, bool has_header) {
+  const std::size_t first = pieces.size();
+  add_moves(pieces, item, place, part, slot,
+            !place.end.dtype && starts_groups(part, item.recipe.scaling));
+  for (std::size_t i = first; has_header && i < pieces.size(); ++i) {
+    pieces[i].header = reinterpret_cast<Header*>(slot);
+    pieces[i].sender = part.rank;
+  }
+}
+
+Piece header_check(std::byte* slot, int sender) {
+  constexpr Index kNothing = {1, 1, 1, 0};
+  Piece piece = copy_piece(slot, 1, kNothing, {{}, kNothing});
+  piece.codes = slot + sizeof(Header);
+  piece.header = reinterpret_cast<Header*>(slot);
+  piece.sender = sender;
+  return piece;
+}
+
+std::size_t amax_bytes(std::span<const Sharding> items, const Chunk& chunk) {
+  std::size_t bytes = 0;
+  for (const Part& part : chunk.parts) {
+    const Sharding& item = items[part.item];
+    if (item.source == Source::quantize &&
+        has_large_groups(item.recipe.scaling, part.box.extent[kColumnAxis])) {
+      bytes += scale_bytes(part.box.extent, item.recipe.scaling);
+    }
+  }
+  return aligned(bytes);
+}
+
+void write_empty_scales(const Output& output, Stream stream, Allocator& allocator) {
+  const auto* scaled = std::get_if<ScaledTensor>(&output);
+  if (scaled == nullptr || numel(scaled->shape) > 0) return;
+  QuantizeItem cast;
+  cast.input.shape = scaled->shape;
+  cast.output = *scaled;
+  cast.output.recipe.stochastic = false;
+  quantize(cast, stream, &allocator);
+}
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,216 @@
+#include "src/collectives/reducer.hpp"
+
+#include <algorithm>
+
+#include "kernels/kernels.hpp"
+#include "src/collectives/moves.hpp"
+#include "src/collectives/pipeline.hpp"
+
+namespace fp8comm::detail {
+
+// Plain tensors keep to one level, since a second would round them twice.
+Reducer::Reducer(Communicator::Impl& communicator, Slices slices, ReduceOp op, bool shared)
+    : communicator_(communicator),
+      slices_(std::move(slices)),
+      op_(op),
+      rank_(communicator.transport().rank()),
+      size_(communicator.transport().size()),
+      shared_(shared && size_ > 1),
+      levels_(communicator.levels(slices_.header.has_value())),
+      chunks_(plan_slices(slices_.shardings, size_, *communicator.options().chunk_bytes / size_,
+                          slices_.header.has_value())) {
+  for (const Chunk& chunk : chunks_) {
+    buffer_bytes_ = std::max(buffer_bytes_, routes_.emplace_back(route(chunk)).bytes);
+    table_bytes_ = std::max(table_bytes_, amax_bytes(slices_.shardings, chunk));
+    std::size_t scratch = 0;
+    for (const Part& part : chunk.parts) scratch += scratch_bytes(part);
+    scratch_bytes_ = std::max(scratch_bytes_, scratch);
+  }
+}
+
+std::size_t Reducer::workspace_bytes() const {
+  return std::min<std::size_t>(chunks_.size(), 2) * buffer_bytes_ + table_bytes_ + scratch_bytes_;
+}
+
+void Reducer::run(const Call& call, std::byte* workspace) {
+  call_ = call;
+  call_.overlap = chunks_.size() > 1;
+  frame_ = communicator_.frame_for(call, slices_.header);
+  table_ = workspace + workspace_bytes() - scratch_bytes_ - table_bytes_;
+  const bool two_levels = levels_.teams().size() > 1;
+  run_pipeline(chunks_.size(), two_levels ? 4 : 3, [&](std::size_t number, int stage) {
+    const Chunk& chunk = chunks_[number];
+    std::byte* buffer = workspace + number % 2 * buffer_bytes_;
+    if (stage == 0) return send(chunk, routes_[number], buffer);
+    if (stage == 1 && two_levels) return forward(chunk, routes_[number], buffer);
+    if (stage == (two_levels ? 2 : 1)) return finish(chunk, routes_[number], buffer);
+    if (shared_) deliver(chunk, buffer);
+    return Join{};
+  });
+}
+
+int Reducer::delegate(int owner) const { return levels_.delegate(levels_.team_of(rank_), owner); }
+
+// The gather of an all-reduce reuses the start of the buffer, whose messages have long been sent.
+Reducer::Routes Reducer::route(const Chunk& chunk) const {
+  Routes routes;
+  routes.seats.resize(size_);
+  std::vector<std::size_t> loads(size_);
+  std::vector<std::size_t> onward(size_);
+  for (int owner = 0; owner < size_; ++owner) {
+    routes.seats[owner] = loads[delegate(owner)];
+    loads[delegate(owner)] += chunk.bytes[owner];
+    if (delegate(owner) == rank_ && owner != rank_) onward[owner] = chunk.bytes[owner];
+  }
+  std::vector<std::size_t> from_team(size_);
+  std::vector<std::size_t> from_delegates(size_);
+  for (const int peer : levels_.team_of(rank_)) from_team[peer] = loads[rank_];
+  for (const auto& team : levels_.teams())
+    from_delegates[levels_.delegate(team, rank_)] = chunk.bytes[rank_];
+  loads[rank_] = from_team[rank_] = from_delegates[rank_] = 0;
+
+  routes.within.out = offsets_of(loads);
+  routes.within.in = offsets_of(from_team);
+  routes.across.out = offsets_of(onward);
+  routes.across.in = offsets_of(from_delegates);
+  const std::size_t gathered =
+      shared_ ? GatherLayout(chunk, *communicator_.options().chunk_bytes).offsets.back() : 0;
+  routes.within.receive = std::max(routes.within.out.back(), gathered);
+  routes.across.send = routes.within.receive + routes.within.in.back();
+  routes.across.receive = routes.across.send + routes.across.out.back();
+  routes.bytes = routes.across.receive + routes.across.in.back();
+  return routes;
+}
+
+std::size_t Reducer::scratch_bytes(const Part& part) const {
+  const bool quantized_here = delegate(part.rank) == rank_ && (shared_ || part.rank != rank_);
+  if (!slices_.header || !quantized_here ||
+      can_requantize(slices_.shardings[part.item].recipe.scaling, part.box.extent))
+    return 0;
+  return aligned(volume(part.box.extent) * sizeof(float));
+}
+
+Join Reducer::send(const Chunk& chunk, const Routes& routes, std::byte* buffer) {
+  std::vector<Piece> pieces;
+  for (const Part& part : chunk.parts) {
+    if (delegate(part.rank) == rank_) continue;
+    const Sharding& item = slices_.shardings[part.item];
+    add_packing(pieces, item, in_whole(slices_.inputs[part.item], item, part), part,
+                buffer + routes.within.out[delegate(part.rank)] + routes.seats[part.rank],
+                {call_.sequence, rank_}, slices_.header.has_value());
+  }
+  run_quantize(std::move(pieces), frame_, table_, call_.stream);
+  return communicator_.exchange(call_, buffer, routes.within.out, buffer + routes.within.receive,
+                                routes.within.in);
+}
+
+Join Reducer::forward(const Chunk& chunk, const Routes& routes, std::byte* buffer) {
+  std::byte* onward = buffer + routes.across.send;
+  std::vector<Sum> sums;
+  for (const Part& part : chunk.parts) {
+    if (delegate(part.rank) != rank_ || part.rank == rank_) continue;
+    aim_at_slot(sums.emplace_back(sum_of(part, routes.seats[part.rank])), part,
+                onward + routes.across.out[part.rank], 1);
+  }
+  reduce(std::move(sums), team_terms(routes, buffer, 0), 1);
+  return communicator_.exchange(call_, onward, routes.across.out, buffer + routes.across.receive,
+                                routes.across.in);
+}
+
+Join Reducer::finish(const Chunk& chunk, const Routes& routes, std::byte* buffer) {
+  std::vector<Term> terms;
+  for (const auto& team : levels_.teams()) {
+    const int sender = levels_.delegate(team, rank_);
+    if (sender == rank_) {
+      std::ranges::copy(team_terms(routes, buffer, routes.seats[rank_]), std::back_inserter(terms));
+    } else {
+      terms.push_back({buffer + routes.across.receive + routes.across.in[sender],
+                       static_cast<std::uint32_t>(sender)});
+    }
+  }
+  const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
+  std::vector<Sum> sums;
+  for (const Part& part : chunk.parts) {
+    if (part.rank != rank_) continue;
+    Sum& sum = sums.emplace_back(sum_of(part, 0));
+    if (shared_) {
+      aim_at_slot(sum, part, buffer + layout.offsets[rank_], 2);
+      continue;
+    }
+    const Place place = in_shard(slices_.outputs[part.item], slices_.shardings[part.item], part);
+    sum.result.strided = address_of(place);
+    sum.result.element = element_of(*place.end.dtype);
+  }
+  if (shared_) {
+    // Only the kernels that quantize write the padding among their parts.
+    const std::size_t from = layout.offsets[rank_] + (slices_.header ? chunk.bytes[rank_] : 0);
+    zero_bytes(buffer + from, layout.offsets[rank_ + 1] - from, call_.stream);
+  }
+  reduce(std::move(sums), terms, op_ == ReduceOp::avg ? size_ : 1);
+  return shared_ ? communicator_.gather_slots(call_, buffer, layout) : Join{};
+}
+
+void Reducer::deliver(const Chunk& chunk, std::byte* buffer) {
+  const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
+  std::vector<Piece> pieces;
+  for (const Part& part : chunk.parts) {
+    const Sharding& item = slices_.shardings[part.item];
+    add_unpacking(pieces, item, in_whole(slices_.outputs[part.item], item, part), part,
+                  buffer + layout.offsets[part.rank], slices_.header.has_value());
+    pieces.back().overflows = true;
+  }
+  run_unpack(std::move(pieces), frame_, call_.stream);
+}
+
+Sum Reducer::sum_of(const Part& part, std::size_t seat) const {
+  const Sharding& item = slices_.shardings[part.item];
+  const Place own = in_whole(slices_.inputs[part.item], item, part);
+  Sum sum{{address_of(own), seat, seat + part.codes, seat + part.scales, *own.end.dtype}};
+  if (slices_.header) sum.result = cast_at(own, item.recipe);
+  sum.result.extent = part.box.extent;
+  return sum;
+}
+
+std::vector<Term> Reducer::team_terms(const Routes& routes, std::byte* buffer,
+                                      std::size_t seat) const {
+  std::vector<Term> terms;
+  for (const int peer : levels_.team_of(rank_)) {
+    terms.push_back(
+        {peer == rank_ ? nullptr : buffer + routes.within.receive + routes.within.in[peer] + seat,
+         static_cast<std::uint32_t>(peer)});
+  }
+  return terms;
+}
+
+void Reducer::aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage) const {
+  Piece& result = sum.result;
+  if (!slices_.header) {
+    result.strided = slot + part.codes;
+    return;
+  }
+  result.codes = slot + part.codes;
+  result.scales = slot + part.scales;
+  if (part.codes == sizeof(Header)) result.header = reinterpret_cast<Header*>(slot);
+  Drawer{call_.sequence, rank_, stage}.apply(result, slices_.shardings[part.item], part);
+}
+
+void Reducer::reduce(std::vector<Sum> sums, std::span<const Term> terms, int divisor) {
+  if (!slices_.header) return run_combine(sums, {terms, op_, divisor}, call_.stream);
+  // Sums whose groups the kernel cannot measure pass through memory in f32.
+  std::vector<Piece> later;
+  std::byte* scratch = table_ + table_bytes_;
+  for (Sum& sum : sums) {
+    Piece& result = sum.result;
+    if (result.codes == nullptr || can_requantize(result.scaling, result.extent)) continue;
+    result.element = Element::f32;
+    result.strided = scratch;
+    result.strides = dense_strides(result.extent);
+    scratch += aligned(volume(result.extent) * sizeof(float));
+    later.push_back(result);
+    result.codes = nullptr;
+  }
+  run_sum(std::move(sums), {terms, op_, divisor}, frame_, call_.stream);
+  run_quantize(std::move(later), frame_, table_, call_.stream);
+}
+
+}  // namespace fp8comm::detail

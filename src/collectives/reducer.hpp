@@ -1,0 +1,80 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/sum.hpp"
+#include "src/collectives/communicator_impl.hpp"
+#include "src/collectives/levels.hpp"
+#include "src/collectives/part.hpp"
+
+namespace fp8comm::detail {
+
+/// Items of a reduction, checked: either all quantized, with a header, or all plain.
+struct Slices {
+  std::vector<Sharding> shardings;
+  std::vector<End> inputs;
+  std::vector<End> outputs;
+  std::optional<Header> header;
+};
+
+/// Sends each slice to its owner, who reduces it. With `shared`, all ranks then gather the results.
+class Reducer {
+ public:
+  Reducer(Communicator::Impl& communicator, Slices slices, ReduceOp op, bool shared);
+
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  void run(const Call& call, std::byte* workspace);
+
+ private:
+  /// Where a chunk's slots lie on this rank, as offsets into its buffer.
+  struct Routes {
+    /// One all-to-all: where its two buffers start, and each peer's bytes in them.
+    struct Exchange {
+      std::size_t send = 0;
+      std::size_t receive = 0;
+      std::vector<std::size_t> out;
+      std::vector<std::size_t> in;
+    };
+
+    Exchange within;  ///< The team.
+    Exchange across;
+    std::vector<std::size_t> seats;  ///< By owner: its slot's place in a message to its delegate.
+    std::size_t bytes = 0;
+  };
+
+  [[nodiscard]] Routes route(const Chunk& chunk) const;
+  [[nodiscard]] int delegate(int owner) const;
+  [[nodiscard]] std::size_t scratch_bytes(const Part& part) const;
+  [[nodiscard]] Sum sum_of(const Part& part, std::size_t seat) const;
+  [[nodiscard]] std::vector<Term> team_terms(const Routes& routes, std::byte* buffer,
+                                             std::size_t seat) const;
+
+  Join send(const Chunk& chunk, const Routes& routes, std::byte* buffer);
+  Join forward(const Chunk& chunk, const Routes& routes, std::byte* buffer);
+  Join finish(const Chunk& chunk, const Routes& routes, std::byte* buffer);
+  void deliver(const Chunk& chunk, std::byte* buffer);
+
+  void aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage) const;
+  void reduce(std::vector<Sum> sums, std::span<const Term> terms, int divisor);
+
+  Communicator::Impl& communicator_;
+  Slices slices_;
+  ReduceOp op_;
+  int rank_;
+  int size_;
+  bool shared_;
+  const Levels& levels_;
+  std::vector<Chunk> chunks_;
+  std::vector<Routes> routes_;
+  // The workspace is a buffer for each of two chunks, a table of magnitudes, and sums in f32.
+  std::size_t buffer_bytes_ = 0;
+  std::size_t table_bytes_ = 0;
+  std::size_t scratch_bytes_ = 0;
+  // Of the run.
+  Call call_;
+  Frame frame_;
+  std::byte* table_ = nullptr;
+};
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,95 @@
+// The transfers of Communicator::Impl, and their counters.
+
+#include "src/collectives/communicator_impl.hpp"
+
+namespace fp8comm {
+
+using detail::Join;
+
+Join Communicator::Impl::gather_bytes(const Call& call, const std::byte* send, std::byte* receive,
+                                      std::size_t bytes_per_rank) {
+  if (transport_->size() == 1) {
+    detail::copy_bytes(receive, send, bytes_per_rank, call.stream);
+    return {};
+  }
+  count_to_all(bytes_per_rank);
+  return transport_->all_gather(call, send, receive, bytes_per_rank);
+}
+
+Join Communicator::Impl::gather_slots(const Call& call, std::byte* buffer,
+                                      const detail::GatherLayout& layout) {
+  const int rank = transport_->rank();
+  const std::size_t bytes = layout.offsets[rank + 1] - layout.offsets[rank];
+  if (layout.even) return gather_bytes(call, buffer + layout.offsets[rank], buffer, bytes);
+  count_to_all(bytes);
+  return transport_->all_gather_uneven(call, buffer, layout.offsets);
+}
+
+Join Communicator::Impl::broadcast_bytes(const Call& call, std::byte* buffer, std::size_t bytes,
+                                         int root) {
+  if (transport_->size() == 1 || bytes == 0) return {};
+  count_to_all(transport_->rank() == root ? bytes : 0);
+  return transport_->broadcast(call, buffer, bytes, root);
+}
+
+Join Communicator::Impl::exchange(const Call& call, const std::byte* send,
+                                  std::span<const std::size_t> send_offsets, std::byte* receive,
+                                  std::span<const std::size_t> receive_offsets) {
+  if (transport_->size() == 1) return gather_bytes(call, send, receive, send_offsets[1]);
+  std::size_t bytes = 0;
+  std::size_t remote = 0;
+  for (int peer = 0; peer < transport_->size(); ++peer) {
+    const std::size_t part = send_offsets[peer + 1] - send_offsets[peer];
+    if (peer != transport_->rank()) bytes += part;
+    if (is_remote(peer)) remote += part;
+  }
+  count(bytes, remote);
+  return transport_->all_to_all(call, send, send_offsets, receive, receive_offsets);
+}
+
+Join Communicator::Impl::transfer(const Call& call, std::span<const detail::Parcel> sends,
+                                  std::span<const detail::Parcel> receives) {
+  if (sends.empty() && receives.empty()) return {};
+  std::size_t bytes = 0;
+  std::size_t remote = 0;
+  for (const detail::Parcel& parcel : sends) {
+    bytes += parcel.bytes;
+    if (is_remote(parcel.peer)) remote += parcel.bytes;
+  }
+  count(bytes, remote);
+  return transport_->transfer(call, sends, receives);
+}
+
+void Communicator::Impl::take_maximum(const Call& call, std::byte* int32s, std::size_t bytes) {
+  if (transport_->size() == 1) return;
+  count_to_all(bytes);
+  transport_->all_reduce_max(call, reinterpret_cast<std::int32_t*>(int32s),
+                             bytes / sizeof(std::int32_t));
+}
+
+void Communicator::Impl::reduce_natively(const Call& call,
+                                         std::span<const detail::Reduction> reductions,
+                                         std::size_t bytes) {
+  if (reductions.empty()) return;
+  count_to_all(bytes);
+  transport_->reduce(call, reductions);
+}
+
+void Communicator::Impl::count(std::size_t bytes, std::size_t internode_bytes) {
+  const std::scoped_lock lock(stats_mutex_);
+  ++stats_.collectives;
+  stats_.wire_bytes += bytes;
+  stats_.internode_bytes += internode_bytes;
+}
+
+void Communicator::Impl::count_original(std::size_t bytes) {
+  const std::scoped_lock lock(stats_mutex_);
+  if (transport_->size() > 1) stats_.original_bytes += bytes;
+}
+
+Stats Communicator::Impl::stats() const {
+  const std::scoped_lock lock(stats_mutex_);
+  return stats_;
+}
+
+}  // namespace fp8comm
