@@ -52,6 +52,7 @@ test-cpp: build
 test-python: builds
 	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
 
+gpu: export FP8COMM_TEST_HUGE = 1
 gpu: test sanitize bench
 
 bench: build

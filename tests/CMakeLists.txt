@@ -9,13 +9,19 @@ add_executable(
   collectives/all_gather_test.cpp
   collectives/failures_test.cpp
   collectives/gather_check.cpp
+  collectives/groups_test.cpp
+  collectives/moves_test.cpp
+  collectives/plain_reductions_test.cpp
   collectives/plan_test.cpp
+  collectives/reduce_check.cpp
+  collectives/reductions_test.cpp
   collectives/streams_test.cpp
   kernels/cast_check.cpp
   kernels/concat_test.cpp
   kernels/fill_test.cpp
   kernels/refusals_test.cpp
   kernels/shapes_test.cpp
+  kernels/stochastic_test.cpp
   kernels/values_test.cpp
   runtime/parse_test.cpp
   support/buffer.cpp
@@ -26,6 +32,7 @@ add_executable(
   transport/mpi_test.cpp
   transport/threads_test.cpp)
 target_link_libraries(fp8comm-tests PRIVATE fp8comm_internal fp8comm::mpi GTest::gtest)
+target_compile_definitions(fp8comm-tests PRIVATE FP8COMM_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # Test bodies gain little from more, and take twice as long to compile.
 target_compile_options(fp8comm-tests PRIVATE -O1 -Wno-sign-compare)
 if(FP8COMM_HAS_CUDA)
@@ -40,9 +47,10 @@ endif()
 set(tests $<TARGET_FILE:fp8comm-tests>)
 fp8comm_mpi_test(NAME local RANKS 1 COMMAND ${tests} --gtest_filter=Local*)
 fp8comm_mpi_test(NAME ranks RANKS 1 2 3 4 COMMAND ${tests} --gtest_filter=Ranks*)
+fp8comm_mpi_test(NAME ranks RANKS 8 COMMAND ${tests} --gtest_filter=Ranks*:-*/AllGather.*Chunks*)
 
 fp8comm_mpi_test(NAME portable RANKS 1 COMMAND ${tests}
-                 --gtest_filter=Local/Values*/host:Local/Shapes*/host:LocalHost*:-*Huge*)
+                 --gtest_filter=Local/Values*/host:Local/Shapes*/host:Local/Reductions*2_threads_host:LocalHost*:-*Huge*)
 set_tests_properties(portable.np1 PROPERTIES ENVIRONMENT FP8COMM_HOST_ISA=portable)
 
 fp8comm_mpi_test(NAME listener RANKS 2 COMMAND ${tests} --gtest_filter=Listener*

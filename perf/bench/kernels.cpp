@@ -19,6 +19,7 @@ struct Case {
   DType dtype;
   bool misaligned;
   int target;  ///< A percentage, or zero for none.
+  bool stochastic = false;
 };
 
 constexpr auto kGpuCases = std::to_array<Case>({
@@ -28,6 +29,7 @@ constexpr auto kGpuCases = std::to_array<Case>({
     {"bf16, 28672 columns", 28672, DType::bf16, false, 0},
     {"f16, 4096 columns", 4096, DType::f16, false, 0},
     {"f32, 4096 columns", 4096, DType::f32, false, 0},
+    {"bf16, stochastic", 4096, DType::bf16, false, 0, true},
 });
 constexpr auto kHostCases =
     std::to_array<Case>({{"bf16, 4096 columns", 4096, DType::bf16, false, 35}});
@@ -50,7 +52,10 @@ void run(std::span<const Case> cases, Stream stream, int repeats) {
     fill_normal(input.data(), (kWideBytes + 16) / width, c.dtype, stream);
     for (const Scaling scaling :
          {Scaling::tensor, Scaling::row, Scaling::block, Scaling::tile, Scaling::mx}) {
-      const ScaledTensor scaled{codes.data() + skew, scales.data(), shape, {scaling}};
+      const ScaledTensor scaled{codes.data() + skew,
+                                scales.data(),
+                                shape,
+                                {.scaling = scaling, .stochastic = c.stochastic}};
       const QuantizeItem forth{from, scaled};
       const DequantizeItem back{scaled, to};
       const double copy_rate =

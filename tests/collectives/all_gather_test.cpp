@@ -55,8 +55,7 @@ TEST_P(AllGather, EveryByteOfEveryEightBitDtype) {
       Bytes expected(length * communicator.size());
       std::iota(expected.begin(), expected.end(), 0);
       const std::uint8_t* own = expected.data() + length * communicator.rank();
-      for (const DType dtype : {DType::e4m3fn, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz,
-                                DType::e8m0fnu, DType::e2m1fn_x2, DType::u8, DType::i8}) {
+      for (const DType dtype : kByteTypes) {
         const Buffer shard(stream, Bytes(own, own + length), 1);
         const Buffer whole(stream, expected.size(), 3);
         GatherItem item;
@@ -154,27 +153,6 @@ TEST_P(AllGather, InPlace) {
     }
   };
   each_rank(body, kSmallChunk);
-}
-
-TEST_P(AllGather, HugeTensorsWrapNoIndex) {
-  if (GetParam().size() != (GetParam().kind == Fabric::kThreads && GetParam().cuda ? 3 : 2)) {
-    GTEST_SKIP() << "one count of ranks a fabric is enough";
-  }
-  each_rank([](Communicator& communicator, Stream stream) {
-    const auto gather = [&](std::int64_t count, DType dtype, std::optional<Recipe> recipe) {
-      const HugePattern whole(stream, count, dtype);
-      const std::int64_t part = count / communicator.size();
-      const std::int64_t begin = part * communicator.rank();
-      whole.fill(begin, begin + part);
-      GatherItem item{.recipe = recipe};
-      item.shard = ConstTensor{whole.at(begin), dtype, {part}};
-      item.whole = Tensor{whole.at(0), dtype, {count}};
-      communicator.all_gather(item, stream).wait();
-      EXPECT_TRUE(whole.is_whole()) << name(dtype);
-    };
-    gather(HugePattern::kCount * communicator.size(), DType::e4m3fn, {});
-    gather(HugePattern::kCount, DType::bf16, Recipe{});
-  });
 }
 
 }  // namespace

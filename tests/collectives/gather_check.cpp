@@ -129,10 +129,7 @@ GatherCase random_case(Sampler& sampler, int ranks, std::int64_t most_elements) 
                            (c.recipe.scaling == Scaling::row && dim == dims - 1);
     step = one_group ? length + 1 : dim >= dims - 2 ? 128 : 1;
   }
-  std::vector<std::int64_t> ends(ranks, length);
-  for (int rank = 0; rank + 1 < ranks; ++rank) ends[rank] = sampler.below(length + 1) / step * step;
-  std::ranges::sort(ends);
-  std::adjacent_difference(ends.begin(), ends.end(), std::back_inserter(c.sizes));
+  c.sizes = sampler.sizes(length, ranks, step);
   if (step == 1 && sampler.below(2) == 0) c.sizes = chunked(length, ranks);
 
   c.input = sampler.pick(kWideTypes);

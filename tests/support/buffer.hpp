@@ -21,6 +21,7 @@ class Buffer {
   Buffer(Stream stream, std::size_t size, std::size_t offset = 0);
 
   [[nodiscard]] std::byte* data() const { return size_ == 0 ? nullptr : memory_->data() + guard_; }
+  [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(size_); }
 
   /// Waits for the stream. Fails the test if a guard has changed.
   [[nodiscard]] Bytes read() const;

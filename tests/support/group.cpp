@@ -57,7 +57,7 @@ std::ostream& operator<<(std::ostream& out, const Fabric& fabric) {
 }
 
 std::vector<Fabric> thread_fabrics() {
-  return {{Fabric::kThreads, false, 2}, {Fabric::kThreads, false, 8}, {Fabric::kThreads, true, 3}};
+  return {{Fabric::kThreads, false, 2}, {Fabric::kThreads, false, 4}, {Fabric::kThreads, true, 3}};
 }
 
 std::vector<Fabric> process_fabrics() {

@@ -13,14 +13,17 @@ struct Layout {
   int exponent_bits;
   int mantissa_bits;
   double largest;
+  bool fnuz = false;
 
   [[nodiscard]] int bits() const { return 1 + exponent_bits + mantissa_bits; }
-  [[nodiscard]] int lowest_power() const { return 2 - (1 << (exponent_bits - 1)); }
+  [[nodiscard]] int lowest_power() const { return (fnuz ? 1 : 2) - (1 << (exponent_bits - 1)); }
 };
 
 Layout layout_of(DType dtype) {
   if (dtype == DType::e4m3fn) return {4, 3, 448};
   if (dtype == DType::e5m2) return {5, 2, 57344};
+  if (dtype == DType::e4m3fnuz) return {4, 3, 240, true};
+  if (dtype == DType::e5m2fnuz) return {5, 2, 57344, true};
   if (dtype == DType::f16) return {5, 10, 65504};
   if (dtype == DType::bf16) return {8, 7, std::ldexp(255.0, 120)};
   return {8, 23, std::numeric_limits<float>::max()};
@@ -28,8 +31,10 @@ Layout layout_of(DType dtype) {
 
 std::uint64_t to_bits(double value, const Layout& layout) {
   const std::uint64_t sign_bit = std::uint64_t{1} << (layout.bits() - 1);
-  if (std::isnan(value)) return sign_bit - 1;
-  const std::uint64_t sign = std::signbit(value) ? sign_bit : 0;
+  if (std::isnan(value)) return layout.fnuz ? sign_bit : sign_bit - 1;
+  const double half_step = std::ldexp(0.5, layout.lowest_power() - layout.mantissa_bits);
+  const bool unsigned_zero = layout.fnuz && std::abs(value) <= half_step;
+  const std::uint64_t sign = std::signbit(value) && !unsigned_zero ? sign_bit : 0;
   if (std::isinf(value)) return sign + sign_bit - (std::uint64_t{1} << layout.mantissa_bits);
   const double size = std::min(std::abs(value), layout.largest);
   const int power = std::max(size == 0 ? -1000 : std::ilogb(size), layout.lowest_power());
@@ -40,6 +45,7 @@ std::uint64_t to_bits(double value, const Layout& layout) {
 }
 
 float from_bits(std::uint64_t bits, const Layout& layout) {
+  if (layout.fnuz && bits == 0x80) return kNan;
   const std::uint64_t one = std::uint64_t{1} << layout.mantissa_bits;
   const std::uint64_t fraction = bits % one;
   const int field = static_cast<int>(bits / one % (1U << layout.exponent_bits));
@@ -95,6 +101,7 @@ float multiply(float a, float b) {
 Bytes store(const Floats& values, DType dtype) {
   const Layout layout = layout_of(dtype);
   Bytes bytes;
+  bytes.reserve(values.size() * layout.bits() / 8);
   for (const float value : values) {
     const std::uint64_t bits = to_bits(value, layout);
     for (int shift = 0; shift < layout.bits(); shift += 8) bytes.push_back(bits >> shift);

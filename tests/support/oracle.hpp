@@ -19,7 +19,7 @@ struct Quantized {
 
 namespace oracle {
 
-/// Rounds to f32, bf16, f16, e4m3fn or e5m2. A finite value saturates.
+/// Rounds to f32, bf16, f16 or an FP8 format. A finite value saturates.
 Bytes store(const Floats& values, DType dtype);
 Floats load(const Bytes& bytes, DType dtype);
 

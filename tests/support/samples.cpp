@@ -1,6 +1,8 @@
 #include "tests/support/samples.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <ranges>
 
 #include "src/runtime/arguments.hpp"
@@ -52,6 +54,21 @@ Floats Sampler::values(std::int64_t count, DType dtype) {
   if (count > 0) values[below(2) == 0 ? count - 1 : below(count)] = -1000;
   if (count > 0 && below(5) == 0) values[below(count)] = pick(std::array{NAN, INFINITY, -INFINITY});
   return oracle::load(oracle::store(values, dtype), dtype);
+}
+
+Floats Sampler::normal(std::int64_t count) {
+  std::normal_distribution<float> distribution;
+  Floats values(count);
+  for (float& value : values) value = distribution(engine_);
+  return values;
+}
+
+std::vector<std::int64_t> Sampler::sizes(std::int64_t length, int ranks, std::int64_t step) {
+  std::vector<std::int64_t> ends(ranks, length);
+  for (int rank = 0; rank + 1 < ranks; ++rank) ends[rank] = below(length + 1) / step * step;
+  std::ranges::sort(ends);
+  std::adjacent_difference(ends.begin(), ends.end(), ends.begin());
+  return ends;
 }
 
 }  // namespace fp8comm::test

@@ -13,6 +13,9 @@ inline constexpr std::array kScalings = {Scaling::tensor, Scaling::row, Scaling:
                                          Scaling::tile, Scaling::mx};
 inline constexpr std::array kWideTypes = {DType::f32, DType::bf16, DType::f16};
 inline constexpr std::array kCodeTypes = {DType::e4m3fn, DType::e5m2};
+inline constexpr std::array kByteTypes = {DType::e4m3fn,   DType::e5m2,    DType::e4m3fnuz,
+                                          DType::e5m2fnuz, DType::e8m0fnu, DType::e2m1fn_x2,
+                                          DType::u8,       DType::i8};
 
 /// Element i is (i mod 15) - 7, which survives a round trip where a group holds a 7.
 Floats pattern(std::int64_t count);
@@ -38,6 +41,9 @@ class Sampler {
   std::size_t offset(DType dtype);
   /// Values that `dtype` holds exactly, in runs of many magnitudes. Some samples have NaN and Inf.
   Floats values(std::int64_t count, DType dtype);
+  Floats normal(std::int64_t count);
+  /// Lengths, a rank each, that add up to `length`. All but the last are multiples of `step`.
+  std::vector<std::int64_t> sizes(std::int64_t length, int ranks, std::int64_t step = 1);
 
  private:
   std::mt19937_64 engine_;
