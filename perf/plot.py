@@ -72,6 +72,11 @@ def read(path: Path) -> list[Curve]:
     config = " ".join(
         typed(document, f"config.{key}", str) for key in ("collective", "form", "scaling", "format")
     )
+    settings = typed(document, "config", dict)
+    if settings.get("stochastic"):
+        config += " stochastic"
+    if settings.get("baseline") == "fp8":
+        config += " against plain FP8"
     ranks = len(typed(document, "environment.ranks", list))
     transport = typed(document, "environment.transport", str)
     caveat = typed(document, "environment.caveat", str)
@@ -109,7 +114,7 @@ def draw(curves: list[Curve]) -> Figure:
         bandwidth.plot(curve.sizes, curve.fp8, "o-", color=color)
         bandwidth.plot(curve.sizes, curve.baseline, "x--", color=color)
         speedup.plot(curve.sizes, curve.speedups, "o-", color=color, label=curve.label)
-    bandwidth.legend(bandwidth.lines[:2], ["FP8", "unquantized"])
+    bandwidth.legend(bandwidth.lines[:2], ["FP8", "baseline"])
     bandwidth.set_ylabel("bus bandwidth (GB/s of unquantized bytes)")
     speedup.axhline(1, color="black", linewidth=0.8)
     speedup.set_ylabel("speed-up of FP8")

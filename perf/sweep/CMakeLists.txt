@@ -8,6 +8,7 @@ endif()
 add_executable(
   fp8comm-perf
   all_gather.cpp
+  check.cpp
   collective.cpp
   data.cpp
   fabric_mpi.cpp
@@ -18,6 +19,8 @@ add_executable(
   measure.cpp
   memory.cpp
   memory_host.cpp
+  move.cpp
+  reduction.cpp
   results.cpp
   site.cpp
   table.cpp)

@@ -1,36 +1,17 @@
 #include <algorithm>
 #include <array>
 
-#include "fp8comm/cast.hpp"
 #include "perf/sweep/collective.hpp"
+#include "perf/sweep/data.hpp"
+#include "perf/sweep/scaled.hpp"
 
 namespace fp8comm::perf {
 namespace {
 
-/// Owns the codes and scales of a tensor.
-struct Scaled {
-  Scaled() = default;
-  Scaled(const Memory& memory, const Shape& shape, const Recipe& recipe)
-      : codes(memory.allocate(numel(shape))),
-        scales(memory.allocate(numel(scale_shape(shape, recipe.scaling)) *
-                               size_of(scale_dtype(recipe.scaling)))),
-        view{codes.data(), scales.data(), shape, recipe} {}
-
-  Buffer codes;
-  Buffer scales;
-  ScaledTensor view;
-};
-
-Scaled quantize_on_host(const ConstTensor& input, const Recipe& recipe) {
-  Scaled result(host_memory(), input.shape, recipe);
-  quantize({input, result.view}, Stream::host());
-  return result;
-}
-
 class AllGather final : public Trial {
  public:
   AllGather(const Site& site, const Flags& flags, const Point& point)
-      : fabric_(site.fabric()),
+      : site_(site),
         memory_(site.memory()),
         rank_(site.job().rank()),
         point_(point),
@@ -40,12 +21,12 @@ class AllGather final : public Trial {
         shard_(memory_.allocate(point.part_bytes())),
         whole_(memory_.allocate(point.bytes())) {
     for (int rank = 0; rank < point.ranks; ++rank) {
-      fill_gaussian(part_of(original_, rank), point.dtype, rank);
+      fill_gaussian(point_.part_of(original_, rank), point.dtype, rank);
     }
-    memory_.copy(shard_.data(), part_of(original_, rank_));
+    memory_.copy(shard_.data(), point_.part_of(original_, rank_));
     if (form_ == Form::dequantize || form_ == Form::bytes) upload_scaled_shard();
     if (has_fp8_output()) scaled_whole_ = Scaled(memory_, point.whole(), recipe_);
-    if (flags.checks > 0) compute_expected();
+    if (flags.checks > 0 && !recipe_.stochastic) compute_expected();
     items_ = {make_item(Placement::out_of_place), make_item(Placement::in_place)};
     memory_.synchronize();
   }
@@ -61,22 +42,32 @@ class AllGather final : public Trial {
       memory_.fill(scaled_whole_.scales.span(), kPoison);
     }
     if (placement == Placement::out_of_place) return;
-    memory_.copy(part_of(whole_, rank_).data(), shard_.span());
+    memory_.copy(point_.part_of(whole_, rank_).data(), shard_.span());
     if (form_ == Form::bytes) {
-      memory_.copy(part_of(scaled_whole_.codes, rank_).data(), scaled_shard_.codes.span());
+      memory_.copy(point_.part_of(scaled_whole_.codes, rank_).data(), scaled_shard_.codes.span());
     }
   }
 
   Work run(Placement placement) override {
-    return fabric_.communicator().all_gather(items_[static_cast<int>(placement)], memory_.stream());
+    return site_.fabric().communicator().all_gather(items_[static_cast<int>(placement)],
+                                                    memory_.stream());
   }
 
   void run_baseline(Placement placement) override {
-    fabric_.bare_all_gather(source(placement, shard_, whole_), whole_.data(), point_.count(),
-                            point_.dtype);
+    site_.fabric().run({.pattern = Pattern::all_gather,
+                        .dtype = point_.dtype,
+                        .send = {source(placement, shard_, whole_), point_.part_bytes()},
+                        .receive = whole_.span()});
   }
 
   [[nodiscard]] std::uint64_t wrong() const override {
+    if (recipe_.stochastic) {
+      decode_output();
+      return (differs_from(0, site_.job(), memory_, whole_.span()) ? 1 : 0) +
+             count_beyond(memory_, whole_.data(), point_.dtype,
+                          {original_.data(), point_.dtype, point_.whole()}, nullptr,
+                          Tolerance::of_round_trip(recipe_, point_.dtype));
+    }
     if (!has_fp8_output()) {
       return count_wrong(memory_, whole_.data(), expected_.span(), point_.dtype);
     }
@@ -93,18 +84,17 @@ class AllGather final : public Trial {
 
   [[nodiscard]] std::optional<Squares> error() const override {
     if (form_ == Form::bytes) return std::nullopt;
-    if (form_ == Form::quantize) {
-      dequantize({scaled_whole_.view, Tensor{whole_.data(), point_.dtype, point_.whole()}},
-                 memory_.stream());
-    }
+    decode_output();
     // Each part is measured once, by a rank that it had to travel to.
     const int neighbour = (rank_ + 1) % point_.ranks;
-    return sum_squares(memory_, part_of(whole_, neighbour).data(), part_of(original_, neighbour),
-                       point_.dtype);
+    return sum_squares(memory_, point_.part_of(whole_, neighbour).data(), point_.dtype,
+                       original_part(neighbour));
   }
 
-  [[nodiscard]] std::size_t baseline_wire_bytes() const override {
-    return point_.ranks > 1 ? point_.part_bytes() : 0;
+  [[nodiscard]] Traffic baseline_traffic() const override {
+    Traffic traffic;
+    if (point_.ranks > 1) traffic.add(point_.part_bytes(), site_.nodes() > 1);
+    return traffic;
   }
 
  private:
@@ -112,23 +102,24 @@ class AllGather final : public Trial {
     return form_ == Form::quantize || form_ == Form::bytes;
   }
 
-  [[nodiscard]] std::span<std::byte> part_of(const Buffer& whole, int rank) const {
-    const std::size_t bytes = whole.size() / point_.ranks;
-    return whole.span().subspan(rank * bytes, bytes);
+  /// Leaves the output's values in whole_.
+  void decode_output() const {
+    if (form_ != Form::quantize) return;
+    dequantize({scaled_whole_.view, Tensor{whole_.data(), point_.dtype, point_.whole()}},
+               memory_.stream());
   }
 
   [[nodiscard]] const std::byte* source(Placement placement, const Buffer& shard,
                                         const Buffer& whole) const {
-    return placement == Placement::in_place ? part_of(whole, rank_).data() : shard.data();
+    return placement == Placement::in_place ? point_.part_of(whole, rank_).data() : shard.data();
   }
 
-  [[nodiscard]] Scaled quantize_part(int rank) const {
-    return quantize_on_host({part_of(original_, rank).data(), point_.dtype, point_.part()},
-                            recipe_);
+  [[nodiscard]] ConstTensor original_part(int rank) const {
+    return {point_.part_of(original_, rank).data(), point_.dtype, point_.part()};
   }
 
   void upload_scaled_shard() {
-    const Scaled own = quantize_part(rank_);
+    const Scaled own = quantize_on_host(original_part(rank_), recipe_);
     scaled_shard_ = Scaled(memory_, point_.part(), recipe_);
     memory_.copy(scaled_shard_.codes.data(), own.codes.span());
     memory_.copy(scaled_shard_.scales.data(), own.scales.span());
@@ -151,13 +142,13 @@ class AllGather final : public Trial {
       expected_scaled_.codes = host_memory().allocate(numel(point_.whole()));
     }
     for (int rank = 0; rank < point_.ranks; ++rank) {
-      const Scaled part = quantize_part(rank);
+      const Scaled part = quantize_on_host(original_part(rank), recipe_);
       if (form_ == Form::bytes) {
-        std::ranges::copy(part.codes.span(), part_of(expected_scaled_.codes, rank).begin());
+        std::ranges::copy(part.codes.span(), point_.part_of(expected_scaled_.codes, rank).begin());
       } else {
-        dequantize(
-            {part.view, Tensor{part_of(expected_, rank).data(), point_.dtype, point_.part()}},
-            Stream::host());
+        dequantize({part.view,
+                    Tensor{point_.part_of(expected_, rank).data(), point_.dtype, point_.part()}},
+                   Stream::host());
       }
     }
   }
@@ -173,7 +164,7 @@ class AllGather final : public Trial {
             Tensor{scaled_whole_.codes.data(), recipe_.dtype, point_.whole()}};
   }
 
-  Fabric& fabric_;
+  const Site& site_;
   const Memory& memory_;
   int rank_;
   Point point_;
@@ -194,12 +185,9 @@ class AllGather final : public Trial {
   std::array<GatherItem, 2> items_;
 };
 
-double bus_factor(int ranks) { return (ranks - 1.0) / ranks; }
-
 Footprint footprint(const Flags& flags, const Point& point) {
   const auto wide = static_cast<double>(point.bytes());
-  // A code, and a scale for every row or for every 32 elements.
-  const double scaled = wide / size_of(point.dtype) * (1 + 4.0 / point.columns + 1.0 / 32);
+  const double scaled = scaled_bytes(point);
   // The library's workspace is never more than two whole messages.
   return {.tensors = (wide + scaled) * (1 + 1.0 / point.ranks) + 2 * scaled,
           .host = flags.checks > 0 ? 2 * wide + scaled : wide};
@@ -211,6 +199,6 @@ std::unique_ptr<Trial> prepare(const Site& site, const Flags& flags, const Point
 
 }  // namespace
 
-Collective all_gather_collective() { return {"all_gather", bus_factor, footprint, prepare}; }
+const Family kAllGathers{footprint, prepare};
 
 }  // namespace fp8comm::perf

@@ -21,27 +21,45 @@ sweep() {
     -J "$results/$1.json" "${@:3}"
 }
 
+# large NAME RANKS FLAG...
+large() {
+  sweep "$1" "$2" --transport nccl -b 256M -e 256M -w 0 --skip-in-place "${@:3}"
+}
+
 mkdir -p "$results" || exit
 rm -f "$results/sweep.json"
 record kernels "$bin/fp8comm-bench-kernels"
 record copies "$bin/fp8comm-bench-copies"
+record accuracy "$python" "$root/perf/sweep/accuracy.py" "$bin/fp8comm-perf" "$results"
 # A build without CUDA has no such program.
 if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
+  record sums "$bin/fp8comm-bench-sums"
   record costs "$bin/fp8comm-bench-costs"
   # All ranks on one GPU are wire-bound, whatever else the machine has.
   gpus=${CUDA_VISIBLE_DEVICES:-0}
   export CUDA_VISIBLE_DEVICES=${gpus%%,*}
   unset NCCL_NCHANNELS_PER_NET_PEER NCCL_P2P_NET_CHUNKSIZE
   for ranks in 2 4; do
-    sweep "gather-$ranks-ranks-defaults" $ranks --transport nccl -b 256M -e 256M -n 8 -w 0
+    large "gather-$ranks-ranks-defaults" $ranks -n 8
+    large "sums-$ranks-ranks-defaults" $ranks --collective reduce_scatter,all_reduce -n 3
   done
+  capability=$(nvidia-smi -i "$CUDA_VISIBLE_DEVICES" --query-gpu=compute_cap --format=csv,noheader)
+  if [[ ${capability%.*} -ge 9 ]]; then
+    sweep nccl-fp8-8-ranks 8 --transport nccl --collective all_reduce --baseline fp8 \
+      -b 2M -e 2M -n 1 -w 0 --skip-in-place
+  else
+    echo "NCCL sums FP8 only from compute capability 9.0, so its error is left out."
+  fi
   export NCCL_NCHANNELS_PER_NET_PEER=4 NCCL_P2P_NET_CHUNKSIZE=524288
   for ranks in 2 4; do
-    sweep "gather-$ranks-ranks-tuned" $ranks --transport nccl -b 256M -e 256M -n 12 -w 0
+    large "gather-$ranks-ranks-tuned" $ranks -n 12
+    large "sums-$ranks-ranks-tuned" $ranks --collective reduce_scatter,all_reduce -n 4 \
+      --against-all-to-all
+    large "sums-fp32-$ranks-ranks-tuned" $ranks --collective reduce_scatter -d float -n 4
   done
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
 else
-  echo "No GPU, or no CUDA in this build: launch counts and wire-bound gathers are left out."
+  echo "No GPU, or no CUDA in this build: launch counts and wire-bound collectives are left out."
   sweep sweep 2 --transport mpi -b 4K -e 64M -f 4
 fi
 "$python" "$root/perf/plot.py" "$results/sweep.json" || failed+=(plot)

@@ -5,53 +5,54 @@
 #include <cmath>
 #include <cstring>
 #include <random>
-#include <vector>
 
 #include "kernels/numerics.hpp"
 
 namespace fp8comm::perf {
 namespace {
 
+template <bool kE5m2>
+struct Fp8 {
+  using Storage = std::uint8_t;
+  static float load(Storage code) { return detail::widen(code, detail::fp8_format(kE5m2)); }
+  static Storage store(float value) { return detail::to_code(value, detail::fp8_format(kE5m2)); }
+};
+
 template <class Visit>
-void visit_wide(DType dtype, Visit visit) {
+void visit_type(DType dtype, Visit visit) {
   if (dtype == DType::bf16) return visit(detail::BF16{});
   if (dtype == DType::f16) return visit(detail::F16{});
+  if (dtype == DType::e4m3fn) return visit(Fp8<false>{});
+  if (dtype == DType::e5m2) return visit(Fp8<true>{});
   return visit(detail::F32{});
 }
 
-template <class Wide>
-float load(const std::byte* element) {
-  typename Wide::Storage value{};
-  std::memcpy(&value, element, sizeof value);
-  return Wide::load(value);
-}
-
-/// Brings `actual` to the host a piece at a time, and visits each beside its part of `reference`.
-template <class Visit>
-void for_each_piece(const Memory& memory, const std::byte* actual,
-                    std::span<const std::byte> reference, Visit visit) {
-  std::vector<std::byte> piece(std::min(reference.size(), std::size_t{16} << 20));
-  for (std::size_t at = 0; at < reference.size(); at += piece.size()) {
-    const std::size_t bytes = std::min(piece.size(), reference.size() - at);
-    memory.copy(piece.data(), {actual + at, bytes});
-    memory.synchronize();
-    visit(piece.data(), &reference[at], bytes);
+/// target[i] = step(target[i], source[i]), in fp32.
+template <class From, class To, class Step>
+void update(const ConstTensor& source, void* target, Step step) {
+  const auto* in = static_cast<const typename From::Storage*>(source.data);
+  auto* out = static_cast<typename To::Storage*>(target);
+  const std::int64_t count = numel(source.shape);
+  for (std::int64_t i = 0; i < count; ++i) {
+    out[i] = To::store(step(To::load(out[i]), From::load(in[i])));
   }
 }
 
 }  // namespace
 
 void fill_gaussian(std::span<std::byte> target, DType dtype, std::uint64_t seed) {
-  constexpr float kSmallest = 0x1p-14F;
+  // The least of e4m3. Nothing says which of two zeros is the minimum.
+  constexpr float kSmallest = 0x1p-9F;
   constexpr int kIndexBits = 12;
-  visit_wide(dtype, [&]<class Wide>(Wide) {
+  visit_type(dtype, [&]<class Type>(Type) {
     // A fresh Gaussian for each element would take seconds a size.
-    std::array<typename Wide::Storage, 1 << kIndexBits> palette{};
+    std::array<typename Type::Storage, 1 << kIndexBits> palette{};
     std::mt19937_64 engine(seed);
     std::normal_distribution<float> gaussian;
     for (auto& entry : palette) {
       const float value = gaussian(engine);
-      entry = Wide::store(value + std::copysign(kSmallest, value));
+      entry =
+          Type::store(std::copysign(std::clamp(std::abs(value), kSmallest, kLargestValue), value));
     }
     std::uint64_t state = engine();
     const std::byte* const end = target.data() + target.size();
@@ -63,37 +64,53 @@ void fill_gaussian(std::span<std::byte> target, DType dtype, std::uint64_t seed)
   });
 }
 
-std::uint64_t count_wrong(const Memory& memory, const std::byte* actual,
-                          std::span<const std::byte> expected, DType dtype) {
-  const std::size_t width = size_of(dtype);
-  std::uint64_t wrong = 0;
-  for_each_piece(memory, actual, expected,
-                 [&](const std::byte* got, const std::byte* wanted, std::size_t bytes) {
-                   if (std::memcmp(got, wanted, bytes) == 0) return;
-                   for (std::size_t at = 0; at < bytes; at += width) {
-                     if (std::memcmp(got + at, wanted + at, width) != 0) ++wrong;
-                   }
-                 });
-  return wrong;
+void convert(const ConstTensor& source, void* target, DType dtype) {
+  visit_type(source.dtype, [&]<class From>(From) {
+    visit_type(dtype, [&]<class To>(To) {
+      const auto* in = static_cast<const typename From::Storage*>(source.data);
+      std::transform(in, in + numel(source.shape), static_cast<typename To::Storage*>(target),
+                     [](auto value) { return To::store(From::load(value)); });
+    });
+  });
 }
 
-Squares sum_squares(const Memory& memory, const std::byte* actual, std::span<const std::byte> exact,
-                    DType dtype) {
-  Squares total;
-  visit_wide(dtype, [&]<class Wide>(Wide) {
-    const auto add = [&](const std::byte* got, const std::byte* wanted, std::size_t bytes) {
-      Squares sums = total;
-      for (std::size_t at = 0; at < bytes; at += sizeof(typename Wide::Storage)) {
-        const double value = load<Wide>(wanted + at);
-        const double error = load<Wide>(got + at) - value;
-        sums.error += error * error;
-        sums.exact += value * value;
-      }
-      total = sums;
+void upload_as(const Memory& memory, const ConstTensor& source, std::byte* target, DType dtype) {
+  const std::size_t bytes = numel(source.shape) * size_of(dtype);
+  if (bytes == 0) return;
+  const auto* values = static_cast<const std::byte*>(source.data);
+  Buffer converted;
+  if (dtype != source.dtype) {
+    converted = host_memory().allocate(bytes);
+    convert(source, converted.data(), dtype);
+    values = converted.data();
+  }
+  memory.copy(target, {values, bytes});
+  memory.synchronize();
+}
+
+void fold(const ConstTensor& term, ReduceOp op, void* total, DType dtype) {
+  visit_type(term.dtype, [&]<class From>(From) {
+    const auto apply = [&](auto step) {
+      if (dtype == DType::f32) return update<From, detail::F32>(term, total, step);
+      return update<From, From>(term, total, step);
     };
-    for_each_piece(memory, actual, exact, add);
+    if (op == ReduceOp::min) return apply([](float a, float b) { return std::min(a, b); });
+    if (op == ReduceOp::max) return apply([](float a, float b) { return std::max(a, b); });
+    return apply([](float a, float b) { return a + b; });
   });
-  return total;
+}
+
+void add_magnitudes(const ConstTensor& term, float* total) {
+  visit_type(term.dtype, [&]<class From>(From) {
+    update<From, detail::F32>(term, total, [](float a, float b) { return a + std::abs(b); });
+  });
+}
+
+void divide(const Tensor& values, int divisor) {
+  visit_type(values.dtype, [&]<class Type>(Type) {
+    update<Type, Type>(values, values.data,
+                       [by = static_cast<float>(divisor)](float a, float) { return a / by; });
+  });
 }
 
 }  // namespace fp8comm::perf

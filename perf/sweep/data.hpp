@@ -4,30 +4,35 @@
 #include <cstdint>
 #include <span>
 
-#include "fp8comm/dtype.hpp"
+#include "fp8comm/items.hpp"
 #include "perf/sweep/memory.hpp"
+
+// Arithmetic in host memory, on f32, bf16, f16, e4m3fn and e5m2.
 
 namespace fp8comm::perf {
 
 /// Reads as NaN in every type that the sweep uses, scales included.
 inline constexpr std::byte kPoison{0xFF};
 
-/// Fills host memory with Gaussian f32, bf16 or f16 values, none of them zero. Each seed has a
-/// largest magnitude of its own, so a scale that ignores another rank's data comes out wrong.
+/// No magnitude of fill_gaussian() is larger.
+inline constexpr float kLargestValue = 8;
+
+/// Gaussian values, none of them zero, and independent among seeds. Each seed has a largest
+/// magnitude of its own, so a scale that ignores another rank's data comes out wrong.
 void fill_gaussian(std::span<std::byte> target, DType dtype, std::uint64_t seed);
 
-/// The elements of `actual`, which is in `memory`, whose bits are not those of `expected`.
-std::uint64_t count_wrong(const Memory& memory, const std::byte* actual,
-                          std::span<const std::byte> expected, DType dtype);
+/// Rounds to nearest even, with no scale.
+void convert(const ConstTensor& source, void* target, DType dtype);
 
-/// The two sums of a relative L2 error, which add up over ranks.
-struct Squares {
-  double error = 0;
-  double exact = 0;
-};
+/// The same into `memory`. It waits for the copy.
+void upload_as(const Memory& memory, const ConstTensor& source, std::byte* target, DType dtype);
 
-/// `actual` is in `memory`, and `exact` is on the host.
-Squares sum_squares(const Memory& memory, const std::byte* actual, std::span<const std::byte> exact,
-                    DType dtype);
+/// total = total `op` term, in fp32, rounded to the type of `total`, which is f32 or the term's.
+/// `avg` adds.
+void fold(const ConstTensor& term, ReduceOp op, void* total, DType dtype);
+
+void add_magnitudes(const ConstTensor& term, float* total);
+
+void divide(const Tensor& values, int divisor);
 
 }  // namespace fp8comm::perf

@@ -18,6 +18,23 @@ void check(ncclResult_t status, std::string_view call) {
   }
 }
 
+ncclDataType_t nccl_type(DType dtype) {
+  if (dtype == DType::bf16) return ncclBfloat16;
+  if (dtype == DType::f16) return ncclFloat16;
+  if (dtype == DType::f32) return ncclFloat32;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 24, 0)
+  return dtype == DType::e5m2 ? ncclFloat8e5m2 : ncclFloat8e4m3;
+#else
+  throw Unsupported("--baseline is 'fp8', which needs a build with NCCL 2.24 or later");
+#endif
+}
+
+ncclRedOp_t nccl_op(ReduceOp op) {
+  if (op == ReduceOp::avg) return ncclAvg;
+  if (op == ReduceOp::min) return ncclMin;
+  return op == ReduceOp::max ? ncclMax : ncclSum;
+}
+
 using NcclComm = std::unique_ptr<std::remove_pointer_t<ncclComm_t>, decltype(&ncclCommDestroy)>;
 
 NcclComm connect(const Job& job) {
@@ -40,15 +57,59 @@ class NcclFabric final : public Fabric {
 
   Communicator& communicator() override { return communicator_; }
 
-  void bare_all_gather(const std::byte* send, std::byte* receive, std::int64_t count,
-                       DType dtype) override {
-    const ncclDataType_t type = dtype == DType::bf16  ? ncclBfloat16
-                                : dtype == DType::f16 ? ncclFloat16
-                                                      : ncclFloat32;
-    check(ncclAllGather(send, receive, count, type, comm_.get(), stream_), "ncclAllGather");
+  void run(const BareCall& call) override {
+    const ncclDataType_t type = nccl_type(call.dtype);
+    const ncclRedOp_t op = nccl_op(call.op);
+    const void* send = call.send.data();
+    void* receive = call.receive.data();
+    const std::size_t sent = call.send.size() / size_of(call.dtype);
+    const std::size_t received = call.receive.size() / size_of(call.dtype);
+    ncclComm_t comm = comm_.get();
+    switch (call.pattern) {
+      case Pattern::all_gather:
+        return check(ncclAllGather(send, receive, sent, type, comm, stream_), "ncclAllGather");
+      case Pattern::reduce_scatter:
+        return check(ncclReduceScatter(send, receive, received, type, op, comm, stream_),
+                     "ncclReduceScatter");
+      case Pattern::all_reduce:
+        return check(ncclAllReduce(send, receive, sent, type, op, comm, stream_), "ncclAllReduce");
+      case Pattern::reduce:
+        return check(ncclReduce(send, receive, sent, type, op, call.root, comm, stream_),
+                     "ncclReduce");
+      case Pattern::broadcast:
+        return check(ncclBroadcast(receive, receive, received, type, call.root, comm, stream_),
+                     "ncclBroadcast");
+      default:
+        return send_and_receive(call);
+    }
   }
 
+  [[nodiscard]] std::string_view how_it_reduces() const override { return "NCCL's own reduction"; }
+
  private:
+  void send_and_receive(const BareCall& call) {
+    const ncclDataType_t type = nccl_type(call.dtype);
+    const std::byte* send = call.send.data();
+    std::byte* receive = call.receive.data();
+    check(ncclGroupStart(), "ncclGroupStart");
+    ncclResult_t status = ncclSuccess;
+    for (int peer = 0; peer < communicator_.size(); ++peer) {
+      const std::int64_t sent = call.send_counts[peer];
+      const std::int64_t received = call.receive_counts[peer];
+      if (sent > 0 && status == ncclSuccess) {
+        status = ncclSend(send, sent, type, peer, comm_.get(), stream_);
+      }
+      if (received > 0 && status == ncclSuccess) {
+        status = ncclRecv(receive, received, type, peer, comm_.get(), stream_);
+      }
+      send += sent * size_of(call.dtype);
+      receive += received * size_of(call.dtype);
+    }
+    const ncclResult_t ended = ncclGroupEnd();
+    check(status, "ncclSend or ncclRecv");
+    check(ended, "ncclGroupEnd");
+  }
+
   cudaStream_t stream_;
   NcclComm comm_;
   Communicator communicator_;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <filesystem>
 #include <limits>
 #include <utility>
 
@@ -69,21 +70,45 @@ class Parser {
 
   /// The first choice is the default.
   template <class T>
-  void choice(const std::string& names, T& target, const Choices<T>& choices,
-              const std::string& help) {
-    std::vector<std::string_view> spellings;
-    for (const auto& entry : choices) spellings.push_back(entry.first);
-    const std::string valid = fmt::format("{}", fmt::join(spellings, ", "));
-    add(names, "NAME", std::string(spellings.front()), help + ": " + valid,
-        [&target, names, choices, valid](const std::string& text) {
-          const auto found = std::ranges::find(choices, text, &Choices<T>::value_type::first);
-          if (found == choices.end()) refuse(names, text, valid);
-          target = found->second;
+  CLI::Option* choice(const std::string& names, T& target, const Choices<T>& choices,
+                      const std::string& help) {
+    return add(names, "NAME", std::string(choices.front().first), help + ": " + listed(choices),
+               [&target, names, choices](const std::string& text) {
+                 target = pick(names, choices, text);
+               });
+  }
+
+  /// Takes several choices, with commas between them.
+  template <class T>
+  void list(const std::string& names, std::vector<T>& target, const Choices<T>& choices,
+            const std::string& help) {
+    add(names, "NAME,...", std::string(choices.front().first), help + ": " + listed(choices),
+        [&target, names, choices](const std::string& text) {
+          target.clear();
+          for (std::size_t at = 0; at <= text.size();) {
+            const std::size_t end = std::min(text.find(',', at), text.size());
+            target.push_back(pick(names, choices, text.substr(at, end - at)));
+            at = end + 1;
+          }
         });
   }
 
  private:
   using Read = std::function<void(const std::string&)>;
+
+  template <class T>
+  static std::string listed(const Choices<T>& choices) {
+    std::vector<std::string_view> spellings;
+    for (const auto& entry : choices) spellings.push_back(entry.first);
+    return fmt::format("{}", fmt::join(spellings, ", "));
+  }
+
+  template <class T>
+  static T pick(const std::string& names, const Choices<T>& choices, const std::string& text) {
+    const auto found = std::ranges::find(choices, text, &Choices<T>::value_type::first);
+    if (found == choices.end()) refuse(names, text, listed(choices));
+    return found->second;
+  }
 
   /// "-b,--minbytes" becomes "-b (--minbytes)".
   static std::string label(const std::string& names) {
@@ -122,6 +147,41 @@ void check_sizes(const Flags& flags, bool step_given) {
   }
 }
 
+void check_form(const Flags& flags) {
+  const Collective& collective = *flags.collective;
+  if (std::ranges::count(collective.forms, flags.form) == 0) {
+    std::vector<std::string_view> valid;
+    for (const Form form : collective.forms) valid.push_back(name(form));
+    throw InvalidArgument(fmt::format("--form is '{}'; {} takes {}", name(flags.form),
+                                      collective.name, fmt::join(valid, ", ")));
+  }
+  if (flags.recipe.stochastic && flags.form != Form::both && flags.form != Form::quantize) {
+    throw InvalidArgument(
+        fmt::format("--stochastic is given, but {} in form '{}' quantizes nothing", collective.name,
+                    name(flags.form)));
+  }
+}
+
+ReduceOp choose_op(const Flags& flags, std::string_view op) {
+  const std::string_view collective = flags.collective->name;
+  if (!flags.collective->reduces()) {
+    if (!flags.fp8_baseline && !flags.against_all_to_all) return ReduceOp::sum;
+    throw InvalidArgument(
+        fmt::format("{} is for reductions, and {} is none",
+                    flags.fp8_baseline ? "--baseline fp8" : "--against-all-to-all", collective));
+  }
+  if (op == "sum" || op == "avg" || (flags.form == Form::bytes && (op == "min" || op == "max"))) {
+    return parse_reduce_op(op);
+  }
+  throw InvalidArgument(fmt::format(
+      "-o (--op) is '{}'; {} takes sum or avg, and with --form bytes min or max", op, collective));
+}
+
+/// "a.json" becomes "a.all_reduce.json".
+std::string with_name(std::filesystem::path path, std::string_view collective) {
+  return path.replace_extension(fmt::format(".{}{}", collective, path.extension().string()));
+}
+
 }  // namespace
 
 std::string_view name(Transport transport) { return spelling(kTransports, {transport}); }
@@ -143,7 +203,7 @@ std::size_t Flags::last_size() const {
   return bytes;
 }
 
-Flags parse_flags(int argc, char** argv) {
+std::vector<Flags> parse_flags(int argc, char** argv, int ranks) {
   Choices<const Collective*> known_collectives;
   for (const Collective& entry : collectives()) known_collectives.emplace_back(entry.name, &entry);
   Choices<Scaling> scalings;
@@ -156,6 +216,8 @@ Flags parse_flags(int argc, char** argv) {
 
   Flags flags;
   std::string_view op;
+  std::vector<const Collective*> chosen;
+  int ranks_per_node = 1;
   int gpus = 1;
   int timeout = 600;
   CLI::App app("Times an FP8 collective beside the unquantized one. Launch it with mpirun.",
@@ -170,20 +232,30 @@ Flags parse_flags(int argc, char** argv) {
                  "Factor between sizes; 1 leaves it to -i");
   parser.integer("-n,--iters", flags.iterations, 1, "Timed calls at each size");
   parser.integer("-w,--warmup_iters", flags.warmups, 0, "Untimed calls, beyond the first");
-  parser.integer("-c,--check", flags.checks, 0, "Calls whose output is checked bit for bit");
+  parser.integer("-c,--check", flags.checks, 0, "Calls whose output is checked");
   parser.choice("-d,--datatype", flags.dtypes, kDatatypes, "The unquantized type");
   parser.choice("-o,--op", op, ops, "Ignored by a collective that does not reduce");
+  parser.integer("-r,--root", flags.root, 0, "Ignored by a collective that has none");
   parser.choice("-g,--ngpus", gpus, {{"1", 1}}, "GPUs a process; mpirun -np sets the ranks");
   parser.integer("-T,--timeout", timeout, 1, "Seconds that one step may take");
   app.add_option("-J,--output_file", flags.json_path, "Write the results as JSON")
       ->type_name("FILE");
-  parser.choice("--collective", flags.collective, known_collectives, "What to time");
-  parser.choice("--form", flags.form, kForms, "The casts that a call includes");
+  parser.list("--collective", chosen, known_collectives, "What to time");
+  const auto* form = parser.choice("--form", flags.form, kForms, "The casts that a call includes");
   parser.choice("--scaling", flags.recipe.scaling, scalings, "Which elements share a scale");
   parser.choice("--format", flags.recipe.dtype, kFormats, "The FP8 type");
   app.add_flag("--pow2", flags.recipe.pow2, "Use powers of two as scales");
+  app.add_flag("--stochastic", flags.recipe.stochastic, "Round by chance, with seed 0");
   parser.integer("--columns", flags.columns, 1, "Elements in a row of the tensor");
   parser.choice("--transport", flags.transport, kTransports, "What carries the bytes");
+  const auto* nodes =
+      parser.integer("--ranks-per-node", ranks_per_node, 1, "Take each run of N ranks for a node")
+          ->default_str("detected");
+  parser.choice("--baseline", flags.fp8_baseline, {{"wide", false}, {"fp8", true}},
+                "What a bare reduction sums");
+  app.add_flag("--against-all-to-all", flags.against_all_to_all,
+               "Also time a reduction's transfers as a bare all-to-all, with no sum");
+  app.add_flag("--skip-in-place", flags.skip_in_place, "Run only out of place");
   app.add_flag("--overcommit", flags.overcommit, "Try sizes beyond the host's free memory");
 
   try {
@@ -197,7 +269,24 @@ Flags parse_flags(int argc, char** argv) {
   }
   check_sizes(flags, step->count() > 0);
   flags.timeout = std::chrono::seconds(timeout);
-  return flags;
+  if (nodes->count() > 0) flags.ranks_per_node = ranks_per_node;
+
+  std::vector<Flags> sweeps;
+  for (const Collective* collective : chosen) {
+    Flags& sweep = sweeps.emplace_back(flags);
+    sweep.collective = collective;
+    if (form->count() == 0) sweep.form = collective->forms.front();
+    check_form(sweep);
+    sweep.op = choose_op(sweep, op);
+    if (collective->root == Collective::kRooted && sweep.root >= ranks) {
+      throw InvalidArgument(
+          fmt::format("-r (--root) is {}; it takes a rank from 0 to {}", sweep.root, ranks - 1));
+    }
+    if (chosen.size() > 1 && !flags.json_path.empty()) {
+      sweep.json_path = with_name(flags.json_path, collective->name);
+    }
+  }
+  return sweeps;
 }
 
 }  // namespace fp8comm::perf

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "fp8comm/recipe.hpp"
+#include "fp8comm/items.hpp"
 
 namespace fp8comm::perf {
 
@@ -29,6 +29,7 @@ std::string_view name(Transport transport);
 std::string_view name(Form form);
 std::string_view nccl_name(DType dtype);
 
+/// What one sweep is to do.
 struct Flags {
   std::size_t min_bytes = 0;
   std::size_t max_bytes = 0;
@@ -44,7 +45,13 @@ struct Flags {
   const Collective* collective = nullptr;
   Form form = Form::both;
   Recipe recipe;
+  ReduceOp op = ReduceOp::sum;
+  int root = 0;
   int columns = 4096;
+  std::optional<int> ranks_per_node;
+  bool fp8_baseline = false;
+  bool against_all_to_all = false;
+  bool skip_in_place = false;
   std::optional<Transport> transport;
   bool overcommit = false;
 
@@ -56,7 +63,7 @@ struct Flags {
   [[nodiscard]] std::size_t last_size() const;
 };
 
-/// Throws an error that names the flag at fault.
-Flags parse_flags(int argc, char** argv);
+/// A sweep for each collective named. Throws an error that names the flag at fault.
+std::vector<Flags> parse_flags(int argc, char** argv, int ranks);
 
 }  // namespace fp8comm::perf

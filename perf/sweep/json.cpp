@@ -23,27 +23,37 @@ Json describe(const Comparison& comparison) {
   return {{"fp8", describe(comparison.fp8)},
           {"baseline", describe(comparison.baseline)},
           {"speedup", comparison.speedup()},
-          {"wrong", or_null(comparison.wrong)}};
+          {"wrong", or_null(comparison.wrong)},
+          {"all_to_all", comparison.all_to_all ? describe(*comparison.all_to_all) : Json()},
+          {"speedup_over_all_to_all", or_null(comparison.speedup_over_all_to_all())}};
 }
 
 Json describe(const Row& row) {
   return {{"size", row.point.bytes()},
-          {"count", row.point.count()},
+          {"count", row.count},
           {"type", nccl_name(row.point.dtype)},
           {"shape", row.point.whole()},
           {"out_of_place", describe(row.out_of_place)},
           {"in_place", row.in_place ? describe(*row.in_place) : Json()},
-          {"wire_bytes", row.wire_bytes},
+          {"wire_bytes", row.traffic.bytes},
           {"wire_share", or_null(row.wire_share())},
-          {"error", or_null(row.error)}};
+          {"internode_bytes", row.traffic.internode},
+          {"internode_share", or_null(row.internode_share())},
+          {"error", or_null(row.error)},
+          {"baseline_error", or_null(row.baseline_error)}};
 }
 
-Json describe(const Flags& flags) {
+Json describe(const Flags& flags, const Environment& environment) {
   return {{"collective", flags.collective->name},
           {"form", name(flags.form)},
           {"scaling", name(flags.recipe.scaling)},
           {"format", name(flags.recipe.dtype)},
           {"pow2", flags.recipe.pow2},
+          {"stochastic", flags.recipe.stochastic},
+          {"redop", redop(flags)},
+          {"root", root(flags)},
+          {"baseline", flags.fp8_baseline ? "fp8" : "wide"},
+          {"baseline_note", describe_baseline(flags, environment)},
           {"iters", flags.iterations},
           {"warmup_iters", flags.warmups},
           {"check", flags.checks}};
@@ -58,6 +68,7 @@ Json describe(const Environment& environment) {
           {"wire_bound", environment.wire_bound},
           {"caveat", environment.caveat},
           {"ranks", ranks},
+          {"nodes", environment.nodes},
           {"versions", environment.versions},
           {"variables", environment.variables}};
 }
@@ -71,9 +82,10 @@ std::string to_json(const Flags& flags, const Environment& environment, std::spa
   for (const DType dtype : flags.dtypes) {
     crossovers[std::string(nccl_name(dtype))] = or_null(pays_from(rows, dtype));
   }
-  const Json document = {{"format_version", kFormatVersion},     {"config", describe(flags)},
-                         {"environment", describe(environment)}, {"results", results},
-                         {"wrong", or_null(total_wrong(rows))},  {"pays_from", crossovers}};
+  const Json document = {
+      {"format_version", kFormatVersion},     {"config", describe(flags, environment)},
+      {"environment", describe(environment)}, {"results", results},
+      {"wrong", or_null(total_wrong(rows))},  {"pays_from", crossovers}};
   // An environment variable need not be UTF-8.
   return document.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }

@@ -35,7 +35,7 @@ void require_memory(const Site& site, const Flags& flags) {
   job.run_local(fmt::format("-e (--maxbytes) is {}", format_bytes(flags.max_bytes)), [&] {
     for (const DType dtype : flags.dtypes) {
       const Point largest = Point::nearest(flags.last_size(), dtype, job.size(), flags.columns);
-      site.require(flags.collective->footprint(flags, largest), flags.overcommit);
+      site.require(flags.collective->family->footprint(flags, largest), flags.overcommit);
     }
   });
 }
@@ -43,7 +43,8 @@ void require_memory(const Site& site, const Flags& flags) {
 Row run_point(const Site& site, const Flags& flags, const Point& point) {
   const std::string context = fmt::format("at size {}", format_bytes(point.bytes()));
   std::unique_ptr<Trial> trial;
-  site.job().run_local(context, [&] { trial = flags.collective->prepare(site, flags, point); });
+  site.job().run_local(context,
+                       [&] { trial = flags.collective->family->prepare(site, flags, point); });
   Row row;
   site.job().run_collective(context, [&] { row = measure(site, flags, point, *trial); });
   return row;
@@ -58,33 +59,38 @@ std::vector<Row> sweep(const Site& site, const Flags& flags) {
       if (point.bytes() == previous) continue;
       previous = point.bytes();
       rows.push_back(run_point(site, flags, point));
-      print(site.job(), table_row(rows.back()));
+      print(site.job(), table_row(flags, rows.back()));
     }
   }
   return rows;
 }
 
 void run(Job& job, int argc, char** argv) {
-  Flags flags;
-  job.run_local("", [&] { flags = parse_flags(argc, argv); });
-  if (!flags.reply.empty()) {
-    print(job, flags.reply);
+  std::vector<Flags> sweeps;
+  job.run_local("", [&] { sweeps = parse_flags(argc, argv, job.size()); });
+  const Flags& common = sweeps.front();
+  if (!common.reply.empty()) {
+    print(job, common.reply);
     return;
   }
-  job.watch(flags.timeout);
-  const Site site(job, flags);
-  require_memory(site, flags);
-  // A bad path must not cost a sweep, nor a failed sweep the results that the file holds.
-  write_json(job, flags, std::ios::app, "");
+  job.watch(common.timeout);
+  const Site site(job, common);
+  for (const Flags& flags : sweeps) {
+    require_memory(site, flags);
+    // A bad path must not cost a sweep, nor a failed sweep the results that the file holds.
+    write_json(job, flags, std::ios::app, "");
+  }
 
-  print(job, table_header(flags, site.environment()));
-  const std::vector<Row> rows = sweep(site, flags);
-  print(job, table_footer(flags, rows));
-  write_json(job, flags, std::ios::trunc, to_json(flags, site.environment(), rows));
+  std::uint64_t wrong = 0;
+  for (const Flags& flags : sweeps) {
+    print(job, table_header(flags, site.environment()));
+    const std::vector<Row> rows = sweep(site, flags);
+    print(job, table_footer(flags, rows));
+    write_json(job, flags, std::ios::trunc, to_json(flags, site.environment(), rows));
+    wrong += total_wrong(rows).value_or(0);
+  }
   job.run_local("", [&] {
-    if (const std::uint64_t wrong = total_wrong(rows).value_or(0)) {
-      throw std::runtime_error(fmt::format("{} element(s) were wrong", wrong));
-    }
+    if (wrong > 0) throw std::runtime_error(fmt::format("{} element(s) were wrong", wrong));
   });
 }
 

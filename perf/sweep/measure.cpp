@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <vector>
@@ -16,7 +17,7 @@ namespace {
 /// so that a drift in the machine's speed falls on both alike.
 constexpr int kBatches = 4;
 
-enum class Side : std::uint8_t { fp8, baseline };
+enum class Side : std::uint8_t { fp8, baseline, all_to_all };
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -30,11 +31,13 @@ class Meter {
 
   Row row() {
     Row row{.point = point_};
-    row.wire_bytes = first_calls();
-    row.baseline_wire_bytes = job_.sum(std::uint64_t{trial_.baseline_wire_bytes()});
+    row.count =
+        flags_.collective->count == Collective::kWhole ? numel(point_.whole()) : point_.count();
+    first_calls(row);
     row.out_of_place = compare(Placement::out_of_place);
-    if (flags_.checks > 0) row.error = error();
-    if (trial_.runs_in_place()) row.in_place = compare(Placement::in_place);
+    if (flags_.checks > 0) row.error = relative(trial_.error());
+    if (trial_.runs_in_place() && !flags_.skip_in_place)
+      row.in_place = compare(Placement::in_place);
     return row;
   }
 
@@ -48,8 +51,10 @@ class Meter {
     for (int call = 0; call < calls; ++call) {
       if (side == Side::fp8) {
         last = trial_.run(placement);
-      } else {
+      } else if (side == Side::baseline) {
         trial_.run_baseline(placement);
+      } else {
+        trial_.exchange()->run();
       }
     }
     site_.memory().synchronize();
@@ -59,38 +64,60 @@ class Meter {
     return job_.max(took.count()) / calls;
   }
 
-  /// These open connections and allocate, so they are never timed. Returns FP8's wire bytes.
-  std::uint64_t first_calls() {
+  /// These open connections and allocate, so they are never timed.
+  void first_calls(Row& row) {
     constexpr Placement kPlacement = Placement::out_of_place;
     trial_.reset(kPlacement);
     run(Side::baseline, kPlacement, 1);
     if (flags_.checks > 0) {
-      if (const std::uint64_t wrong = job_.sum(trial_.wrong_in_baseline())) {
-        throw CommunicationError(fmt::format("the baseline delivered {} wrong element(s)", wrong));
-      }
+      require_right("the baseline", trial_.wrong_in_baseline());
+      row.baseline_error = relative(trial_.error_in_baseline());
+    }
+    if (const Exchange* exchange = trial_.exchange()) {
+      run(Side::all_to_all, kPlacement, 1);
+      if (flags_.checks > 0) require_right("the bare all-to-all", exchange->wrong());
     }
     const Communicator& communicator = site_.fabric().communicator();
-    const std::uint64_t before = communicator.stats().wire_bytes;
+    const Stats before = communicator.stats();
     run(Side::fp8, kPlacement, 1);
-    return job_.sum(communicator.stats().wire_bytes - before);
+    const Stats after = communicator.stats();
+    row.traffic = total(
+        {after.wire_bytes - before.wire_bytes, after.internode_bytes - before.internode_bytes});
+    row.baseline_traffic = total(trial_.baseline_traffic());
+  }
+
+  void require_right(std::string_view who, std::uint64_t wrong_here) const {
+    if (const std::uint64_t wrong = job_.sum(wrong_here)) {
+      throw CommunicationError(fmt::format("{} delivered {} wrong element(s)", who, wrong));
+    }
+  }
+
+  [[nodiscard]] Traffic total(const Traffic& own) const {
+    return {job_.sum(own.bytes), job_.sum(own.internode)};
   }
 
   Comparison compare(Placement placement) {
+    const bool exchanges = trial_.exchange() != nullptr && placement == Placement::out_of_place;
+    std::vector<Side> sides = {Side::baseline, Side::fp8};
+    if (exchanges) sides.push_back(Side::all_to_all);
     trial_.reset(placement);
     if (flags_.warmups > 0) {
-      run(Side::baseline, placement, flags_.warmups);
-      run(Side::fp8, placement, flags_.warmups);
+      for (const Side side : sides) run(side, placement, flags_.warmups);
     }
-    std::vector<double> fp8;
-    std::vector<double> baseline;
+    std::array<std::vector<double>, 3> times;
     const int batches = std::min(kBatches, flags_.iterations);
     for (int batch = 0; batch < batches; ++batch) {
       const int calls = flags_.iterations / batches + (batch < flags_.iterations % batches ? 1 : 0);
-      if (batch % 2 == 0) baseline.push_back(run(Side::baseline, placement, calls));
-      fp8.push_back(run(Side::fp8, placement, calls));
-      if (batch % 2 == 1) baseline.push_back(run(Side::baseline, placement, calls));
+      for (const Side side : sides) {
+        // Sums of sums would soon overflow.
+        if (placement == Placement::in_place) trial_.reset(placement);
+        times[static_cast<int>(side)].push_back(run(side, placement, calls));
+      }
+      std::ranges::reverse(sides);
     }
-    return {speed(median(fp8)), speed(median(baseline)), check(placement)};
+    const auto speed_of = [&](Side side) { return speed(median(times[static_cast<int>(side)])); };
+    return {speed_of(Side::fp8), speed_of(Side::baseline),
+            exchanges ? std::optional(speed_of(Side::all_to_all)) : std::nullopt, check(placement)};
   }
 
   [[nodiscard]] Speed speed(double microseconds) const {
@@ -109,11 +136,12 @@ class Meter {
     return wrong;
   }
 
-  std::optional<double> error() {
-    const auto squares = trial_.error();
+  [[nodiscard]] std::optional<double> relative(const std::optional<Squares>& squares) const {
     if (!squares) return std::nullopt;
     const double error = job_.sum(squares->error);
-    return std::sqrt(error / job_.sum(squares->exact));
+    const double exact = job_.sum(squares->exact);
+    if (exact == 0) return std::nullopt;
+    return std::sqrt(error / exact);
   }
 
   const Site& site_;

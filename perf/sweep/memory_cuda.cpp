@@ -54,6 +54,7 @@ class CudaMemory final : public Memory {
   }
 
   void fill(std::span<std::byte> target, std::byte value) const override {
+    if (target.empty()) return;
     check(cudaMemsetAsync(target.data(), std::to_integer<int>(value), target.size(), stream_),
           "cudaMemsetAsync");
   }

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <fstream>
 #include <limits>
 
@@ -67,7 +66,7 @@ class HostMemory final : public Memory {
   }
 
   void fill(std::span<std::byte> target, std::byte value) const override {
-    std::memset(target.data(), std::to_integer<int>(value), target.size());
+    std::ranges::fill(target, value);
   }
 
   void synchronize() const override {}

@@ -14,11 +14,24 @@ std::vector<Comparison> comparisons(std::span<const Row> rows) {
   return all;
 }
 
+std::optional<double> share(std::uint64_t part, std::uint64_t whole) {
+  if (whole == 0) return std::nullopt;
+  return static_cast<double>(part) / whole;
+}
+
 }  // namespace
 
+std::optional<double> Comparison::speedup_over_all_to_all() const {
+  if (!all_to_all) return std::nullopt;
+  return all_to_all->microseconds / fp8.microseconds;
+}
+
 std::optional<double> Row::wire_share() const {
-  if (baseline_wire_bytes == 0) return std::nullopt;
-  return static_cast<double>(wire_bytes) / baseline_wire_bytes;
+  return share(traffic.bytes, baseline_traffic.bytes);
+}
+
+std::optional<double> Row::internode_share() const {
+  return share(traffic.internode, baseline_traffic.internode);
 }
 
 std::optional<std::uint64_t> total_wrong(std::span<const Row> rows) {

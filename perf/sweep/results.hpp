@@ -20,23 +20,30 @@ struct Speed {
 struct Comparison {
   Speed fp8;
   Speed baseline;
+  /// Of an Exchange.
+  std::optional<Speed> all_to_all;
   /// Elements, over all ranks. Unset if nothing was checked.
   std::optional<std::uint64_t> wrong;
 
   [[nodiscard]] double speedup() const { return baseline.microseconds / fp8.microseconds; }
+  [[nodiscard]] std::optional<double> speedup_over_all_to_all() const;
 };
 
 struct Row {
   Point point;
+  /// As nccl-tests gives it.
+  std::int64_t count = 0;
   Comparison out_of_place;
   std::optional<Comparison> in_place;
   // Of one call, over all ranks.
-  std::uint64_t wire_bytes = 0;
-  std::uint64_t baseline_wire_bytes = 0;
-  /// Relative, in the L2 norm.
+  Traffic traffic;
+  Traffic baseline_traffic;
+  // Relative, in the L2 norm.
   std::optional<double> error;
+  std::optional<double> baseline_error;
 
   [[nodiscard]] std::optional<double> wire_share() const;
+  [[nodiscard]] std::optional<double> internode_share() const;
 };
 
 /// Unset if nothing was checked.

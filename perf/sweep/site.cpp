@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <set>
 
 #include "fp8comm/error.hpp"
 
@@ -63,6 +64,14 @@ Site::Site(const Job& job, const Flags& flags) : job_(job) {
     environment_.ranks.push_back({hosts[rank], devices[rank]});
   }
   job.run_collective("connecting the ranks", [&] { connect(flags); });
+  std::set<std::uint64_t> nodes;
+  for (int rank = 0; rank < job.size(); ++rank) nodes.insert(fabric_->communicator().node_of(rank));
+  environment_.nodes = static_cast<int>(nodes.size());
+  environment_.bare_reduction = fabric_->how_it_reduces();
+}
+
+bool Site::is_remote(int rank) const {
+  return fabric_->communicator().node_of(rank) != fabric_->communicator().node_of(job_.rank());
 }
 
 void Site::choose_transport(const Flags& flags) {
@@ -109,7 +118,7 @@ void Site::choose_device() {
 }
 
 void Site::connect(const Flags& flags) {
-  const Options options{.timeout = flags.timeout};
+  const Options options{.timeout = flags.timeout, .ranks_per_node = flags.ranks_per_node};
 #if FP8COMM_HAS_NCCL
   if (environment_.transport == Transport::nccl) {
     environment_.versions["nccl"] = nccl_version();

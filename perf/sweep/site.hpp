@@ -28,6 +28,10 @@ struct Environment {
   /// What the figures do not show, if anything.
   std::string caveat;
   std::vector<Rank> ranks;
+  /// As the library sees them.
+  int nodes = 1;
+  /// What the baseline of a reduction is.
+  std::string bare_reduction;
   std::map<std::string, std::string> versions;
   std::map<std::string, std::string> variables;
 };
@@ -48,6 +52,10 @@ class Site {
   [[nodiscard]] const Memory& memory() const { return gpu_ ? *gpu_ : host_memory(); }
   [[nodiscard]] Fabric& fabric() const { return *fabric_; }
   [[nodiscard]] const Environment& environment() const { return environment_; }
+
+  [[nodiscard]] int nodes() const { return environment_.nodes; }
+  /// Whether `rank` is on another node than this one.
+  [[nodiscard]] bool is_remote(int rank) const;
 
   /// Throws OutOfMemory unless all ranks that share this one's memory can hold as much.
   void require(const Footprint& footprint, bool overcommit) const;

@@ -13,17 +13,30 @@ struct Column {
   int width;
 };
 
-constexpr std::array<Column, 19> kColumns = {{
-    {"size", "(B)", 11},    {"count", "(elements)", 11},
-    {"type", "", 8},        {"redop", "", 5},
-    {"root", "", 4},        {"time", "(us)", 10},
-    {"algbw", "(GB/s)", 7}, {"busbw", "(GB/s)", 7},
-    {"#wrong", "", 6},      {"time", "(us)", 10},
-    {"algbw", "(GB/s)", 7}, {"busbw", "(GB/s)", 7},
-    {"#wrong", "", 6},      {"base", "(us)", 10},
-    {"speedup", "", 7},     {"base", "(us)", 10},
-    {"speedup", "", 7},     {"wire", "(share)", 8},
+constexpr std::array<Column, 23> kColumns = {{
+    {"size", "(B)", 11},
+    {"count", "(elements)", 11},
+    {"type", "", 8},
+    {"redop", "", 5},
+    {"root", "", 4},
+    {"time", "(us)", 10},
+    {"algbw", "(GB/s)", 7},
+    {"busbw", "(GB/s)", 7},
+    {"#wrong", "", 6},
+    {"time", "(us)", 10},
+    {"algbw", "(GB/s)", 7},
+    {"busbw", "(GB/s)", 7},
+    {"#wrong", "", 6},
+    {"base", "(us)", 10},
+    {"speedup", "", 7},
+    {"base", "(us)", 10},
+    {"speedup", "", 7},
+    {"wire", "(share)", 8},
     {"error", "(L2)", 7},
+    {"base-error", "(L2)", 10},
+    {"off-node", "(share)", 8},
+    {"all-to-all", "(us)", 10},
+    {"speedup", "", 7},
 }};
 
 using Cells = std::vector<std::string>;
@@ -74,6 +87,11 @@ Cells baseline_cells(const std::optional<Comparison>& result) {
   return {cell(result->baseline.microseconds, 2), cell(result->speedup(), 2)};
 }
 
+Cells all_to_all_cells(const Comparison& result) {
+  if (!result.all_to_all) return Cells(2, "N/A");
+  return {cell(result.all_to_all->microseconds, 2), cell(result.speedup_over_all_to_all(), 2)};
+}
+
 std::string verdict(std::span<const Row> rows, DType dtype) {
   if (const auto from = pays_from(rows, dtype)) {
     return fmt::format("pays from {} bytes ({}) of {}", *from, format_bytes(*from),
@@ -89,15 +107,38 @@ std::string verdict(std::span<const Row> rows, DType dtype) {
 
 }  // namespace
 
+std::string_view redop(const Flags& flags) {
+  return flags.collective->reduces() ? name(flags.op) : "none";
+}
+
+int root(const Flags& flags) {
+  return flags.collective->root == Collective::kRooted ? flags.root : -1;
+}
+
+std::string describe_baseline(const Flags& flags, const Environment& environment) {
+  const std::string call =
+      flags.fp8_baseline ? "the bare call, on FP8 with no scales" : "the bare call, unquantized";
+  return flags.collective->reduces() ? fmt::format("{}: {}", call, environment.bare_reduction)
+                                     : call;
+}
+
 std::string table_header(const Flags& flags, const Environment& environment) {
   std::string text = fmt::format(
-      "# {}, form {}, scaling {}, {}{}, rows of up to {}\n"
-      "# {} timed, {} warm-up and {} checked call(s) a size; base is the bare call, unquantized\n"
+      "# {}, form {}, scaling {}, {}{}{}, rows of up to {}\n"
+      "# {} timed, {} warm-up and {} checked call(s) a size\n"
+      "# base is {}\n"
       "# Transport: {}{}\n",
       flags.collective->name, name(flags.form), name(flags.recipe.scaling),
-      name(flags.recipe.dtype), flags.recipe.pow2 ? ", pow2" : "", flags.columns, flags.iterations,
-      flags.warmups, flags.checks, name(environment.transport),
+      name(flags.recipe.dtype), flags.recipe.pow2 ? ", pow2" : "",
+      flags.recipe.stochastic ? ", stochastic" : "", flags.columns, flags.iterations, flags.warmups,
+      flags.checks, describe_baseline(flags, environment), name(environment.transport),
       environment.reason.empty() ? "" : ", since " + environment.reason);
+  if (flags.against_all_to_all) {
+    text +=
+        fmt::format("# all-to-all is the bare one{}, unquantized and WITHOUT a sum\n",
+                    flags.collective->pattern == Pattern::reduce_scatter ? "" : " and a gather");
+  }
+  if (environment.nodes > 1) text += fmt::format("# Nodes: {}\n", environment.nodes);
   if (!environment.caveat.empty()) text += fmt::format("# {}\n", environment.caveat);
   for (const auto& [part, version] : environment.versions) {
     text += fmt::format("#   {}: {}\n", part, version);
@@ -112,12 +153,15 @@ std::string table_header(const Flags& flags, const Environment& environment) {
   return text + "#\n" + headings();
 }
 
-std::string table_row(const Row& row) {
-  Cells cells = {std::to_string(row.point.bytes()), std::to_string(row.point.count()),
-                 std::string(nccl_name(row.point.dtype)), "none", "-1"};
-  for (const Cells& more :
-       {fp8_cells(row.out_of_place), fp8_cells(row.in_place), baseline_cells(row.out_of_place),
-        baseline_cells(row.in_place), Cells{cell(row.wire_share(), 4), cell(row.error, 4)}}) {
+std::string table_row(const Flags& flags, const Row& row) {
+  Cells cells = {std::to_string(row.point.bytes()), std::to_string(row.count),
+                 std::string(nccl_name(row.point.dtype)), std::string(redop(flags)),
+                 std::to_string(root(flags))};
+  for (const Cells& more : {fp8_cells(row.out_of_place), fp8_cells(row.in_place),
+                            baseline_cells(row.out_of_place), baseline_cells(row.in_place),
+                            Cells{cell(row.wire_share(), 4), cell(row.error, 4),
+                                  cell(row.baseline_error, 4), cell(row.internode_share(), 4)},
+                            all_to_all_cells(row.out_of_place)}) {
     cells.insert(cells.end(), more.begin(), more.end());
   }
   return line(' ', cells);

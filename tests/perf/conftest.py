@@ -28,6 +28,10 @@ class Run:
     def report(self):
         return json.loads(self.json_path.read_text())
 
+    def report_of(self, collective):
+        """Of a run that swept several."""
+        return json.loads(self.json_path.with_suffix(f".{collective}.json").read_text())
+
     @property
     def complaint(self):
         """The one message of a run that failed."""
@@ -42,10 +46,15 @@ class Run:
 
 
 @pytest.fixture(scope="session")
-def perf(tmp_path_factory):
+def program():
+    path = BUILD / "bin/fp8comm-perf"
+    assert path.exists(), f"{path} is missing: run `make build`, or set FP8COMM_BUILD_DIR"
+    return path
+
+
+@pytest.fixture(scope="session")
+def perf(program, tmp_path_factory):
     """Runs fp8comm-perf briefly, in host memory unless the flags choose otherwise."""
-    program = BUILD / "bin/fp8comm-perf"
-    assert program.exists(), f"{program} is missing: run `make build`, or set FP8COMM_BUILD_DIR"
 
     def run(*flags, ranks=2, env=None, fault=None, faulty_ranks="1"):
         path = tmp_path_factory.mktemp("sweep") / "sweep.json"

@@ -1,4 +1,4 @@
-// Preloaded into fp8comm-perf, this spoils the library's gathers or the baseline's as FAULT says,
+// Preloaded into fp8comm-perf, this spoils the library's transfers or the baseline's as FAULT says,
 // on the ranks that FAULTY_RANKS lists. MPI's profiling interface gives it the real calls.
 
 #include <mpi.h>
@@ -6,8 +6,10 @@
 
 #include <cstddef>
 #include <cstdlib>
+#include <list>
 #include <sstream>
 #include <string_view>
+#include <vector>
 
 namespace {
 
@@ -55,6 +57,36 @@ extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount, MPI_Datatype 
     static_cast<std::byte*>(recvbuf)[bytes_of(recvcounts[0], recvtype) / 2] ^= std::byte{1};
   }
   return status;
+}
+
+extern "C" int MPI_Isend(const void* buf, int count, MPI_Datatype datatype, int dest, int tag,
+                         MPI_Comm comm, MPI_Request* request) {
+  const std::size_t bytes = bytes_of(count, datatype);
+  if (bytes >= kLeastBytes && (has_fault("flip-sent") || has_fault("negate-sent"))) {
+    // The buffer may be the caller's input, and a copy must outlive the send.
+    static std::list<std::vector<std::byte>> copies;
+    const auto* first = static_cast<const std::byte*>(buf);
+    auto& copy = copies.emplace_back(first, first + bytes);
+    if (has_fault("flip-sent")) {
+      copy[bytes / 2] ^= std::byte{1};
+    } else {
+      for (std::size_t i = 0; i < 16; ++i) copy[bytes / 2 + i] ^= std::byte{0x80};
+    }
+    buf = copy.data();
+  }
+  return PMPI_Isend(buf, count, datatype, dest, tag, comm, request);
+}
+
+extern "C" int MPI_Alltoall(const void* sendbuf, int sendcount, MPI_Datatype sendtype,
+                            void* recvbuf, int recvcount, MPI_Datatype recvtype, MPI_Comm comm) {
+  if (has_fault("skip-all-to-all")) return MPI_SUCCESS;
+  return PMPI_Alltoall(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, comm);
+}
+
+extern "C" int MPI_Reduce(const void* sendbuf, void* recvbuf, int count, MPI_Datatype datatype,
+                          MPI_Op op, int root, MPI_Comm comm) {
+  return PMPI_Reduce(sendbuf, recvbuf, count, datatype, has_fault("wrong-op") ? MPI_MAX : op, root,
+                     comm);
 }
 
 extern "C" int MPI_Allgather(const void* sendbuf, int sendcount, MPI_Datatype sendtype,

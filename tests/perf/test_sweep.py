@@ -35,7 +35,7 @@ def test_table_and_json_agree(sweep):
         ]
         assert [float(cell) for cell in cells[5:17]] == pytest.approx(expected, abs=0.0051)
         shares = [row["wire_share"], row["error"]]
-        assert [float(cell) for cell in cells[17:]] == pytest.approx(shares, abs=0.000051)
+        assert [float(cell) for cell in cells[17:19]] == pytest.approx(shares, abs=0.000051)
 
 
 def test_bandwidths_count_unquantized_bytes(sweep):

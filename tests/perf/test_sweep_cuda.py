@@ -42,6 +42,16 @@ def test_the_gpu_gives_the_bits_of_the_host(perf, transport, form, scaling, rank
     assert all(0.02 < row["error"] < 0.04 for row in report["results"])
 
 
+@pytest.mark.parametrize(("transport", "ranks"), [("nccl", 3), ("mpi-cuda", 2)])
+def test_every_other_collective_is_right_on_the_gpu(perf, transport, ranks):
+    names = ["reduce_scatter", "all_reduce", "reduce", "broadcast", "all_to_all"]
+    names += ["all_to_all_uneven", "gather", "scatter", "sendrecv"]
+    flags = ["--transport", transport, "--collective", ",".join(names), "--columns", "333"]
+    flags += ["-o", "avg", "-r", "1", "-n", "1", "-w", "0"]
+    run = perf(*flags, ranks=ranks, env=ONE_GPU).succeeded()
+    assert [run.report_of(name)["wrong"] for name in names] == [0] * len(names)
+
+
 def test_a_size_beyond_the_gpu_is_named(perf):
     complaint = perf("--transport", "nccl", "-e", "4T", ranks=1, env=ONE_GPU).complaint
     assert "-e (--maxbytes) is 4 TiB" in complaint

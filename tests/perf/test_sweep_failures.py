@@ -17,6 +17,12 @@ import pytest
         (["-d", "int8"], ["-d (--datatype)", "'int8'", "bfloat16"]),
         (["--scaling", "blok"], ["--scaling", "'blok'", "block"]),
         (["--collective", "gossip"], ["--collective", "'gossip'", "all_gather"]),
+        (["--collective", "reduce,"], ["--collective is ''", "all_reduce"]),
+        (["--collective", "gather", "--form", "both"], ["--form is 'both'", "gather takes bytes"]),
+        (["--collective", "reduce", "-o", "max"], ["-o (--op) is 'max'", "--form bytes"]),
+        (["--collective", "reduce", "-r", "2"], ["-r (--root) is 2", "from 0 to 1"]),
+        (["--collective", "scatter", "--stochastic"], ["--stochastic", "quantizes nothing"]),
+        (["--against-all-to-all"], ["--against-all-to-all", "all_gather is none"]),
         (["--frobnicate"], ["--frobnicate", "--help"]),
         (["-J", "/nonexistent/out.json"], ["-J (--output_file)", "/nonexistent/out.json"]),
         (["-e", "900T"], ["-e (--maxbytes) is 900 TiB", "host memory"]),
@@ -45,6 +51,32 @@ def test_one_flipped_bit_on_one_rank_fails_the_check(perf, form, wrong):
     assert run.table[0][8] == "1"
     assert f"# Out of bounds values : {wrong} FAILED" in run.stdout
     assert run.report["wrong"] == wrong
+
+
+@pytest.mark.parametrize(
+    ("collectives", "flags", "fault"),
+    [
+        ("reduce_scatter,broadcast,all_to_all,all_to_all_uneven", [], "flip-sent"),
+        ("gather,scatter,sendrecv", [], "flip-sent"),
+        ("reduce_scatter,all_reduce,reduce", ["--form", "bytes"], "negate-sent"),
+        ("all_reduce,reduce", [], "negate-sent"),
+        ("reduce_scatter,all_reduce,broadcast,all_to_all", ["--stochastic"], "negate-sent"),
+        ("all_gather,all_reduce", ["--stochastic"], "flip"),
+    ],
+)
+def test_a_spoilt_message_fails_each_kind_of_check(perf, collectives, flags, fault):
+    senders = "1" if fault == "flip" else "0 1"
+    run = perf("--collective", collectives, *flags, fault=fault, faulty_ranks=senders)
+    assert "element(s) were wrong" in run.complaint
+    assert [0 < int(cells[8]) <= 64 for cells in run.table] == [True] * len(collectives.split(","))
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit"), [("wrong-op", "the baseline"), ("skip-all-to-all", "the bare all-to-all")]
+)
+def test_a_reduction_checks_its_baselines(perf, fault, culprit):
+    flags = ["--collective", "reduce", "-d", "float", "--against-all-to-all"]
+    assert f"{culprit} delivered" in perf(*flags, fault=fault, faulty_ranks="0 1").complaint
 
 
 def test_a_baseline_that_moves_nothing_leaves_the_poison(perf):
