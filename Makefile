@@ -55,7 +55,7 @@ test-python: builds
 gpu: export FP8COMM_TEST_HUGE = 1
 gpu: test sanitize bench
 
-bench: build
+bench: builds
 	@cmake/setup.sh python matplotlib
 	perf/sweep/bench.sh $(BUILD)/cpp $(RESULTS) $(VENV)/bin/python
 

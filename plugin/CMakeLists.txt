@@ -6,6 +6,7 @@ Python_add_library(
   csrc/backend.cpp
   csrc/backend_calls.cpp
   csrc/bind_backend.cpp
+  csrc/bind_copies.cpp
   csrc/bind_core.cpp
   csrc/completion.cpp
   csrc/group_communicator.cpp

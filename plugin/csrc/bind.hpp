@@ -11,6 +11,9 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 /// The casts, the communicator and the counts.
 void bind_core(py::module_& module);
 
+/// Concatenation and the fill.
+void bind_copies(py::module_& module);
+
 /// Backend "fp8".
 void bind_backend(py::module_& module);
 

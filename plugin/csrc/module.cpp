@@ -31,5 +31,6 @@ void translate(std::exception_ptr thrown) {
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(fp8comm::plugin::translate);
   fp8comm::plugin::bind_core(module);
+  fp8comm::plugin::bind_copies(module);
   fp8comm::plugin::bind_backend(module);
 }
