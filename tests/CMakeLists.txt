@@ -33,7 +33,8 @@ add_executable(
   transport/threads_test.cpp)
 target_link_libraries(fp8comm-tests PRIVATE fp8comm_internal fp8comm::mpi GTest::gtest)
 target_compile_definitions(fp8comm-tests PRIVATE FP8COMM_DOCS="${PROJECT_SOURCE_DIR}/docs")
-# Test bodies gain little from more, and take twice as long to compile.
+# GoogleTest's headers take longer to parse than most files, and test bodies gain little from -O3.
+set_target_properties(fp8comm-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
 target_compile_options(fp8comm-tests PRIVATE -O1 -Wno-sign-compare)
 if(FP8COMM_HAS_CUDA)
   target_link_libraries(fp8comm-tests PRIVATE CUDA::cudart_static)

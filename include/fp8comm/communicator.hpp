@@ -22,8 +22,9 @@ struct Options {
   /// How long a transfer may take once its stream has reached it. It bounds creation too.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 
-  /// The most wire bytes, of all ranks together, in one collective; larger calls go in chunks. The
-  /// same on every rank, and at least 4 KiB. If unset: FP8COMM_CHUNK_BYTES, or else 256 MiB.
+  /// About how many wire bytes, of all ranks together, a call holds at once; larger calls go in
+  /// chunks (docs/collectives.md has the exceptions). The same on every rank, and at least 4 KiB.
+  /// If unset: FP8COMM_CHUNK_BYTES, or else 256 MiB.
   std::optional<std::size_t> chunk_bytes;
 
   /// The source of workspace. If null: a pool of the library's.

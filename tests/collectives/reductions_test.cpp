@@ -13,7 +13,7 @@ FP8COMM_ON_EACH_FABRIC(Reductions);
 
 Floats filled(std::int64_t count, double value) { return Floats(count, static_cast<float>(value)); }
 
-void check_random_lists(Communicator& communicator, Stream stream) {
+void check_random_sums(Communicator& communicator, Stream stream) {
   for (int seed = 0; seed < (communicator.size() > 4 ? 9 : 24); ++seed) {
     SCOPED_TRACE(seed);
     Sampler sampler(seed * 100 + communicator.size());
@@ -24,14 +24,14 @@ void check_random_lists(Communicator& communicator, Stream stream) {
   }
 }
 
-TEST_P(Reductions, RandomLists) { each_rank(check_random_lists); }
+TEST_P(Reductions, RandomLists) { each_rank(check_random_sums); }
 
 TEST_P(Reductions, RandomListsOnNodesOfUnequalSize) {
   if (GetParam().size() < 3) GTEST_SKIP() << "it takes three ranks to make two levels";
   each_new_rank({.chunk_bytes = kSmallChunk,
                  .ranks_per_node = GetParam().size() == 3 ? 2 : 3,
                  .deterministic = true},
-                check_random_lists);
+                check_random_sums);
 }
 
 TEST_P(Reductions, EveryScalingInChunksOnNodesOfTwo) {
