@@ -39,8 +39,9 @@ endif()
 
 # Virtual methods that c10d::Backend gained after 2.11.
 file(READ ${torch_root}/include/torch/csrc/distributed/c10d/Backend.hpp header)
-foreach(method addEphemeralTimeout all_gather_single collectivesTimingEnabled gather_into_tensor
-               isInitialized new_window startTimeEstimate supportsAbortHooks suspend)
+foreach(method addEphemeralTimeout all_gather_single all_to_all_single collectivesTimingEnabled
+               gather_into_tensor isInitialized new_window startTimeEstimate supportsAbortHooks
+               suspend)
   if(header MATCHES "virtual [^(;]* ${method}\\(")
     target_compile_definitions(fp8comm_torch INTERFACE FP8COMM_C10D_HAS_${method})
   endif()

@@ -9,7 +9,7 @@
 #include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
 
-// Python checks devices, makes tensors contiguous and allocates the outputs.
+// Python checks devices, allocates the outputs, and makes the inputs of casts contiguous.
 
 namespace fp8comm::plugin {
 namespace {
@@ -51,11 +51,9 @@ void bind_core(py::module_& module) {
       .def_readonly("fallbacks", &Stats::fallbacks);
   module.def("process_stats", &Account::totals, WithoutGil());
 
-  py::class_<Work>(module, "Work")
-      .def("is_completed", &Work::is_completed)
-      .def(
-          "wait", [](const Work& work, at::Device device) { work.wait(current_stream(device)); },
-          WithoutGil());
+  py::class_<Completion>(module, "Work")
+      .def("is_completed", &Completion::is_completed)
+      .def("wait", &Completion::wait, WithoutGil());
 
   py::class_<GroupCommunicator>(module, "Communicator", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group) {
@@ -63,7 +61,11 @@ void bind_core(py::module_& module) {
         return std::make_unique<GroupCommunicator>(std::move(group));
       }))
       .def("stats", &GroupCommunicator::stats)
-      .def("all_gather", &GroupCommunicator::all_gather, WithoutGil());
+      .def("all_gather", &GroupCommunicator::all_gather, WithoutGil())
+      .def("broadcast", &GroupCommunicator::broadcast, WithoutGil())
+      .def("all_to_all", &GroupCommunicator::all_to_all, WithoutGil())
+      .def("reduce_scatter", &GroupCommunicator::reduce_scatter, WithoutGil())
+      .def("all_reduce", &GroupCommunicator::all_reduce, WithoutGil());
 }
 
 }  // namespace fp8comm::plugin

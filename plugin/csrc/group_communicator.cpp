@@ -18,19 +18,8 @@ Communicator connect(c10::intrusive_ptr<c10d::ProcessGroup> group) {
   return detail::make_communicator(make_group_transport(std::move(group)), options);
 }
 
-const at::Tensor& data_of(const Operand& operand) {
-  const auto* scaled = std::get_if<Scaled>(&operand);
-  return scaled != nullptr ? std::get<0>(*scaled) : std::get<at::Tensor>(operand);
-}
-
 void lend_all(const Operand& operand, c10::Stream side) {
-  lend(data_of(operand), side);
-  if (const auto* scaled = std::get_if<Scaled>(&operand)) lend(std::get<1>(*scaled), side);
-}
-
-template <typename View>
-View view_as(const Operand& operand) {
-  return std::visit([](const auto& tensors) { return View(view_of(tensors)); }, operand);
+  for (const at::Tensor& tensor : tensors_of(operand)) lend(tensor, side);
 }
 
 }  // namespace
@@ -44,22 +33,75 @@ c10::Stream GroupCommunicator::side_stream(at::Device device) {
   return side_streams_.emplace(device.index(), make_side_stream(device)).first->second;
 }
 
-Work GroupCommunicator::all_gather(const Operand& whole, const Operand& shard,
-                                   const std::optional<Recipe>& recipe, int dim,
-                                   std::vector<std::int64_t> sizes, bool async_op) {
-  const GatherItem item{view_as<decltype(GatherItem::shard)>(shard),
-                        view_as<decltype(GatherItem::whole)>(whole), recipe, dim, std::move(sizes)};
-  const at::Device device = data_of(shard).device();
+template <typename Collective>
+Completion GroupCommunicator::run(const Operand* output, const Operand& x, bool async_op,
+                                  Collective collective) {
+  const at::Device device = tensors_of(x).front().device();
   const c10::DeviceGuard device_guard(device);
   c10::OptionalStreamGuard stream_guard;
   if (async_op && device.is_cuda()) {
     const c10::Stream side = side_stream(device);
     follow_current(side);
-    lend_all(shard, side);
-    lend_all(whole, side);
+    lend_all(x, side);
+    if (output != nullptr) lend_all(*output, side);
     stream_guard.reset_stream(side);
   }
-  return communicator_.all_gather(item, current_stream(device));
+  const Operand dense = contiguous(x);
+  Completion completion(collective(dense, current_stream(device)), device);
+  if (output == &x && copy_back(x, dense) && async_op) completion.extend();
+  return completion;
+}
+
+Completion GroupCommunicator::all_gather(const Operand& whole, const Operand& x,
+                                         const std::optional<Recipe>& recipe, int dim,
+                                         const Sizes& sizes, bool async_op) {
+  return run(&whole, x, async_op, [&](const Operand& shard, Stream stream) {
+    const GatherItem item{view_as<decltype(GatherItem::shard)>(shard),
+                          view_as<decltype(GatherItem::whole)>(whole), recipe, dim, sizes};
+    return communicator_.all_gather(item, stream);
+  });
+}
+
+Completion GroupCommunicator::broadcast(const Operand& x, const std::optional<Recipe>& recipe,
+                                        int root, bool async_op) {
+  const Operand* output = root == communicator_.rank() ? nullptr : &x;
+  return run(output, x, async_op, [&](const Operand& dense, Stream stream) {
+    const BroadcastItem item{view_as<decltype(BroadcastItem::tensor)>(dense), recipe};
+    return communicator_.broadcast(item, root, stream);
+  });
+}
+
+Completion GroupCommunicator::all_to_all(const Operand& output, const Operand& x,
+                                         const std::optional<Recipe>& recipe,
+                                         const Sizes& output_sizes, const Sizes& input_sizes,
+                                         bool async_op) {
+  return run(&output, x, async_op, [&](const Operand& input, Stream stream) {
+    const AllToAllItem item{view_as<decltype(AllToAllItem::input)>(input),
+                            view_as<decltype(AllToAllItem::output)>(output), recipe, input_sizes,
+                            output_sizes};
+    return communicator_.all_to_all(item, stream);
+  });
+}
+
+Completion GroupCommunicator::reduce_scatter(const at::Tensor& output, const at::Tensor& x,
+                                             const std::optional<Recipe>& recipe,
+                                             std::string_view op, const Sizes& sizes,
+                                             bool async_op) {
+  const Operand written(output);
+  return run(&written, x, async_op, [&](const Operand& input, Stream stream) {
+    const ReduceItem item{view_of(std::get<at::Tensor>(input)), view_of(output), recipe, sizes};
+    return communicator_.reduce_scatter(item, parse_reduce_op(op), stream);
+  });
+}
+
+Completion GroupCommunicator::all_reduce(const at::Tensor& x, const std::optional<Recipe>& recipe,
+                                         std::string_view op, bool async_op) {
+  const Operand both(x);
+  return run(&both, both, async_op, [&](const Operand& dense, Stream stream) {
+    const Tensor view = view_of(std::get<at::Tensor>(dense));
+    return communicator_.all_reduce(ReduceItem{view, view, recipe, {}}, parse_reduce_op(op),
+                                    stream);
+  });
 }
 
 }  // namespace fp8comm::plugin

@@ -2,32 +2,50 @@
 
 #include <map>
 #include <optional>
+#include <string_view>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-#include <variant>
 #include <vector>
 
 #include "fp8comm/communicator.hpp"
 #include "plugin/csrc/account.hpp"
-#include "plugin/csrc/views.hpp"
+#include "plugin/csrc/completion.hpp"
+#include "plugin/csrc/operand.hpp"
 
 namespace fp8comm::plugin {
 
-using Operand = std::variant<at::Tensor, Scaled>;
-
-/// The core's collectives on a process group, for contiguous tensors that are all on one device.
+/// The core's collectives on a process group, for tensors that are all on one device. Only `x` may
+/// be other than contiguous.
+///
+/// Each runs on the current stream or, with `async_op` on CUDA, after it on a side stream. Either
+/// way the caller may drop its tensors at once.
 class GroupCommunicator {
  public:
+  using Sizes = std::vector<std::int64_t>;
+
   /// Collective.
   explicit GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
   [[nodiscard]] Stats stats() const { return communicator_.stats(); }
 
-  /// Runs on the current stream or, with `async_op` on CUDA, after it on a side stream. Either way
-  /// the caller may drop its tensors at once.
-  Work all_gather(const Operand& whole, const Operand& shard, const std::optional<Recipe>& recipe,
-                  int dim, std::vector<std::int64_t> sizes, bool async_op);
+  Completion all_gather(const Operand& whole, const Operand& x, const std::optional<Recipe>& recipe,
+                        int dim, const Sizes& sizes, bool async_op);
+  Completion broadcast(const Operand& x, const std::optional<Recipe>& recipe, int root,
+                       bool async_op);
+  Completion all_to_all(const Operand& output, const Operand& x,
+                        const std::optional<Recipe>& recipe, const Sizes& output_sizes,
+                        const Sizes& input_sizes, bool async_op);
+  Completion reduce_scatter(const at::Tensor& output, const at::Tensor& x,
+                            const std::optional<Recipe>& recipe, std::string_view op,
+                            const Sizes& sizes, bool async_op);
+  Completion all_reduce(const at::Tensor& x, const std::optional<Recipe>& recipe,
+                        std::string_view op, bool async_op);
 
  private:
+  /// Runs `collective(contiguous x, stream)`, which writes to `output` if there is one. An output
+  /// that is `x` itself gets what was written to the contiguous x.
+  template <typename Collective>
+  Completion run(const Operand* output, const Operand& x, bool async_op, Collective collective);
+
   c10::Stream side_stream(at::Device device);
 
   Communicator communicator_;

@@ -1,7 +1,5 @@
 #include "plugin/csrc/group_transport.hpp"
 
-#include <ATen/ops/from_blob.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -10,6 +8,7 @@
 #include "plugin/csrc/joint_work.hpp"
 #include "plugin/csrc/nodes.hpp"
 #include "plugin/csrc/streams.hpp"
+#include "plugin/csrc/views.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -17,14 +16,19 @@ namespace {
 using detail::Call;
 using detail::Join;
 
-at::Tensor borrow(const void* data, std::size_t count, at::ScalarType dtype, Stream stream) {
-  const auto length = static_cast<std::int64_t>(count);
-  const at::Device device = device_of(stream);
-  return at::for_blob(const_cast<void*>(data), length)
-      .options(at::dtype(dtype).device(device))
-      .target_device(device)
-      .make_tensor();
-}
+/// The parts of a buffer, as c10d's all-to-all takes them.
+struct Splits {
+  Splits(const std::byte* buffer, std::span<const std::size_t> offsets, Stream stream)
+      : tensor(
+            borrow(buffer + offsets.front(), offsets.back() - offsets.front(), at::kByte, stream)) {
+    for (std::size_t r = 1; r < offsets.size(); ++r) {
+      sizes.push_back(static_cast<std::int64_t>(offsets[r] - offsets[r - 1]));
+    }
+  }
+
+  at::Tensor tensor;
+  std::vector<std::int64_t> sizes;
+};
 
 template <typename Step>
 auto on_behalf_of(const Call& call, Step step) {
@@ -121,6 +125,33 @@ class GroupTransport final : public detail::Transport {
     on_behalf_of(call, [&] {
       if (const WorkPtr work = group_->allreduce(tensors, options)) work->wait();
     });
+  }
+
+  // A rank with nothing to send or receive calls too: c10d matches collectives by their order.
+  Join all_to_all(const Call& call, const std::byte* send,
+                  std::span<const std::size_t> send_offsets, std::byte* receive,
+                  std::span<const std::size_t> receive_offsets) override {
+    Splits input(send, send_offsets, call.stream);
+    Splits output(receive, receive_offsets, call.stream);
+    c10d::AllToAllOptions options;
+    options.asyncOp = call.overlap;
+    const auto start = [&] {
+#ifdef FP8COMM_C10D_HAS_all_to_all_single
+      return group_->all_to_all_single(output.tensor, input.tensor, output.sizes, input.sizes,
+                                       options);
+#else
+      return group_->alltoall_base(output.tensor, input.tensor, output.sizes, input.sizes, options);
+#endif
+    };
+    return join_for(call, on_behalf_of(call, start));
+  }
+
+  Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
+    std::vector tensors{borrow(buffer, bytes, at::kByte, call.stream)};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    options.asyncOp = call.overlap;
+    return join_for(call, on_behalf_of(call, [&] { return group_->broadcast(tensors, options); }));
   }
 
  private:

@@ -1,8 +1,11 @@
 #include "plugin/csrc/views.hpp"
 
+#include <ATen/ops/from_blob.h>
+
 #include <utility>
 
 #include "fp8comm/error.hpp"
+#include "plugin/csrc/streams.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -28,6 +31,10 @@ DType dtype_of(at::ScalarType dtype) {
       {at::kByte, DType::u8},
       {at::kFloat8_e4m3fn, DType::e4m3fn},
       {at::kFloat8_e5m2, DType::e5m2},
+      {at::kFloat8_e4m3fnuz, DType::e4m3fnuz},
+      {at::kFloat8_e5m2fnuz, DType::e5m2fnuz},
+      {at::kFloat8_e8m0fnu, DType::e8m0fnu},
+      {at::kFloat4_e2m1fn_x2, DType::e2m1fn_x2},
   };
   for (const auto& [theirs, ours] : kPairs) {
     if (theirs == dtype) return ours;
@@ -49,6 +56,15 @@ ScaledTensor view_of(const Scaled& scaled) {
                     "ScaledTensor: scale (", scale.toString(), scale.sizes(),
                     ") no longer fits data (", data.toString(), data.sizes(), ")");
   return {address_of(data), address_of(scale), std::move(shape), recipe};
+}
+
+at::Tensor borrow(const void* data, std::size_t count, at::ScalarType dtype, Stream stream) {
+  const auto length = static_cast<std::int64_t>(count);
+  const at::Device device = device_of(stream);
+  return at::for_blob(const_cast<void*>(data), length)
+      .options(at::dtype(dtype).device(device))
+      .target_device(device)
+      .make_tensor();
 }
 
 }  // namespace fp8comm::plugin

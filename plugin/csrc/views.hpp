@@ -4,6 +4,7 @@
 
 #include <tuple>
 
+#include "fp8comm/stream.hpp"
 #include "fp8comm/tensor.hpp"
 
 // The core's views of PyTorch's contiguous tensors. They own nothing.
@@ -18,5 +19,8 @@ DType dtype_of(at::ScalarType dtype);
 
 Tensor view_of(const at::Tensor& tensor);
 ScaledTensor view_of(const Scaled& scaled);
+
+/// The other way round: `count` elements on the stream's device.
+at::Tensor borrow(const void* data, std::size_t count, at::ScalarType dtype, Stream stream);
 
 }  // namespace fp8comm::plugin

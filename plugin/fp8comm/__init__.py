@@ -3,12 +3,29 @@
 import _fp8comm_entry
 from fp8comm import _compatibility  # noqa: F401  # Must come before the extension loads.
 from fp8comm._all_gather import all_gather
+from fp8comm._all_to_all import all_to_all
+from fp8comm._broadcast import broadcast
+from fp8comm._cat import cat
+from fp8comm._fill import fill_empty_
 from fp8comm._quantize import quantize
 from fp8comm._recipe import Recipe
+from fp8comm._reductions import all_reduce, reduce_scatter
 from fp8comm._scaled_tensor import ScaledTensor
 from fp8comm._stats import stats
 
-__all__ = ["Recipe", "ScaledTensor", "all_gather", "quantize", "stats"]
+__all__ = [
+    "Recipe",
+    "ScaledTensor",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "cat",
+    "fill_empty_",
+    "quantize",
+    "reduce_scatter",
+    "stats",
+]
 
 # PyTorch skips the entry point under TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 _fp8comm_entry.register()

@@ -1,4 +1,3 @@
-import operator
 from collections.abc import Sequence
 from typing import Literal, overload
 
@@ -6,22 +5,11 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _groups
-from fp8comm._arguments import check_tensor, check_wide
-from fp8comm._recipe import Recipe, as_recipe, native
-from fp8comm._scaled_tensor import Parts, ScaledTensor, allocate, parts
+from fp8comm._arguments import as_lengths
+from fp8comm._moves import destination_for, source_of
+from fp8comm._recipe import Recipe
+from fp8comm._scaled_tensor import ScaledTensor
 from fp8comm._work import Work
-
-
-def _lengths(sizes: Sequence[int], ranks: int) -> list[int]:
-    try:
-        lengths = [operator.index(size) for size in sizes]
-    except TypeError:
-        raise TypeError(f"all_gather: sizes is {sizes!r}; it takes a list of ints") from None
-    if len(lengths) != ranks or min(lengths) < 0:
-        raise ValueError(
-            f"all_gather: sizes is {lengths}; it takes {ranks} lengths, one a rank, of at least 0"
-        )
-    return lengths
 
 
 def _whole_shape(shard: torch.Size, dim: int, lengths: list[int], ranks: int) -> list[int]:
@@ -116,45 +104,12 @@ def all_gather(
     async_op: return (result, work), and on CUDA run on a side stream. Until work.wait(), neither
         read the result nor write to `x`. Either may be dropped at any time.
     """
-    recipe = as_recipe("all_gather", recipe)
-    shard: torch.Tensor | Parts
-    if isinstance(x, ScaledTensor):
-        shard, recipe, data, dtype = parts("all_gather", x), x.recipe, x.data, torch.bfloat16
-        as_bytes = False
-    else:
-        check_tensor("all_gather: x", x)
-        data, dtype = x, x.dtype
-        as_bytes = dtype.itemsize == 1
-        if not as_bytes:
-            check_wide("all_gather: the dtype of x", dtype)
-        shard = (x.view(torch.uint8) if as_bytes else x).contiguous()
-    if keep_fp8 and out_dtype is not None:
-        raise ValueError(f"all_gather: out_dtype is {out_dtype}; with keep_fp8 it takes None")
-
+    source = source_of("all_gather", x, recipe)
     group = _groups.resolve("all_gather", group)
-    ranks = group.size()
-    lengths = [] if sizes is None else _lengths(sizes, ranks)
-    shape = _whole_shape(data.shape, dim, lengths, ranks)
-
-    result: torch.Tensor | ScaledTensor
-    whole: torch.Tensor | Parts
-    round_trip = None
-    if as_bytes:
-        if keep_fp8 or out_dtype not in (None, dtype):
-            raise ValueError(
-                f"all_gather: x is {dtype} without scales, and so takes neither keep_fp8 nor "
-                "another out_dtype; pass a ScaledTensor"
-            )
-        whole = data.new_empty(shape, dtype=torch.uint8)
-        result = whole.view(dtype)
-    elif keep_fp8:
-        result, whole = allocate(data, shape, recipe)
-    else:
-        if out_dtype is not None:
-            check_wide("all_gather: out_dtype", out_dtype)
-        result = whole = data.new_empty(shape, dtype=out_dtype or dtype)
-        if data is x:
-            round_trip = native(recipe)
-
-    work = _groups.communicator(group).all_gather(whole, shard, round_trip, dim, lengths, async_op)
-    return (result, Work(work, data.device)) if async_op else result
+    lengths = as_lengths("all_gather: sizes", sizes, group.size())
+    shape = _whole_shape(source.data.shape, dim, lengths, group.size())
+    result, whole, round_trip = destination_for("all_gather", source, shape, out_dtype, keep_fp8)
+    work = _groups.communicator(group).all_gather(
+        whole, source.operand, round_trip, dim, lengths, async_op
+    )
+    return (result, Work(work)) if async_op else result

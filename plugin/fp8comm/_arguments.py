@@ -1,10 +1,20 @@
 """Checks that the public functions share. `what` names the operation and the argument."""
 
+import operator
+from collections.abc import Sequence
+
 import torch
 
 from fp8comm import _C
 
 WIDE = (torch.float32, torch.bfloat16, torch.float16)
+FP8 = (
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+    torch.float8_e8m0fnu,
+)
 
 
 def _check_class(what: str, value: object) -> None:
@@ -41,3 +51,23 @@ def check_tensor(what: str, value: torch.Tensor) -> None:
 def check_wide(what: str, dtype: object) -> None:
     if dtype not in WIDE:
         raise TypeError(f"{what} is {dtype}; it takes one of {', '.join(map(str, WIDE))}")
+
+
+def check_has_rows(what: str, value: torch.Tensor) -> None:
+    if value.dim() == 0:
+        raise ValueError(f"{what} has 0 dimensions; it takes at least one, to divide among ranks")
+
+
+def as_lengths(what: str, sizes: Sequence[int] | None, ranks: int) -> list[int]:
+    """Empty for None, which stands for equal lengths."""
+    if sizes is None:
+        return []
+    try:
+        lengths = [operator.index(size) for size in sizes]
+    except TypeError:
+        raise TypeError(f"{what} is {sizes!r}; it takes a list of ints") from None
+    if len(lengths) != ranks or min(lengths) < 0:
+        raise ValueError(
+            f"{what} is {lengths}; it takes {ranks} lengths, one a rank, of at least 0"
+        )
+    return lengths

@@ -14,7 +14,9 @@ class Recipe:
         "tile" (128 x 128) or "mx" (32 neighbours, with an e8m0 scale).
     dtype: torch.float8_e4m3fn or torch.float8_e5m2.
     pow2: use powers of two as scales.
-    stochastic, seed: quantizing with `stochastic` raises NotImplementedError.
+    stochastic: round to either neighbour, with probability by distance, so that errors average
+        out over calls.
+    seed: with the count of calls made, it fixes the draws of `stochastic`.
     """
 
     scaling: str = "block"

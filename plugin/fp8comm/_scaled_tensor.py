@@ -59,13 +59,19 @@ class ScaledTensor:
         return f"ScaledTensor(shape={shape}, device={device}, recipe={self._recipe})"
 
 
-def parts(operation: str, x: ScaledTensor) -> Parts:
-    """An input, as the extension takes it."""
+def strided_parts(operation: str, x: ScaledTensor) -> Parts:
+    """Its own tensors, for the calls of the extension that take any strides."""
     # A ScaledTensor made under no_grad may be used outside it.
     if x._data.requires_grad or x._scale.requires_grad:
         check_tensor(f"{operation}: data", x._data)
         check_tensor(f"{operation}: scale", x._scale)
-    return x._data.contiguous(), x._scale.contiguous(), native(x._recipe)
+    return x._data, x._scale, native(x._recipe)
+
+
+def parts(operation: str, x: ScaledTensor) -> Parts:
+    """A contiguous input, as the extension takes it."""
+    data, scale, recipe = strided_parts(operation, x)
+    return data.contiguous(), scale.contiguous(), recipe
 
 
 def allocate(

@@ -2,6 +2,9 @@
 
 It takes that group as `group`. Its other arguments are pickled, so parameters work, and of the
 fixtures only those that are plain values. In it, assert after the last collective where possible.
+
+Odd ranks run in PyTorch's deterministic mode, so that each such test covers both modes.
+With --deterministic, every process does.
 """
 
 import inspect
@@ -13,6 +16,20 @@ from pool import SIZE, Members, Pool
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 MOST_BREAKDOWNS = 3
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--deterministic", action="store_true", help="run in PyTorch's deterministic mode"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def all_deterministic(pytestconfig):
+    wanted = pytestconfig.getoption("deterministic")
+    if wanted:
+        torch.use_deterministic_algorithms(True)
+    return wanted
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
@@ -30,9 +47,9 @@ def is_bound(marker):
 
 
 @pytest.fixture(scope="session")
-def run_on_ranks(request, tmp_path_factory):
+def run_on_ranks(request, tmp_path_factory, all_deterministic):
     def start(bound):
-        return Pool(tmp_path_factory.mktemp("ranks") / "store", bound)
+        return Pool(tmp_path_factory.mktemp("ranks") / "store", bound, all_deterministic)
 
     markers = [marker for item in request.session.items for marker in item.iter_markers("ranks")]
     pools = {bound: start(bound) for bound in set(map(is_bound, markers))}

@@ -66,10 +66,12 @@ def _run(test, arguments):
         torch.cuda.synchronize()
 
 
-def _serve(rank, store_path, bound, pipe):
+def _serve(rank, store_path, bound, deterministic, pipe):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     _connect(rank, store_path, bound)
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
     while request := pipe.recv():
         try:
             _run(*request)
@@ -84,15 +86,14 @@ def _serve(rank, store_path, bound, pipe):
 class Pool:
     """Four ranks whose default group has backend "fp8" and, if `bound`, a device_id."""
 
-    def __init__(self, store_path, bound):
+    def __init__(self, store_path, bound, all_deterministic):
         context = multiprocessing.get_context("spawn")
         self.broken = False
         self._pipes, self._processes = [], []
         for rank in range(SIZE):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, str(store_path), bound, theirs), daemon=True
-            )
+            arguments = (rank, str(store_path), bound, all_deterministic or rank % 2 == 1, theirs)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)

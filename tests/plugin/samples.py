@@ -1,8 +1,11 @@
 """Inputs and comparisons that the tests share."""
 
 import math
+import os
 from contextlib import contextmanager
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -12,14 +15,8 @@ import oracle
 SCALINGS = ["tensor", "row", "block", "tile", "mx"]
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WIDE = [torch.float32, torch.bfloat16, torch.float16]
-BYTE_FLOATS = [
-    E4M3,
-    E5M2,
-    torch.float8_e4m3fnuz,
-    torch.float8_e5m2fnuz,
-    torch.float8_e8m0fnu,
-    torch.float4_e2m1fn_x2,
-]
+REDUCIBLE = [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+BYTE_FLOATS = [*REDUCIBLE, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
 
 # Newer versions of PyTorch deprecate the older names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -39,6 +36,21 @@ def noise(*shape, dtype=torch.bfloat16, seed=0):
 
 def every_byte(rank=0):
     return torch.arange(256, dtype=torch.uint8).roll(rank)
+
+
+def random_sizes(draw, total, ranks):
+    cuts = sorted(draw.randint(0, total) for _ in range(ranks - 1))
+    return [end - start for start, end in zip([0, *cuts], [*cuts, total], strict=True)]
+
+
+def random_recipe(draw, scaling):
+    return fp8comm.Recipe(scaling, draw.choice([E4M3, E5M2]), pow2=draw.random() < 0.3)
+
+
+def stall(device, milliseconds):
+    if device == "cuda":
+        # It counts cycles, of a clock near 2 GHz.
+        torch.cuda._sleep(milliseconds * 2_000_000)
 
 
 def shard(whole, group, device, sizes=None, dim=0):
@@ -73,3 +85,45 @@ def temporary(group):
     yield group if member else None
     if member:
         dist.destroy_process_group(group)
+
+
+@contextmanager
+def afresh(group, **environment):
+    """Yields `group` with a new communicator, which reads `environment` and has made no call.
+
+    A new group would do as well, but NCCL takes a second to connect one.
+    """
+    known = fp8comm._groups.communicators
+    before = known.pop(group, None)
+    try:
+        with mock.patch.dict(os.environ, environment):
+            yield group
+    finally:
+        known.pop(group, None)
+        if before is not None:
+            known[group] = before
+
+
+@contextmanager
+def deterministic(enabled, fill=True):
+    flags = torch.utils.deterministic
+    was_enabled, filled = (
+        torch.are_deterministic_algorithms_enabled(),
+        flags.fill_uninitialized_memory,
+    )
+    torch.use_deterministic_algorithms(enabled)
+    flags.fill_uninitialized_memory = fill
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_enabled)
+        flags.fill_uninitialized_memory = filled
+
+
+def assert_refused(function, refusals, group):
+    """Each is (x, other arguments, error, message), and none may send anything."""
+    with counted(group) as added:
+        for x, arguments, error, message in refusals:
+            with pytest.raises(error, match=f"{function.__name__}: .*{message}"):
+                function(x, **{"group": group} | arguments)
+    assert added["collectives"] == 0

@@ -12,7 +12,6 @@ import oracle
 from fp8comm import Recipe
 from samples import (
     BYTE_FLOATS,
-    E4M3,
     E5M2,
     SCALINGS,
     WIDE,
@@ -22,6 +21,8 @@ from samples import (
     every_byte,
     noise,
     pattern,
+    random_recipe,
+    random_sizes,
     shard,
     temporary,
 )
@@ -42,9 +43,7 @@ def test_equals_the_unsharded_tensor_quantized(group, device, scaling):
     draw = random.Random(f"{scaling} {group.size()}")
     for dim in (0, 1, -1):
         shape = [draw.randint(1, 5), draw.randint(1, 300), draw.randint(1, 300)]
-        cuts = sorted(draw.randint(0, shape[dim]) for _ in range(group.size() - 1))
-        sizes = [end - start for start, end in zip([0, *cuts], [*cuts, shape[dim]], strict=True)]
-        recipe = Recipe(scaling, draw.choice([E4M3, E5M2]), pow2=draw.random() < 0.3)
+        sizes, recipe = random_sizes(draw, shape[dim], group.size()), random_recipe(draw, scaling)
         check_gather(noise(*shape, dtype=draw.choice(WIDE)), recipe, group, device, sizes, dim)
 
 
@@ -64,6 +63,8 @@ def test_on_nccl(group, gpu):
     with temporary(dist.new_group([0, 1, 2], backend="nccl")) as nccl:
         if nccl is not None:
             check_even_and_uneven(nccl, gpu)
+            x = pattern(3, 30).to(gpu)
+            assert_same(fp8comm.all_reduce(x.clone(), op="avg", group=nccl), x)
             with pytest.raises(NotImplementedError, match=r"x is on cpu; .* takes cuda"):
                 fp8comm.all_gather(torch.ones(4), group=nccl)
 

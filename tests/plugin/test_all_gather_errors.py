@@ -1,6 +1,4 @@
-import os
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +6,7 @@ import torch.distributed as dist
 
 import fp8comm
 from fp8comm import Recipe
-from samples import E4M3, E5M2, assert_same, counted, pattern, shard, temporary
+from samples import E4M3, E5M2, assert_refused, assert_same, pattern, shard, temporary
 
 
 @pytest.mark.ranks(2)
@@ -30,19 +28,14 @@ def test_a_refusal_sends_nothing_and_spares_the_group(group, device):
         (x, {"out_dtype": torch.half, "keep_fp8": True}, ValueError, "with keep_fp8 it takes None"),
         (x, {"recipe": 128}, TypeError, "recipe is 128"),
         (x[0], {"recipe": "tile"}, ValueError, "two dimensions"),
-        (x, {"recipe": Recipe(stochastic=True)}, NotImplementedError, "stochastic"),
         (x.to(E4M3), {"keep_fp8": True}, ValueError, "without scales"),
         (x.to(E4M3), {"out_dtype": torch.half}, ValueError, "without scales"),
         (fp8comm.quantize(x, "tensor"), {"keep_fp8": True}, ValueError, "do not line up"),
         (fp8comm.quantize(x), {"keep_fp8": True, "dim": 1}, ValueError, "do not line up"),
         (x, {"group": "fp8"}, TypeError, "group is a str"),
     ]
-    with counted(group) as added:
-        for given, arguments, error, message in refusals:
-            with pytest.raises(error, match=f"all_gather: .*{message}"):
-                fp8comm.all_gather(given, **{"group": group} | arguments)
+    assert_refused(fp8comm.all_gather, refusals, group)
     assert_same(fp8comm.all_gather(x, group=group), pattern(8, 16))
-    assert added["collectives"] == 0
 
 
 @pytest.mark.ranks(4)
@@ -52,17 +45,6 @@ def test_a_rank_outside_the_group(group):
         if member is None:
             with pytest.raises(ValueError, match=f"rank {group.rank()} is not a member of group"):
                 fp8comm.all_gather(torch.ones(4), group=alone)
-
-
-@pytest.mark.ranks(4)
-def test_a_bad_chunk_size(group):
-    bad_size = mock.patch.dict(os.environ, FP8COMM_CHUNK_BYTES="lots")
-    with (
-        temporary(dist.new_group()) as fresh,
-        bad_size,
-        pytest.raises(ValueError, match=r"FP8COMM_CHUNK_BYTES.*lots"),
-    ):
-        fp8comm.all_gather(torch.ones(4), group=fresh)
 
 
 def gather_and_finish(x, recipe, group):

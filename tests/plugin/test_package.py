@@ -15,9 +15,20 @@ from samples import E4M3, E5M2
 
 def test_public_names():
     public = sorted(name for name in vars(fp8comm) if not name.startswith("_"))
-    assert (
-        public == fp8comm.__all__ == ["Recipe", "ScaledTensor", "all_gather", "quantize", "stats"]
-    )
+    assert public == fp8comm.__all__
+    assert public == [
+        "Recipe",
+        "ScaledTensor",
+        "all_gather",
+        "all_reduce",
+        "all_to_all",
+        "broadcast",
+        "cat",
+        "fill_empty_",
+        "quantize",
+        "reduce_scatter",
+        "stats",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +43,21 @@ def test_public_names():
             "(x, recipe='block', *, dim=0, sizes=None, out_dtype=None, keep_fp8=False, "
             "group=None, async_op=False)",
         ),
+        (fp8comm.broadcast, "(x, src, recipe='block', *, group=None, async_op=False)"),
+        (
+            fp8comm.all_to_all,
+            "(x, recipe='block', *, output_split_sizes=None, input_split_sizes=None, "
+            "out_dtype=None, keep_fp8=False, group=None, async_op=False)",
+        ),
+        (
+            fp8comm.reduce_scatter,
+            "(x, recipe='block', *, op='sum', sizes=None, out_dtype=None, "
+            "group=None, async_op=False)",
+        ),
+        (fp8comm.all_reduce, "(x, recipe='block', *, op='sum', group=None, async_op=False)"),
         (fp8comm.stats, "(group=None)"),
+        (fp8comm.cat, "(tensors, dim=0)"),
+        (fp8comm.fill_empty_, "(tensor)"),
     ],
 )
 def test_signatures(function, expected):

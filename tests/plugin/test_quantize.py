@@ -156,7 +156,6 @@ CODES = ONES.to(E4M3)
         (ONES[0], {"recipe": "tile"}, ValueError, "tile scaling needs two dimensions"),
         (ONES, {"recipe": "rowwise"}, ValueError, "'rowwise'.*tensor, row"),
         (ONES, {"recipe": None}, TypeError, "recipe is None"),
-        (ONES, {"recipe": Recipe(stochastic=True)}, NotImplementedError, "stochastic"),
         (ONES, {"amax": -1}, ValueError, "amax is -1"),
         (ONES, {"amax": math.nan}, ValueError, "amax is nan"),
         (ONES, {"amax": torch.ones(2)}, ValueError, r"amax has shape \[2\].*\[2, 2\]"),

@@ -1,4 +1,4 @@
-"""What a gather queues, and on which stream. A first call connects, so each test warms up."""
+"""What a collective queues, and on which stream. A first call connects, so each test warms up."""
 
 import gc
 import json
@@ -11,15 +11,9 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from samples import assert_same, counted, pattern, shard
+from samples import assert_same, counted, deterministic, pattern, shard, stall
 
 ONE_AND_MANY = pytest.mark.parametrize("shape", [(64, 64), (256, 64, 64)], ids=["1", "256"])
-
-
-def stall(device, milliseconds):
-    if device == "cuda":
-        # It counts cycles, of a clock near 2 GHz.
-        torch.cuda._sleep(milliseconds * 2_000_000)
 
 
 @pytest.mark.ranks(2)
@@ -97,6 +91,40 @@ def test_calls_follow_the_current_stream(group, gpu):
         assert_same(gathered, pattern(8, 256))
 
 
+@pytest.mark.ranks(2)
+def test_every_collective_in_flight_together(group, device):
+    """The in-place ones are transposed, so their work must cover a copy back as well."""
+    whole, rank = pattern(8, 256), group.rank()
+    values = whole.to(device)
+    x, shared, total = (values.new_zeros(256, 8).t() for _ in range(3))
+    stall(device, 50)
+    x.copy_(values)
+    total.copy_(values)
+    if rank == 1:
+        shared.copy_(values)
+    calls = [
+        fp8comm.all_to_all(x, group=group, async_op=True),
+        fp8comm.reduce_scatter(x, group=group, async_op=True),
+        fp8comm.broadcast(shared, 1, group=group, async_op=True),
+        fp8comm.all_reduce(total, group=group, async_op=True),
+    ]
+    del x
+    nans = [torch.full_like(values, math.nan) for _ in range(4)]
+    mine = whole.chunk(2)[rank]
+    results = []
+    for result, work in calls:
+        work.wait()
+        results.append(result.cpu())
+    del nans
+    for result, expected in zip(
+        results, [mine.repeat(2, 1), mine * 2, whole, whole * 2], strict=True
+    ):
+        assert_same(result, expected)
+    assert calls[2][0] is shared
+    assert calls[3][0] is total
+    assert all(work.is_completed() for _, work in calls)
+
+
 def gpu_activity(call):
     """The names of the kernels, copies and fills that `call` puts on the GPU."""
     torch.cuda.synchronize()
@@ -124,7 +152,7 @@ def test_two_launches_and_one_collective(group, gpu, shape, scaling, extra):
         fp8comm.all_gather(x, scaling, dim=-2, group=group)
 
     gather()
-    with counted(group) as added:
+    with counted(group) as added, deterministic(False):
         kernels, copies, fills = gpu_activity(gather)
     collectives = sum(name.startswith("nccl") for name in kernels)
     assert collectives == added["collectives"] == 1 + extra, kernels
@@ -156,6 +184,35 @@ def test_the_host_never_waits(group, gpu, shape):
     assert not stall_over.query()
     for result in results:
         assert_same(result, whole)
+
+
+@pytest.mark.ranks(2)
+def test_the_host_never_waits_for_the_other_collectives(group, gpu):
+    whole = pattern(8, 256)
+    x = whole.to(gpu)
+
+    def call_each():
+        total, work = fp8comm.all_reduce(x.t().contiguous().t(), group=group, async_op=True)
+        work.wait()
+        return [
+            total,
+            fp8comm.broadcast(x.clone(), 0, group=group),
+            fp8comm.all_to_all(x, group=group),
+            fp8comm.reduce_scatter(x, group=group),
+        ]
+
+    call_each()
+    torch.cuda.synchronize()
+    stall(gpu, 250)
+    stall_over = torch.cuda.Event()
+    stall_over.record()
+    results = call_each()
+    assert not stall_over.query()
+    mine = whole.chunk(2)[group.rank()]
+    for result, expected in zip(
+        results, [whole * 2, whole, mine.repeat(2, 1), mine * 2], strict=True
+    ):
+        assert_same(result, expected)
 
 
 @pytest.mark.ranks(2)

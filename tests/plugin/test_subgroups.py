@@ -1,6 +1,7 @@
 """Groups made from one with backend "fp8". With device_id, NCCL splits its communicator."""
 
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -20,10 +21,13 @@ def check_members(subgroup, members, device):
     expected = torch.tensor([[7.0 * 2**member] * 16 for member in members])
     codes = torch.zeros(len(members), 16, dtype=torch.uint8, device=device).view(E4M3)
     gathered = fp8comm.all_gather(x, group=subgroup)
+    # src counts within the group.
+    shared = fp8comm.broadcast(x.clone(), 1, group=subgroup)
     with counted(subgroup) as added:
         all_gather_single(codes, x.to(E4M3), subgroup)
     dist.all_reduce(x, group=subgroup)
     assert_same(gathered, expected)
+    assert_same(shared, expected[1:2])
     assert_same(codes, expected.to(E4M3))
     assert_same(x, expected.sum(0, keepdim=True))
     assert added["wire_bytes"] == (16 if dist.get_backend(subgroup) == "fp8" else 0)
@@ -98,6 +102,12 @@ def test_device_mesh_and_dtensor(group, device):
     check_members(mesh.get_group(0), [rank % 2, rank % 2 + 2], device)
     x = DTensor.from_local(torch.full((1, 1), rank, device=device), mesh, [Shard(0), Shard(1)])
     assert x.full_tensor().tolist() == [[0, 1], [2, 3]]
-    for function in (fp8comm.quantize, fp8comm.all_gather):
+    collectives = [
+        fp8comm.all_gather,
+        fp8comm.all_to_all,
+        fp8comm.reduce_scatter,
+        fp8comm.all_reduce,
+    ]
+    for function in (fp8comm.quantize, partial(fp8comm.broadcast, src=0), *collectives):
         with pytest.raises(TypeError, match=r"x is a DTensor; .* to_local\(\)"):
             function(x.float())

@@ -1,0 +1,153 @@
+from collections.abc import Sequence
+from typing import Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch.autograd.graph import increment_version
+
+from fp8comm import _C, _groups
+from fp8comm._arguments import WIDE, as_lengths, check_has_rows, check_tensor, check_wide
+from fp8comm._outputs import check_writable, empty
+from fp8comm._recipe import Recipe, as_recipe, native
+from fp8comm._work import Work
+
+
+def _wire_recipe(
+    operation: str, x: torch.Tensor, recipe: Recipe | str, op: str
+) -> _C.Recipe | None:
+    """Checks what both reductions take. None for plain FP8, which travels as it is."""
+    recipe = as_recipe(operation, recipe)
+    check_tensor(f"{operation}: x", x)
+    wide = x.dtype in WIDE
+    if not wide and not (x.itemsize == 1 and x.dtype.is_floating_point):
+        raise TypeError(
+            f"{operation}: the dtype of x is {x.dtype}; "
+            f"it takes {', '.join(map(str, WIDE))} or an FP8 dtype"
+        )
+    if not isinstance(op, str):
+        raise TypeError(f"{operation}: op is {op!r}; it takes a name, such as 'sum'")
+    ops = ("sum", "avg") if wide else ("sum", "avg", "min", "max")
+    if op not in ops:
+        raise ValueError(f"{operation}: op is {op!r}; {x.dtype} takes one of {', '.join(ops)}")
+    return native(recipe) if wide else None
+
+
+@overload
+def reduce_scatter(
+    x: torch.Tensor,
+    recipe: Recipe | str = ...,
+    *,
+    op: str = ...,
+    sizes: Sequence[int] | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    group: dist.ProcessGroup | None = ...,
+    async_op: Literal[False] = ...,
+) -> torch.Tensor: ...
+@overload
+def reduce_scatter(
+    x: torch.Tensor,
+    recipe: Recipe | str = ...,
+    *,
+    op: str = ...,
+    sizes: Sequence[int] | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    group: dist.ProcessGroup | None = ...,
+    async_op: Literal[True],
+) -> tuple[torch.Tensor, Work]: ...
+@overload
+def reduce_scatter(
+    x: torch.Tensor,
+    recipe: Recipe | str = ...,
+    *,
+    op: str = ...,
+    sizes: Sequence[int] | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    group: dist.ProcessGroup | None = ...,
+    async_op: bool = ...,
+) -> torch.Tensor | tuple[torch.Tensor, Work]: ...
+def reduce_scatter(
+    x: torch.Tensor,
+    recipe: Recipe | str = "block",
+    *,
+    op: str = "sum",
+    sizes: Sequence[int] | None = None,
+    out_dtype: torch.dtype | None = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, Work]:
+    """Collective. Returns this rank's slice, along dimension 0, of the sum of every rank's `x`.
+
+    What crosses the wire is quantized, and the sum is taken in fp32. A plain FP8 `x` is sent as it
+    is, whatever `recipe` says, and its result is rounded once.
+
+    op: "sum" or "avg"; for plain FP8 also "min" or "max".
+    sizes: the length of every rank's slice, where they differ. Any may be zero.
+    out_dtype: by default x's.
+    async_op: as for all_gather.
+    """
+    wire = _wire_recipe("reduce_scatter", x, recipe, op)
+    check_has_rows("reduce_scatter: x", x)
+    if out_dtype is None:
+        out_dtype = x.dtype
+    elif wire is not None:
+        check_wide("reduce_scatter: out_dtype", out_dtype)
+    elif out_dtype != x.dtype:
+        raise ValueError(
+            f"reduce_scatter: x is {x.dtype} without scales, and so takes no other out_dtype"
+        )
+    group = _groups.resolve("reduce_scatter", group)
+    lengths = as_lengths("reduce_scatter: sizes", sizes, group.size())
+    rows = lengths[group.rank()] if lengths else len(x) // group.size()
+    result = empty(x, (rows, *x.shape[1:]), out_dtype)
+    work = _groups.communicator(group).reduce_scatter(result, x, wire, op, lengths, async_op)
+    return (result, Work(work)) if async_op else result
+
+
+@overload
+def all_reduce(
+    x: torch.Tensor,
+    recipe: Recipe | str = ...,
+    *,
+    op: str = ...,
+    group: dist.ProcessGroup | None = ...,
+    async_op: Literal[False] = ...,
+) -> torch.Tensor: ...
+@overload
+def all_reduce(
+    x: torch.Tensor,
+    recipe: Recipe | str = ...,
+    *,
+    op: str = ...,
+    group: dist.ProcessGroup | None = ...,
+    async_op: Literal[True],
+) -> tuple[torch.Tensor, Work]: ...
+@overload
+def all_reduce(
+    x: torch.Tensor,
+    recipe: Recipe | str = ...,
+    *,
+    op: str = ...,
+    group: dist.ProcessGroup | None = ...,
+    async_op: bool = ...,
+) -> torch.Tensor | tuple[torch.Tensor, Work]: ...
+def all_reduce(
+    x: torch.Tensor,
+    recipe: Recipe | str = "block",
+    *,
+    op: str = "sum",
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, Work]:
+    """Collective. Replaces `x` with the sum of every rank's, and returns it.
+
+    It is a reduce_scatter whose result is shared in FP8. Every rank ends with the same bits.
+
+    op: "sum" or "avg"; for plain FP8 also "min" or "max".
+    async_op: return (x, work), and on CUDA run on a side stream. Leave `x` alone until work.wait().
+    """
+    wire = _wire_recipe("all_reduce", x, recipe, op)
+    check_writable("all_reduce: x", x)
+    group = _groups.resolve("all_reduce", group)
+    work = _groups.communicator(group).all_reduce(x, wire, op, async_op)
+    increment_version(x)
+    return (x, Work(work)) if async_op else x
