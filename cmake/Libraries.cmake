@@ -69,7 +69,7 @@ if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu
                          kernels/cuda/sum.cu kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
-  target_sources(fp8comm_core PRIVATE kernels/cuda/copy.cu kernels/cuda/fill.cu)
+  target_sources(fp8comm_core PRIVATE kernels/cuda/combine.cu kernels/cuda/copy.cu kernels/cuda/fill.cu)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static)
 else()

@@ -15,6 +15,7 @@ Python_add_library(
   csrc/module.cpp
   csrc/nodes.cpp
   csrc/operand.cpp
+  csrc/retyped_work.cpp
   csrc/streams.cpp
   csrc/torch_allocator.cpp
   csrc/views.cpp)

@@ -1,14 +1,10 @@
 #include <algorithm>
 #include <climits>
-#include <string>
 
 #include "fp8comm/error.hpp"
 #include "kernels/cuda/copy.hpp"
 #include "kernels/cuda/upload.hpp"
 #include "kernels/cuda/window.cuh"
-#include "src/runtime/cuda_check.hpp"
-#include "src/runtime/gpu.hpp"
-#include "src/runtime/workspace.hpp"
 
 // A task here is a warp's, not a block's, so that a piece of a few KiB leaves few threads idle.
 
@@ -21,14 +17,9 @@ constexpr int kTurns = 4;
 
 /// The kernel's one argument. It fits the 4 KiB that any driver takes.
 struct CopyGrid {
-  static constexpr std::size_t kInlineCopies = 32;
-  static constexpr std::size_t kInlineAxes = 96;
-
-  std::uint32_t copy_count;
   std::uint32_t task_count;
-  const Copy* uploaded;  ///< The axes follow the copies.
-  std::array<Copy, kInlineCopies> copies;
-  std::array<CopyAxis, kInlineAxes> axes;
+  Table<Copy, 32> copies;
+  Table<CopyAxis, 96> axes;
 };
 static_assert(sizeof(CopyGrid) <= 4096);
 
@@ -147,17 +138,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     run_copies(const __grid_constant__ CopyGrid grid) {
   const std::uint32_t task = blockIdx.x * kTasksPerBlock + threadIdx.x / kWarp;
   if (task >= grid.task_count) return;
-  const bool uploaded = grid.uploaded != nullptr;
-  const Copy* copies = uploaded ? grid.uploaded : grid.copies.data();
+  const Copy* copies = grid.copies.data();
   std::uint32_t first = 0;
-  for (std::uint32_t end = grid.copy_count; end - first > 1;) {
+  for (std::uint32_t end = grid.copies.count; end - first > 1;) {
     const std::uint32_t middle = (first + end) / 2;
     (copies[middle].first_task <= task ? first : end) = middle;
   }
   const Copy copy = copies[first];
-  const CopyAxis* axes =
-      (uploaded ? reinterpret_cast<const CopyAxis*>(copies + grid.copy_count) : grid.axes.data()) +
-      copy.first_axis;
+  const CopyAxis* axes = grid.axes.data() + copy.first_axis;
 
   switch (copy.method) {
     case CopyMethod::runs:
@@ -191,30 +179,11 @@ void launch_copies(std::span<Copy> copies, std::span<const CopyAxis> axes, Strea
     tasks += task_count(copy, axes.subspan(copy.first_axis, copy.axis_count));
     if (tasks > INT_MAX) throw Unsupported("the copies need more than the 2^31 warps of a launch");
   }
-  CopyGrid grid{static_cast<std::uint32_t>(copies.size()), static_cast<std::uint32_t>(tasks)};
-
-  const bool fits = copies.size() <= grid.copies.size() && axes.size() <= grid.axes.size();
-  if (!fits && gpu::is_capturing(stream)) {
-    throw Unsupported("a CUDA graph can capture " + std::to_string(grid.copies.size()) +
-                      " pieces, counting scales, with " + std::to_string(grid.axes.size()) +
-                      " strided dimensions in all, but not " + std::to_string(copies.size()) +
-                      " with " + std::to_string(axes.size()));
-  }
-  const Workspace table(*default_allocator(), fits ? 0 : copies.size_bytes() + axes.size_bytes(),
-                        stream);
-  if (fits) {
-    std::copy(copies.begin(), copies.end(), grid.copies.begin());
-    std::copy(axes.begin(), axes.end(), grid.axes.begin());
-  } else {
-    upload(table.data(), std::as_bytes(copies), stream);
-    if (!axes.empty()) upload(table.data() + copies.size_bytes(), std::as_bytes(axes), stream);
-    grid.uploaded = reinterpret_cast<const Copy*>(table.data());
-  }
-  void* argument = &grid;
-  const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(tasks, kTasksPerBlock));
-  gpu::check(cudaLaunchKernel(reinterpret_cast<const void*>(&run_copies), dim3(blocks),
-                              dim3(kThreads), &argument, 0, gpu::native(stream)),
-             "cudaLaunchKernel");
+  CopyGrid grid{static_cast<std::uint32_t>(tasks)};
+  const Upload copy_table(grid.copies, copies, stream);
+  const Upload axis_table(grid.axes, axes, stream);
+  start_kernel(reinterpret_cast<const void*>(&run_copies),
+               ceil_div<std::int64_t>(tasks, kTasksPerBlock), kThreads, &grid, stream);
 }
 
 }  // namespace fp8comm::detail::cuda

@@ -53,6 +53,15 @@ Job make_job(Kernel kernel, const Piece& piece) {
   return job;
 }
 
+bool is_regular(const Sum& sum) {
+  const Piece& result = sum.result;
+  const auto is_aligned = [](const void* data) {
+    return reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
+  };
+  return result.extent[kColumnAxis] % kSumVector == 0 && is_aligned(sum.own) &&
+         (result.codes != nullptr ? !result.stochastic : is_aligned(result.strided));
+}
+
 std::int64_t task_count(const Job& job) {
   return job.by_tiles ? volume(group_counts(job.piece.extent, Scaling::tile))
                       : ceil_div<std::int64_t>(job.rows * job.row_spans, job.task_spans);

@@ -52,9 +52,14 @@ struct Grid {
 };
 
 constexpr int kSumThreads = 128;
+constexpr int kSumVector = 16;  ///< Neighbours that a thread takes at once.
 constexpr int kSumTask = 4096;  ///< Elements.
 
 struct SumJob : Job, Sources {};
+
+/// Whether its vectors are whole and aligned, have one scale each, and are rounded to nearest. Such
+/// sums have a kernel of their own, with fewer registers and a fifth of the code.
+bool is_regular(const Sum& sum);
 
 /// The one argument of the kernels that reduce.
 struct SumGrid {
@@ -69,7 +74,7 @@ static_assert(sizeof(Grid) <= 4096 && sizeof(SumGrid) <= 4096, "what any driver 
 // For cudaLaunchKernel.
 const void* pack_kernel(bool stochastic);  ///< It serves Kernel::amax too.
 const void* unpack_kernel();
-const void* sum_kernel();
+const void* sum_kernel(bool regular);
 const void* combine_kernel();
 /// One thread stores an offset for draws, which differs at each run.
 const void* replay_kernel();

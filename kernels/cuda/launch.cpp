@@ -6,50 +6,11 @@
 
 #include "kernels/cuda/job.hpp"
 #include "kernels/cuda/upload.hpp"
-#include "src/runtime/cuda_check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/workspace.hpp"
 
 namespace fp8comm::detail::cuda {
-namespace {
-
-/// Fills a table, and owns what it had to upload until the launch is queued.
-class Upload {
- public:
-  template <class T, std::size_t kInline>
-  Upload(Table<T, kInline>& table, std::span<const std::type_identity_t<T>> items, Stream stream)
-      : memory_(*default_allocator(), count_to_upload(items.size(), kInline, stream) * sizeof(T),
-                stream) {
-    table.count = items.size();
-    table.uploaded = reinterpret_cast<const T*>(memory_.data());
-    if (table.uploaded == nullptr) {
-      std::ranges::copy(items, table.items.begin());
-    } else {
-      upload(memory_.data(), std::as_bytes(items), stream);
-    }
-  }
-
- private:
-  static std::size_t count_to_upload(std::size_t count, std::size_t room, Stream stream) {
-    if (count <= room) return 0;
-    if (!gpu::is_capturing(stream)) return count;
-    throw Unsupported(
-        fmt::format("a CUDA graph can capture a list of {} tensors, but not of {}", room, count));
-  }
-
-  Workspace memory_;
-};
-
-void start(const void* kernel, std::int64_t tasks, int threads, void* argument, Stream stream) {
-  FP8COMM_REQUIRE(tasks <= INT_MAX, "the call needs {} thread blocks; a launch takes {}", tasks,
-                  INT_MAX);
-  gpu::check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(tasks)), dim3(threads), &argument,
-                              0, gpu::native(stream)),
-             "cudaLaunchKernel");
-}
-
-}  // namespace
 
 void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, Stream stream) {
   std::int64_t tasks = 0;
@@ -72,9 +33,9 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
                          draws && gpu::is_capturing(stream) ? sizeof(std::uint64_t) : 0, stream);
   grid.frame.replay = reinterpret_cast<const std::uint64_t*>(replay.data());
   if (grid.frame.replay != nullptr)
-    start(replay_kernel(), 1, 1, static_cast<void*>(&grid.frame.replay), stream);
-  start(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(draws), tasks, kThreads, &grid,
-        stream);
+    start_kernel(replay_kernel(), 1, 1, static_cast<void*>(&grid.frame.replay), stream);
+  start_kernel(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(draws), tasks, kThreads,
+               &grid, stream);
 }
 
 void launch(std::span<const Sum> sums, const Terms& terms, const Frame* frame, Stream stream) {
@@ -92,7 +53,9 @@ void launch(std::span<const Sum> sums, const Terms& terms, const Frame* frame, S
   SumGrid grid{frame != nullptr ? *frame : Frame{}, terms.op, terms.divisor};
   const Upload term_table(grid.terms, terms.list, stream);
   const Upload job_table(grid.jobs, jobs, stream);
-  start(frame != nullptr ? sum_kernel() : combine_kernel(), tasks, kSumThreads, &grid, stream);
+  start_kernel(
+      frame != nullptr ? sum_kernel(std::ranges::all_of(sums, is_regular)) : combine_kernel(),
+      tasks, kSumThreads, &grid, stream);
 }
 
 }  // namespace fp8comm::detail::cuda

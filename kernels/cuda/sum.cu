@@ -1,14 +1,13 @@
-#include "kernels/combine.hpp"
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/span.cuh"
 #include "kernels/cuda/window.cuh"
 
-// A part is dense, so a thread takes vectors of eight neighbours wherever its rows end.
+// A part is dense, so a thread takes vectors of 16 neighbours wherever its rows end.
 
 namespace fp8comm::detail::cuda {
 namespace {
 
-constexpr int kVector = 8;
+constexpr int kVector = kSumVector;
 constexpr int kStride = kSumThreads * kVector;
 constexpr int kVectors = kSumTask / kStride;
 constexpr int kCacheLine = 128;
@@ -17,36 +16,40 @@ struct Vector {
   float value[kVector];
 };
 
-/// The scale groups of a vector.
-struct Groups {
-  std::uint32_t first;
-  /// How many of its elements are in that group. The rest are in the next, unless this is zero:
-  /// then the vector leaves its row.
-  int within;
+/// The elements from some place on that share a scale and a row, up to a vector's worth.
+struct Run {
+  std::uint32_t group;
+  int length;
+  bool leaves_row;  ///< A vector from this place does. Otherwise its rest is in the next group.
 };
 
-__device__ __forceinline__ Groups groups_at(const Job& job, std::uint64_t at) {
+__device__ __forceinline__ Run run_at(const Job& job, std::uint64_t at) {
   const Index& extent = job.piece.extent;
-  std::uint64_t row = job.rows > 1 ? at / extent[kColumnAxis] : 0;
-  const std::uint64_t column = at - row * extent[kColumnAxis];
-  const std::uint64_t matrix = job.rows > extent[kRowAxis] ? row / extent[kRowAxis] : 0;
-  row -= matrix * extent[kRowAxis];
-  const std::uint64_t left =
-      (((column >> job.group_columns_log) + 1) << job.group_columns_log) - column;
-  const bool leaves = column + kVector > static_cast<std::uint64_t>(extent[kColumnAxis]);
-  return {static_cast<std::uint32_t>(job.group_of(matrix, row, column)),
-          leaves           ? 0
-          : left < kVector ? static_cast<int>(left)
-                           : kVector};
+  std::uint64_t column = at;
+  std::uint64_t group = at >> job.group_columns_log;
+  if (job.rows > 1) {
+    const std::uint64_t row = at / extent[kColumnAxis];
+    const std::uint64_t matrix = job.rows > extent[kRowAxis] ? row / extent[kRowAxis] : 0;
+    column -= row * extent[kColumnAxis];
+    group = job.group_of(matrix, row - matrix * extent[kRowAxis], column);
+  }
+  const auto clip = [](std::uint64_t count) {
+    return count < kVector ? static_cast<int>(count) : kVector;
+  };
+  const int in_row = clip(extent[kColumnAxis] - column);
+  const int in_group =
+      clip((((column >> job.group_columns_log) + 1) << job.group_columns_log) - column);
+  return {static_cast<std::uint32_t>(group), min(in_row, in_group), in_row < kVector};
 }
 
-__device__ __forceinline__ float scale_at(const Job& job, const std::byte* scales,
-                                          std::int64_t at) {
-  if (at >= job.rows * job.piece.extent[kColumnAxis]) return 0;
-  return read_scale(scales, job.piece.scaling, groups_at(job, at).first);
-}
+/// A thread's share of one term, as it came from memory.
+struct Fetched {
+  Words<kVector> codes[kVectors];
+  std::uint32_t scale[kVectors];
+};
 
-/// A thread's vectors of one task.
+/// A thread's vectors of one task. See is_regular().
+template <bool kRegular>
 class Totals {
  public:
   __device__ __forceinline__ Totals(const SumJob& job, std::int64_t first)
@@ -55,50 +58,61 @@ class Totals {
     left_ = left < kSumTask ? static_cast<int>(left) : kSumTask;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      groups_[v] = left_at(v) > 0 ? groups_at(job, at(v)) : Groups{0, kVector};
+      runs_[v] = left_at(v) > 0 ? run_at(job, at(v)) : Run{0, kVector, false};
 #pragma unroll
       for (float& value : totals_[v].value) value = -0.0F;
     }
   }
 
-  template <bool kE5m2>
-  __device__ __forceinline__ void add(const std::byte* message) {
+  /// It uses nothing that it loads, so that the thread runs on.
+  [[nodiscard]] __device__ __forceinline__ Fetched fetch(const std::byte* message) const {
+    Fetched fetched{};
+    if (message == nullptr) return fetched;
     const std::byte* scales = &in_device_memory(message + job_.scales);
-    const auto* from = reinterpret_cast<const uint2*>(message + job_.codes + first_);
-    const Scaling scaling = job_.piece.scaling;
-    uint2 codes[kVectors];
-    float first[kVectors];
+    const bool mx = job_.piece.scaling == Scaling::mx;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
+      if (left_at(v) <= 0) continue;
       // A message's padding covers a short last vector.
-      codes[v] = left_at(v) > 0 ? in_device_memory(from + v * kSumThreads) : uint2{};
-      first[v] = left_at(v) > 0 ? read_scale(scales, scaling, groups_[v].first) : 0;
+      fetched.codes[v] =
+          in_device_memory(reinterpret_cast<const Words<kVector>*>(message + job_.codes + at(v)));
+      fetched.scale[v] = mx ? static_cast<std::uint32_t>(scales[runs_[v].group])
+                            : reinterpret_cast<const std::uint32_t*>(scales)[runs_[v].group];
     }
+    return fetched;
+  }
+
+  template <bool kE5m2>
+  __device__ __forceinline__ void add(const std::byte* message, const Fetched& fetched) {
+    const Scaling scaling = job_.piece.scaling;
+    const auto scale_of = [&](std::uint32_t group) {
+      return read_scale(message + job_.scales, scaling, group);
+    };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const auto add_scaled = [&](auto scale) {
+      const auto add_each = [&](auto decode) {
 #pragma unroll
         for (int i = 0; i < kVector; i += 2) {
-          const float2 both = from_codes<kE5m2>((i < 4 ? codes[v].x : codes[v].y) >> (i % 4 * 8));
-          totals_[v].value[i] += both.x * scale(i);
-          totals_[v].value[i + 1] += both.y * scale(i + 1);
+          const float2 both = from_codes<kE5m2>(fetched.codes[v].word[i / 4] >> (i % 4 * 8));
+          totals_[v].value[i] += decode(both.x, i);
+          totals_[v].value[i + 1] += decode(both.y, i + 1);
         }
       };
-      const int within = groups_[v].within;
-      if (within == kVector) {
-        add_scaled([&](int) { return first[v]; });
-      } else if (within > 0) {
-        const float next = read_scale(scales, scaling, groups_[v].first + 1);
-        add_scaled([&](int i) { return i < within ? first[v] : next; });
+      const Run run = runs_[v];
+      const float first =
+          scaling == Scaling::mx ? mx_decoding_scale(fetched.scale[v]) : float_of(fetched.scale[v]);
+      if (kRegular || run.length == kVector) {
+        add_each([&](float code, int) { return code * first; });
+      } else if (!run.leaves_row) {
+        const float next = scale_of(run.group + 1);
+        add_each([&](float code, int i) { return code * (i < run.length ? first : next); });
       } else {
-        float each[kVector] = {};
-#pragma unroll 1
-        for (int i = 0; i < kVector; ++i) {  // A queue, since an index would put it in memory.
-#pragma unroll
-          for (int j = 1; j < kVector; ++j) each[j - 1] = each[j];
-          each[kVector - 1] = scale_at(job_, scales, at(v) + i);
+        for (int begin = 0, end = 0; begin < min(kVector, left_at(v)); begin = end) {
+          const Run each = run_at(job_, at(v) + begin);
+          const float scale = scale_of(each.group);
+          end = begin + each.length;
+          add_each([&](float code, int i) { return i >= begin && i < end ? code * scale : -0.0F; });
         }
-        add_scaled([&](int i) { return each[i]; });
       }
     }
   }
@@ -115,7 +129,9 @@ class Totals {
     Block blocks[kVectors];
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      blocks[v] = in_device_memory(reinterpret_cast<const Block*>(from + v * kStride));
+      blocks[v] = left_at(v) > 0
+                      ? in_device_memory(reinterpret_cast<const Block*>(from + v * kStride))
+                      : Block{};
     }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -129,7 +145,9 @@ class Totals {
   }
 
   __device__ __forceinline__ void divide(float divisor) {
-    each([&](float& total, int) { total /= divisor; });
+    if ((bits_of(divisor) << 9) != 0) return each([&](float& total, int) { total /= divisor; });
+    const float inverse = 1 / divisor;  // Of a power of two, and so exact.
+    each([&](float& total, int) { total *= inverse; });
   }
 
   template <class Wide>
@@ -148,7 +166,7 @@ class Totals {
       for (int i = 0; i < kVector; i += 2) {
         set_pair<Wide>(block, i / 2, {totals_[v].value[i], totals_[v].value[i + 1]});
       }
-      in_device_memory(reinterpret_cast<Block*>(to + v * kStride)) = block;
+      if (left_at(v) > 0) in_device_memory(reinterpret_cast<Block*>(to + v * kStride)) = block;
     }
   }
 
@@ -165,10 +183,10 @@ class Totals {
       for (int step = 1; step < lanes; step *= 2)
         amax = max(amax, __shfl_xor_sync(kAllLanes, amax, step));
       if (left_at(v) <= 0) continue;
-      const float scale = make_scale(piece, amax, groups_[v].first, lane() % lanes == 0);
+      const float scale = make_scale(piece, amax, runs_[v].group, lane() % lanes == 0);
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
-      if (piece.stochastic) {
+      if (!kRegular && piece.stochastic) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           totals_[v].value[i] =
@@ -178,14 +196,17 @@ class Totals {
       const auto pair = [&](int i) {
         return to_codes<kE5m2>({totals_[v].value[i], totals_[v].value[i + 1]});
       };
-      const uint2 codes = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+      Words<kVector> codes;
+#pragma unroll
+      for (int i = 0; i < kVector / 4; ++i) codes.word[i] = pair(4 * i) | pair(4 * i + 2) << 16;
       std::byte* to = &in_device_memory(piece.codes + at(v));
-      if (left_at(v) >= kVector) {
-        *reinterpret_cast<uint2*>(to) = codes;
-        continue;
+      const bool whole = kRegular || left_at(v) >= kVector;
+      if (whole) *reinterpret_cast<Words<kVector>*>(to) = codes;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        if (!whole && i < left_at(v))
+          to[i] = static_cast<std::byte>(codes.word[i / 4] >> i % 4 * 8);
       }
-      const std::uint64_t all = std::uint64_t{codes.y} << 32 | codes.x;
-      for (int i = 0; i < left_at(v); ++i) to[i] = static_cast<std::byte>(all >> 8 * i);
     }
   }
 
@@ -193,9 +214,10 @@ class Totals {
   [[nodiscard]] __device__ std::int64_t at(int v) const { return first_ + v * kStride; }
   [[nodiscard]] __device__ int left_at(int v) const { return left_ - v * kStride; }
 
-  /// Whether all vectors are whole, and aligned at `wide`.
+  /// Whether no vector is cut short, and all are aligned at `wide`.
   [[nodiscard]] __device__ bool is_plain(const void* wide) const {
-    return left_at(kVectors - 1) >= kVector && reinterpret_cast<std::uintptr_t>(wide) % kChunk == 0;
+    return kRegular || (left_at(kVectors - 1) >= kVector &&
+                        reinterpret_cast<std::uintptr_t>(wide) % kChunk == 0);
   }
 
   template <class Visit>
@@ -209,9 +231,13 @@ class Totals {
   const SumJob& job_;
   std::int64_t first_;
   int left_;
-  Groups groups_[kVectors];
+  Run runs_[kVectors];
   Vector totals_[kVectors];
 };
+
+__device__ __forceinline__ void prefetch(const std::byte* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
 
 /// Terms are added one after another, so all are first sent on their way to the L2 cache.
 __device__ __forceinline__ void prefetch(const SumJob& job, std::span<const Term> terms,
@@ -219,17 +245,23 @@ __device__ __forceinline__ void prefetch(const SumJob& job, std::span<const Term
   constexpr int kLines = kSumTask / kCacheLine;
   const std::int64_t at = first + threadIdx.x % kLines * kCacheLine;
   if (at + kCacheLine > job.rows * job.piece.extent[kColumnAxis]) return;
+  const std::size_t scale =
+      job.scales + std::size_t{run_at(job, at).group} * (job.piece.scaling == Scaling::mx ? 1 : 4);
+#pragma unroll 1
   for (unsigned term = threadIdx.x / kLines; term < terms.size(); term += kSumThreads / kLines) {
-    const std::byte* message = terms[term].message;
-    const int width = message != nullptr ? 1 : width_of(element_of(job.own_dtype));
-    const std::byte* from = (message != nullptr ? message + job.codes : job.own) + at * width;
-    for (int line = 0; line < width; ++line) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(from + line * kCacheLine));
+    if (const std::byte* message = terms[term].message) {
+      prefetch(message + job.codes + at);
+      prefetch(message + scale);
+      continue;
     }
+    const int width = width_of(element_of(job.own_dtype));
+    for (int line = 0; line < width; ++line) prefetch(job.own + at * width + line * kCacheLine);
   }
 }
 
-__global__ void __launch_bounds__(kSumThreads, 5) sum(const __grid_constant__ SumGrid grid) {
+template <bool kRegular>
+__global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
+    sum(const __grid_constant__ SumGrid grid) {
   const SumJob& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
   const std::span terms(grid.terms.data(), grid.terms.count);
@@ -243,43 +275,36 @@ __global__ void __launch_bounds__(kSumThreads, 5) sum(const __grid_constant__ Su
     frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
-  Totals totals(job, task * kSumTask + threadIdx.x * kVector);
+  Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
   const bool e5m2 = piece.e5m2;
+  Fetched next = totals.fetch(terms[0].message);
 #pragma unroll 1
-  for (const Term& term : terms) {
-    if (term.message == nullptr) {
-      visit_wide(element_of(job.own_dtype), [&](auto wide) { totals.add_own<decltype(wide)>(); });
-    } else {
-      e5m2 ? totals.add<true>(term.message) : totals.add<false>(term.message);
+  for (unsigned term = 0; term < terms.size(); ++term) {
+    const std::byte* message = terms[term].message;
+    const Fetched fetched = next;
+    if (message == nullptr) {
+      visit_wide(element_of(job.own_dtype),
+                 [&](auto wide) { totals.template add_own<decltype(wide)>(); });
     }
+    next = totals.fetch(term + 1 < terms.size() ? terms[term + 1].message : nullptr);
+    if (message != nullptr)
+      e5m2 ? totals.template add<true>(message, fetched)
+           : totals.template add<false>(message, fetched);
   }
   foreign = __any_sync(kAllLanes, foreign);
   if (foreign || grid.divisor > 1) totals.divide(foreign ? float_of(kNanBits) : grid.divisor);
 
   if (piece.codes == nullptr) {
-    visit_wide(piece.element, [&](auto wide) { totals.store<decltype(wide)>(); });
+    visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });
   } else {
-    e5m2 ? totals.requantize<true>() : totals.requantize<false>();
+    e5m2 ? totals.template requantize<true>() : totals.template requantize<false>();
   }
-}
-
-__global__ void __launch_bounds__(kSumThreads, 6) combine(const __grid_constant__ SumGrid grid) {
-  constexpr int kAtOnce = 8;
-  const SumJob& job = fetch_job(grid.jobs);
-  const Terms terms{{grid.terms.data(), grid.terms.count}, grid.op, grid.divisor};
-  const std::int64_t first = std::int64_t{blockIdx.x - job.first_task} * kSumTask + threadIdx.x;
-  visit_plain(job.own_dtype, [&](const auto& type) {
-#pragma unroll 1
-    for (int at = 0; at < kSumTask; at += kAtOnce * kSumThreads) {
-      combine_some<kAtOnce>(type, job, job.piece, terms, first + at, kSumThreads);
-    }
-  });
 }
 
 }  // namespace
 
-const void* sum_kernel() { return reinterpret_cast<const void*>(&sum); }
-
-const void* combine_kernel() { return reinterpret_cast<const void*>(&combine); }
+const void* sum_kernel(bool regular) {
+  return reinterpret_cast<const void*>(regular ? &sum<true> : &sum<false>);
+}
 
 }  // namespace fp8comm::detail::cuda

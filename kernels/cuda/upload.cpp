@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
 
+#include "src/runtime/cuda_check.hpp"
 #include "src/runtime/gpu.hpp"
+#include "src/runtime/require.hpp"
 
 namespace fp8comm::detail::cuda {
 namespace {
@@ -46,13 +49,29 @@ class Stages {
 
 }  // namespace
 
-void upload(std::byte* to, std::span<const std::byte> bytes, Stream stream) {
+std::size_t Upload::count_to_upload(std::size_t count, std::size_t room, Stream stream) {
+  if (count <= room) return 0;
+  if (!gpu::is_capturing(stream)) return count;
+  throw Unsupported(
+      fmt::format("a CUDA graph can capture a list of {} entries, but not of {}", room, count));
+}
+
+void Upload::send(std::span<const std::byte> bytes, Stream stream) {
   static Stages& stages = *new Stages;  // CUDA may be gone before static destructors run.
   const std::size_t capacity = std::bit_ceil(bytes.size());
   std::shared_ptr<std::byte> pinned = stages.take(capacity);
   std::memcpy(pinned.get(), bytes.data(), bytes.size());
-  gpu::copy(to, pinned.get(), bytes.size(), stream);
+  gpu::copy(memory_.data(), pinned.get(), bytes.size(), stream);
   stages.put(capacity, {std::move(pinned), gpu::record(stream)});
+}
+
+void start_kernel(const void* kernel, std::int64_t blocks, int threads, void* argument,
+                  Stream stream) {
+  FP8COMM_REQUIRE(blocks <= INT_MAX, "the call needs {} thread blocks; a launch takes {}", blocks,
+                  INT_MAX);
+  gpu::check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), &argument,
+                              0, gpu::native(stream)),
+             "cudaLaunchKernel");
 }
 
 }  // namespace fp8comm::detail::cuda

@@ -1,13 +1,43 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
+#include <type_traits>
 
 #include "fp8comm/stream.hpp"
+#include "kernels/cuda/table.hpp"
+#include "src/runtime/workspace.hpp"
+
+// How a kernel and its lists reach the GPU.
 
 namespace fp8comm::detail::cuda {
 
-/// Queues a copy to the device without waiting for the stream. `bytes` may then be dropped.
-void upload(std::byte* to, std::span<const std::byte> bytes, Stream stream);
+/// Fills a table, and owns what it had to upload until the launch is queued. It does not wait for
+/// the stream, and `items` may be dropped at once.
+class Upload {
+ public:
+  template <class T, std::size_t kInline>
+  Upload(Table<T, kInline>& table, std::span<const std::type_identity_t<T>> items, Stream stream)
+      : memory_(*default_allocator(), count_to_upload(items.size(), kInline, stream) * sizeof(T),
+                stream) {
+    table.count = items.size();
+    table.uploaded = reinterpret_cast<const T*>(memory_.data());
+    if (table.uploaded == nullptr) {
+      std::copy(items.begin(), items.end(), table.items.begin());
+    } else {
+      send(std::as_bytes(items), stream);
+    }
+  }
+
+ private:
+  static std::size_t count_to_upload(std::size_t count, std::size_t room, Stream stream);
+  void send(std::span<const std::byte> bytes, Stream stream);
+
+  Workspace memory_;
+};
+
+void start_kernel(const void* kernel, std::int64_t blocks, int threads, void* argument,
+                  Stream stream);
 
 }  // namespace fp8comm::detail::cuda

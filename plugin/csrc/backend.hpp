@@ -175,7 +175,8 @@ class Backend final : public c10d::Backend {
   WorkPtr pass(const at::Tensor& tensor, Call call);
   template <typename Call>
   WorkPtr pass_p2p(const Tensors& tensors, Call call);
-  void count_gather(const Tensors& inputs);
+  /// Counts a gather that has been started, and gives FP8 outputs their own dtype in its handle.
+  WorkPtr gathered(WorkPtr work, const TensorLists& outputs, const Tensors& inputs);
 
   /// PyTorch 2.11 asks for a child once for each device type, and keeps only the first.
   template <typename Make>

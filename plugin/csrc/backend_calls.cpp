@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "plugin/csrc/backend.hpp"
+#include "plugin/csrc/retyped_work.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -76,14 +77,19 @@ WorkPtr Backend::endCoalescing() {
   return join_works(std::move(works));
 }
 
-void Backend::count_gather(const Tensors& inputs) {
+WorkPtr Backend::gathered(WorkPtr work, const TensorLists& outputs, const Tensors& inputs) {
   std::uint64_t bytes = 0;
   for (const at::Tensor& input : inputs) {
     if (is_byte_float(input.scalar_type())) bytes += input.numel();
   }
-  if (bytes == 0 || getSize() == 1) return;
-  ++gathers_;
-  gathered_bytes_ += bytes;
+  if (bytes == 0) return work;
+  if (getSize() > 1) {
+    ++gathers_;
+    gathered_bytes_ += bytes;
+  }
+  Tensors all;
+  for (const Tensors& list : outputs) all.insert(all.end(), list.begin(), list.end());
+  return retype(std::move(work), std::move(all));
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
@@ -94,8 +100,7 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
   auto to = as_bytes(outputs);
   auto from = as_bytes(inputs);
   WorkPtr work = pass(first(from), [&](auto& side) { return side.allgather(to, from, options); });
-  count_gather(inputs);
-  return work;
+  return gathered(std::move(work), outputs, inputs);
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -104,8 +109,7 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
   auto to = as_bytes(output);
   auto from = as_bytes(input);
   WorkPtr work = pass(from, [&](auto& side) { return side._allgather_base(to, from, options); });
-  count_gather({input});
-  return work;
+  return gathered(std::move(work), {{output}}, {input});
 }
 
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
@@ -115,8 +119,7 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
   auto from = as_bytes(inputs);
   WorkPtr work =
       pass(first(from), [&](auto& side) { return side.allgather_coalesced(to, from, options); });
-  count_gather(inputs);
-  return work;
+  return gathered(std::move(work), outputs, inputs);
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -127,8 +130,7 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
   WorkPtr work = pass(first(from), [&](auto& side) {
     return side.allgather_into_tensor_coalesced(to, from, options);
   });
-  count_gather(inputs);
-  return work;
+  return gathered(std::move(work), {outputs}, inputs);
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {

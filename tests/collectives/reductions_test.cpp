@@ -53,6 +53,27 @@ TEST_P(Reductions, EveryScalingInChunksOnNodesOfTwo) {
   each_new_rank({.chunk_bytes = kSmallChunk, .ranks_per_node = 2, .deterministic = true}, body);
 }
 
+TEST_P(Reductions, AlignedTensorsOfEachDtypeAndScaling) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    Sampler sampler(0);
+    const Shape shape{23 * communicator.size(), 272};
+    for (const Kind kind : {Kind::scatter, Kind::all}) {
+      std::vector<ReduceCase> cases;
+      for (const Scaling scaling : kScalings) {
+        if (kind == Kind::all && scaling == Scaling::tensor) continue;
+        const DType dtype = kWideTypes[cases.size() % 3];
+        const Recipe recipe{scaling, kCodeTypes[cases.size() % 2]};
+        ReduceCase c = reduce_case(communicator, shape, recipe,
+                                   [&](int) { return sampler.values(numel(shape), dtype); });
+        c.input = c.output = dtype;
+        if (kind == Kind::scatter) c.sizes.assign(communicator.size(), 23);
+        cases.push_back(c);
+      }
+      check_reductions(cases, kind, avg, communicator, stream);
+    }
+  });
+}
+
 TEST_P(Reductions, SmallShapesSumExactly) {
   each_rank([](Communicator& communicator, Stream stream) {
     std::vector<ReduceCase> cases;

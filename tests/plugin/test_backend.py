@@ -47,6 +47,14 @@ def test_fp8_is_gathered_as_bytes(group, device, dtype):
 
 
 @pytest.mark.ranks(2)
+def test_the_future_of_an_fp8_gather_holds_fp8(group, device):
+    ones = torch.ones(4, device=device).to(E4M3)
+    work = all_gather_single(ones.new_empty(8), ones, group, async_op=True)
+    assert work.get_future().wait()[0].float().tolist() == [1] * 8
+    work.wait()
+
+
+@pytest.mark.ranks(2)
 def test_fp8_is_gathered_in_place(group, device):
     whole = torch.zeros(512, dtype=torch.uint8, device=device)
     mine = whole.chunk(2)[group.rank()].copy_(every_byte(group.rank()))

@@ -179,7 +179,7 @@ def test_a_graph_captures_a_short_list(gpu):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = fp8comm.cat([x] * 32, 1)
-        with pytest.raises(NotImplementedError, match="can capture 32 pieces"):
+        with pytest.raises(NotImplementedError, match="can capture a list of 32 entries"):
             fp8comm.cat([x] * 33, 1)
     x.copy_(random_bytes(3, 5))
     graph.replay()
