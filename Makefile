@@ -51,6 +51,7 @@ test-cpp: build
 
 test-python: builds
 	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --deterministic -q -rfE tests/plugin
 
 gpu: export FP8COMM_TEST_HUGE = 1
 gpu: test sanitize bench

@@ -19,6 +19,12 @@ struct alignas(kWireAlignment) Header {
 };
 static_assert(sizeof(Header) == kWireAlignment);
 
+/// Its own inverse.
+FP8COMM_BOTH Header salted(Header header, std::uint32_t salt) {
+  header.layout ^= salt;
+  return header;
+}
+
 enum class Field : std::uint8_t { none, sequence, scaling, dtype, pow2, layout };
 
 FP8COMM_BOTH Field first_difference(const Header& a, const Header& b) {
@@ -35,6 +41,10 @@ struct Fault {
 
   static FP8COMM_BOTH Fault make(std::uint32_t sequence, std::uint32_t sender, Field field) {
     return {std::uint64_t{sequence} << 32 | sender << 8 | static_cast<std::uint8_t>(field)};
+  }
+  /// Another processor may be writing it.
+  [[nodiscard]] FP8COMM_BOTH std::uint64_t read() const {
+    return *static_cast<const volatile std::uint64_t*>(&word);
   }
   [[nodiscard]] std::uint32_t sequence() const { return word >> 32; }
   [[nodiscard]] std::uint32_t sender() const { return static_cast<std::uint32_t>(word) >> 8; }

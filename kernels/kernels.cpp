@@ -75,7 +75,6 @@ void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame,
              [[maybe_unused]] Stream stream) {
   for (Sum& sum : sums) {
     sum.result.strides = dense_strides(sum.result.extent);
-    sum.result.overflows = true;
     join_rows(sum.result);
   }
 #if FP8COMM_HAS_CUDA

@@ -31,11 +31,13 @@ struct Piece {
   /// The number of its first element's draw. Those of the others follow from `strides`.
   std::uint64_t draw = 0;
   std::uint32_t sender = 0;
+  std::uint32_t salt = 0;  ///< What only this message's two ranks know, as part of its header.
   Element element = Element::byte;
   Scaling scaling = Scaling::tensor;
   bool e5m2 = false;
   bool pow2 = false;
   bool stochastic = false;
+  bool relays = false;     ///< It is made of others' messages, and passes a fault on in its header.
   bool overflows = false;  ///< Decoding gives Inf where it would saturate.
 };
 
@@ -96,7 +98,10 @@ FP8COMM_BOTH std::int64_t row_count(const Index& extent) {
 /// Part `i` of 16 of what a message holds around a piece: its header, and zeros behind its codes
 /// and its scales.
 FP8COMM_BOTH void frame_piece(const Piece& piece, const Frame& frame, int i) {
-  if (i == 0 && piece.header != nullptr) *piece.header = frame.header;
+  if (i == 0 && piece.header != nullptr) {
+    const bool spoilt = piece.relays && frame.fault->read() != 0;
+    *piece.header = salted(frame.header, spoilt ? ~piece.salt : piece.salt);
+  }
   const std::int64_t codes = volume(piece.extent);
   if (codes + i < round_up(codes, kWireAlignment)) piece.codes[codes + i] = std::byte{0};
   if (piece.element == Element::byte) return;
@@ -109,7 +114,7 @@ FP8COMM_BOTH bool is_foreign(const Header& header, std::uint32_t sender, const F
                              bool report) {
   const Field field = first_difference(header, frame.header);
   if (field == Field::none) return false;
-  if (report) {
+  if (report && frame.fault->read() == 0) {  // The first is the cause.
     const Fault fault = Fault::make(frame.header.sequence, sender, field);
     *static_cast<volatile std::uint64_t*>(&frame.fault->word) = fault.word;
   }
@@ -117,7 +122,8 @@ FP8COMM_BOTH bool is_foreign(const Header& header, std::uint32_t sender, const F
 }
 
 FP8COMM_BOTH bool is_foreign(const Piece& piece, const Frame& frame, bool report) {
-  return piece.header != nullptr && is_foreign(*piece.header, piece.sender, frame, report);
+  return piece.header != nullptr &&
+         is_foreign(salted(*piece.header, piece.salt), piece.sender, frame, report);
 }
 
 /// Stores the scale of the group numbered `group`, and returns the multiplier that encodes it.

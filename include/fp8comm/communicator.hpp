@@ -126,7 +126,8 @@ class Communicator {
   std::optional<Communicator> split(int color, int key = 0);
 
   /// Bytes as they are, among the ranks named. Transfers between two ranks match in order. A send
-  /// may wait for its receive, so ranks that both send and receive do so in one call.
+  /// may wait for its receive, so ranks that both send and receive do so in one call, and both
+  /// ends place a transfer alike among their collectives. NCCL cannot tell if they do not.
   Work send_receive(std::span<const SendItem> sends, std::span<const ReceiveItem> receives,
                     Stream stream);
   Work send(const ConstTensor& tensor, int to, Stream stream);

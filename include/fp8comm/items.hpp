@@ -46,6 +46,7 @@ struct BroadcastItem {
 ///
 /// Each slice, this rank's own included, is quantized by itself. So a scaled end needs slices that
 /// cut none of its scale groups, except that an input's one scale for everything goes to everyone.
+/// Only the rank whose slices do is refused, and the others then wait for it.
 struct AllToAllItem {
   std::variant<ConstTensor, ConstScaledTensor> input;
   std::variant<Tensor, ScaledTensor> output;

@@ -10,7 +10,13 @@ namespace {
 constexpr int kVector = kSumVector;
 constexpr int kStride = kSumThreads * kVector;
 constexpr int kVectors = kSumTask / kStride;
-constexpr int kCacheLine = 128;
+/// Terms are added one after another, so some are sent ahead to the L2 cache. With more, they
+/// evict each other.
+constexpr int kTermsAhead = 3;
+
+__device__ __forceinline__ void prefetch_line(const std::byte* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
 
 struct Vector {
   float value[kVector];
@@ -48,6 +54,29 @@ struct Fetched {
   std::uint32_t scale[kVectors];
 };
 
+/// Stores each lane's vector, of which the first `count` elements exist. Lanes that wrote their own
+/// 64 bytes would send each cache line to the L2 cache in four requests.
+__device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, float* to,
+                                              int count) {
+  constexpr int kChunks = sizeof block / kChunk;
+  __shared__ uint4 chunks[kSumThreads * kChunks];
+  const auto chunk = [](int i) -> uint4& {
+    return chunks[threadIdx.x / kWarp * kWarp * kChunks + (i ^ (i / 8 % kChunks))];
+  };
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const std::uint32_t* word = block.word + 4 * i;
+    chunk(lane() * kChunks + i) = {word[0], word[1], word[2], word[3]};
+  }
+  __syncwarp();
+#pragma unroll
+  for (int turn = 0; turn < kChunks; ++turn) {
+    const int i = turn * kWarp + lane();
+    store_if(4 * i < count, reinterpret_cast<std::byte*>(to + 4 * i), chunk(i));
+  }
+}
+
 /// A thread's vectors of one task. See is_regular().
 template <bool kRegular>
 class Totals {
@@ -61,6 +90,20 @@ class Totals {
       runs_[v] = left_at(v) > 0 ? run_at(job, at(v)) : Run{0, kVector, false};
 #pragma unroll
       for (float& value : totals_[v].value) value = -0.0F;
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(const std::byte* message) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (left_at(v) < kVector) continue;
+      if (message == nullptr) {
+        prefetch_line(job_.own + at(v) * width_of(element_of(job_.own_dtype)));
+        continue;
+      }
+      const std::size_t width = job_.piece.scaling == Scaling::mx ? 1 : 4;
+      prefetch_line(message + job_.codes + at(v));
+      prefetch_line(message + job_.scales + runs_[v].group * width);
     }
   }
 
@@ -90,28 +133,35 @@ class Totals {
     };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const auto add_each = [&](auto decode) {
+      const auto add_each = [&](auto value_of) {
 #pragma unroll
         for (int i = 0; i < kVector; i += 2) {
           const float2 both = from_codes<kE5m2>(fetched.codes[v].word[i / 4] >> (i % 4 * 8));
-          totals_[v].value[i] += decode(both.x, i);
-          totals_[v].value[i + 1] += decode(both.y, i + 1);
+          totals_[v].value[i] += value_of(both.x, i);
+          totals_[v].value[i + 1] += value_of(both.y, i + 1);
         }
       };
       const Run run = runs_[v];
       const float first =
           scaling == Scaling::mx ? mx_decoding_scale(fetched.scale[v]) : float_of(fetched.scale[v]);
-      if (kRegular || run.length == kVector) {
+      const bool one_scale = kRegular || run.length == kVector;
+      const float next = one_scale || run.leaves_row ? first : scale_of(run.group + 1);
+      const bool bare = never_saturates<F32>(first, fp8_format(kE5m2)) &&
+                        never_saturates<F32>(next, fp8_format(kE5m2));
+      if (bare && one_scale) {
         add_each([&](float code, int) { return code * first; });
-      } else if (!run.leaves_row) {
-        const float next = scale_of(run.group + 1);
+      } else if (kRegular) {
+        add_each([&](float code, int) { return decode<F32>(code, first); });
+      } else if (bare && !run.leaves_row) {
         add_each([&](float code, int i) { return code * (i < run.length ? first : next); });
       } else {
         for (int begin = 0, end = 0; begin < min(kVector, left_at(v)); begin = end) {
           const Run each = run_at(job_, at(v) + begin);
           const float scale = scale_of(each.group);
           end = begin + each.length;
-          add_each([&](float code, int i) { return i >= begin && i < end ? code * scale : -0.0F; });
+          add_each([&](float code, int i) {
+            return i >= begin && i < end ? decode<F32>(code, scale) : -0.0F;
+          });
         }
       }
     }
@@ -166,7 +216,11 @@ class Totals {
       for (int i = 0; i < kVector; i += 2) {
         set_pair<Wide>(block, i / 2, {totals_[v].value[i], totals_[v].value[i + 1]});
       }
-      if (left_at(v) > 0) in_device_memory(reinterpret_cast<Block*>(to + v * kStride)) = block;
+      if constexpr (kRegular && std::is_same_v<Wide, F32>) {
+        store_by_warp(block, to + v * kStride - lane() * kVector, left_at(v) + lane() * kVector);
+      } else if (left_at(v) > 0) {
+        in_device_memory(reinterpret_cast<Block*>(to + v * kStride)) = block;
+      }
     }
   }
 
@@ -235,30 +289,6 @@ class Totals {
   Vector totals_[kVectors];
 };
 
-__device__ __forceinline__ void prefetch(const std::byte* data) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-}
-
-/// Terms are added one after another, so all are first sent on their way to the L2 cache.
-__device__ __forceinline__ void prefetch(const SumJob& job, std::span<const Term> terms,
-                                         std::int64_t first) {
-  constexpr int kLines = kSumTask / kCacheLine;
-  const std::int64_t at = first + threadIdx.x % kLines * kCacheLine;
-  if (at + kCacheLine > job.rows * job.piece.extent[kColumnAxis]) return;
-  const std::size_t scale =
-      job.scales + std::size_t{run_at(job, at).group} * (job.piece.scaling == Scaling::mx ? 1 : 4);
-#pragma unroll 1
-  for (unsigned term = threadIdx.x / kLines; term < terms.size(); term += kSumThreads / kLines) {
-    if (const std::byte* message = terms[term].message) {
-      prefetch(message + job.codes + at);
-      prefetch(message + scale);
-      continue;
-    }
-    const int width = width_of(element_of(job.own_dtype));
-    for (int line = 0; line < width; ++line) prefetch(job.own + at * width + line * kCacheLine);
-  }
-}
-
 template <bool kRegular>
 __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     sum(const __grid_constant__ SumGrid grid) {
@@ -266,22 +296,25 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   const Piece& piece = job.piece;
   const std::span terms(grid.terms.data(), grid.terms.count);
   const std::int64_t task = blockIdx.x - job.first_task;
-  prefetch(job, terms, task * kSumTask);
+  Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
+  for (unsigned term = 0; term < kTermsAhead && term < terms.size(); ++term)
+    totals.prefetch(terms[term].message);
   bool foreign = false;
   for (unsigned term = lane(); term < terms.size(); term += kWarp) {
     foreign |= is_foreign(job, terms[term], grid.frame, task == 0 && threadIdx.x < kWarp);
   }
+  __syncwarp();
   if (piece.codes != nullptr && task == 0 && threadIdx.x < kWireAlignment) {
     frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
-  Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
   const bool e5m2 = piece.e5m2;
   Fetched next = totals.fetch(terms[0].message);
 #pragma unroll 1
   for (unsigned term = 0; term < terms.size(); ++term) {
     const std::byte* message = terms[term].message;
     const Fetched fetched = next;
+    if (term + kTermsAhead < terms.size()) totals.prefetch(terms[term + kTermsAhead].message);
     if (message == nullptr) {
       visit_wide(element_of(job.own_dtype),
                  [&](auto wide) { totals.template add_own<decltype(wide)>(); });

@@ -19,6 +19,22 @@ struct Side {
   std::vector<Sharding> shardings;
   std::vector<End> ends;
   std::vector<Chunk> chunks;
+  std::vector<std::uint32_t> salts;  ///< By peer: a hash of the lengths of its slices.
+
+  void add(const End& end) {
+    const std::vector<std::int64_t>& bounds = shardings.back().bounds;
+    salts.resize(bounds.size() - 1);
+    for (std::size_t peer = 0; peer < salts.size(); ++peer) {
+      salts[peer] =
+          static_cast<std::uint32_t>(hash_of(salts[peer], bounds[peer + 1] - bounds[peer]));
+    }
+    ends.push_back(end);
+  }
+
+  /// Marks the pieces from `first` on as those of `peer`.
+  void salt(std::vector<Piece>& pieces, std::size_t first, int peer) const {
+    for (Piece& piece : std::span(pieces).subspan(first)) piece.salt = salts[peer];
+  }
 
   /// The slots of the other ranks, end to end. This rank's own lies behind those that it sends.
   [[nodiscard]] std::vector<std::size_t> offsets(std::size_t chunk, int rank) const {
@@ -63,8 +79,8 @@ void check_item(const AllToAllItem& item, int rank, int size, Side& sent, Side& 
                   "the senders' {} scale groups do not line up with the output's; receive a wide "
                   "dtype, or use groups that lie within a slice",
                   name(from.recipe.scaling));
-  sent.ends.push_back(end_of(item.input));
-  received.ends.push_back(end_of(item.output));
+  sent.add(end_of(item.input));
+  received.add(end_of(item.output));
 }
 
 class Exchanger {
@@ -99,9 +115,11 @@ class Exchanger {
       if (stage == 0) {
         for (const Part& part : sent_.chunks[chunk].parts) {
           const Sharding& item = sent_.shardings[part.item];
+          const std::size_t first = pieces.size();
           add_packing(pieces, item, in_whole(sent_.ends[part.item], item, part), part,
-                      part.rank == rank_ ? own : send + out[part.rank], {call.sequence, rank_},
-                      header_.has_value());
+                      part.rank == rank_ ? own : send + out[part.rank],
+                      {call.sequence, communicator_.drawer()}, header_.has_value());
+          sent_.salt(pieces, first, part.rank);
         }
         run_quantize(std::move(pieces), frame, workspace + workspace_bytes() - table_bytes_,
                      call.stream);
@@ -109,8 +127,10 @@ class Exchanger {
       }
       for (const Part& part : received_.chunks[chunk].parts) {
         const Sharding& item = received_.shardings[part.item];
+        const std::size_t first = pieces.size();
         add_unpacking(pieces, item, in_whole(received_.ends[part.item], item, part), part,
                       part.rank == rank_ ? own : receive + in[part.rank], header_.has_value());
+        received_.salt(pieces, first, part.rank);
       }
       run_unpack(std::move(pieces), frame, call.stream);
       return Join{};

@@ -20,17 +20,21 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
 
 Communicator detail::make_communicator(std::unique_ptr<Transport> transport,
                                        const Options& options) {
-  return Communicator(std::make_unique<Communicator::Impl>(std::move(transport), resolve(options)));
+  const int rank = transport->rank();
+  return Communicator(
+      std::make_unique<Communicator::Impl>(std::move(transport), resolve(options), rank));
 }
 
-Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options options)
+Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options options,
+                         std::uint64_t drawer)
     : transport_(std::move(transport)),
       options_(std::move(options)),
       health_(std::make_shared<detail::Health>(*transport_)),
       nodes_(nodes_of(*transport_, options_)),
       flat_(nodes_, false),
       by_node_(nodes_, true),
-      spans_nodes_(std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()) {}
+      spans_nodes_(std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()),
+      drawer_(drawer) {}
 
 Communicator::Impl::~Impl() {
   transport_->drain();

@@ -25,8 +25,8 @@ class Communicator::Impl {
   /// Takes the workspace, and runs with the stream's device current.
   using Body = std::function<void(const Call&, std::byte*)>;
 
-  /// The options are resolved.
-  Impl(std::unique_ptr<detail::Transport> transport, Options options);
+  /// The options are resolved. `drawer` is the rank, and after a split one of its own for each.
+  Impl(std::unique_ptr<detail::Transport> transport, Options options, std::uint64_t drawer);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl();
@@ -37,6 +37,8 @@ class Communicator::Impl {
   [[nodiscard]] const detail::Levels& levels(bool by_node) const {
     return by_node ? by_node_ : flat_;
   }
+  /// What sets this rank's stochastic draws apart.
+  [[nodiscard]] std::uint64_t drawer() const { return drawer_; }
   [[nodiscard]] Stats stats() const;
 
   /// A collective. All that can be refused is refused first; an error in `body` fails the
@@ -85,6 +87,7 @@ class Communicator::Impl {
   detail::Levels flat_;
   detail::Levels by_node_;
   bool spans_nodes_;
+  std::uint64_t drawer_;
   std::uint64_t sequence_ = 0;
   mutable std::mutex stats_mutex_;
   Stats stats_;

@@ -66,7 +66,7 @@ class Gatherer {
     for (const Part& part : chunk.parts) {
       if (part.rank != rank_) continue;
       add_packing(pieces, gather_.shardings[part.item], place_of(part), part, slot,
-                  {call_.sequence, rank_}, false);
+                  {call_.sequence, communicator_.drawer()}, false);
       use_table(pieces.back(), part);
     }
     Frame frame = frame_;

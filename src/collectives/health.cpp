@@ -21,9 +21,7 @@ Fault* new_pinned_fault() {
   return std::construct_at(reinterpret_cast<Fault*>(pages.back().get()) + used++);
 }
 
-Fault read(const Fault* fault) {
-  return {fault == nullptr ? 0 : *static_cast<const volatile std::uint64_t*>(&fault->word)};
-}
+Fault read(const Fault* fault) { return {fault == nullptr ? 0 : fault->read()}; }
 
 std::string_view describe(Field field) {
   switch (field) {

@@ -28,7 +28,7 @@ Piece cast_at(const Place& place, const Recipe& recipe);
 /// Sets the draws of one tensor apart from those of all others that any rank quantizes.
 struct Drawer {
   std::uint64_t sequence;
-  int rank;
+  std::uint64_t rank;  ///< Communicator::Impl::drawer().
   int stage = 0;
 
   void apply(Piece& piece, const Sharding& item, const Part& part) const {

@@ -97,7 +97,7 @@ Join Reducer::send(const Chunk& chunk, const Routes& routes, std::byte* buffer) 
     const Sharding& item = slices_.shardings[part.item];
     add_packing(pieces, item, in_whole(slices_.inputs[part.item], item, part), part,
                 buffer + routes.within.out[delegate(part.rank)] + routes.seats[part.rank],
-                {call_.sequence, rank_}, slices_.header.has_value());
+                {call_.sequence, communicator_.drawer()}, slices_.header.has_value());
   }
   run_quantize(std::move(pieces), frame_, table_, call_.stream);
   return communicator_.exchange(call_, buffer, routes.within.out, buffer + routes.within.receive,
@@ -188,10 +188,12 @@ void Reducer::aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage
     result.strided = slot + part.codes;
     return;
   }
+  result.relays = true;
   result.codes = slot + part.codes;
   result.scales = slot + part.scales;
   if (part.codes == sizeof(Header)) result.header = reinterpret_cast<Header*>(slot);
-  Drawer{call_.sequence, rank_, stage}.apply(result, slices_.shardings[part.item], part);
+  Drawer{call_.sequence, communicator_.drawer(), stage}.apply(result, slices_.shardings[part.item],
+                                                              part);
 }
 
 void Reducer::reduce(std::vector<Sum> sums, std::span<const Term> terms, int divisor) {

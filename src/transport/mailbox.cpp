@@ -10,30 +10,47 @@ void Mailbox::transfer(const Call& call, int rank, std::span<const Parcel> sends
                        std::span<const Parcel> receives) {
   finish(call.stream);
   std::deque<Letter> letters;
-  const auto none_is = [&](Letter::State state) {
-    return std::ranges::count(letters, state, &Letter::state) == 0;
-  };
   std::unique_lock lock(mutex_);
   try {
     for (const Parcel& parcel : sends)
-      queues_[{rank, parcel.peer}].push_back(&letters.emplace_back(Letter{parcel, call.stream}));
+      queues_[{rank, parcel.peer, channel_of(call)}].push_back(
+          &letters.emplace_back(Letter{parcel, call.stream}));
     changed_.notify_all();
     for (const Parcel& parcel : receives) receive(call, rank, parcel, lock);
-    wait(call, lock, [&] { return none_is(Letter::kWaiting) && none_is(Letter::kTaken); });
+    for (const Letter& letter : letters)
+      wait(call, letter.parcel.peer, lock, [&] { return letter.state == Letter::kDone; });
   } catch (...) {
     if (!failure_) failure_ = std::current_exception();
     changed_.notify_all();
     // Nobody may take away memory that is being read.
-    for (Letter& letter : letters) std::erase(queues_[{rank, letter.parcel.peer}], &letter);
-    changed_.wait(lock, [&] { return none_is(Letter::kTaken); });
+    for (Letter& letter : letters)
+      std::erase(queues_[{rank, letter.parcel.peer, channel_of(call)}], &letter);
+    changed_.wait(lock,
+                  [&] { return std::ranges::count(letters, Letter::kTaken, &Letter::state) == 0; });
     throw;
   }
 }
 
+void Mailbox::leave(int rank) {
+  const std::scoped_lock lock(mutex_);
+  gone_.insert(rank);
+  changed_.notify_all();
+}
+
+void Mailbox::wait(const Call& call, int peer, std::unique_lock<std::mutex>& lock,
+                   const std::function<bool()>& ready) {
+  if (!changed_.wait_for(lock, timeout_,
+                         [&] { return ready() || failure_ || gone_.contains(peer); }))
+    throw timed_out(call, timeout_);
+  if (ready()) return;
+  if (failure_) std::rethrow_exception(failure_);
+  throw has_gone(call, peer);
+}
+
 void Mailbox::receive(const Call& call, int rank, const Parcel& parcel,
                       std::unique_lock<std::mutex>& lock) {
-  std::deque<Letter*>& queue = queues_[{parcel.peer, rank}];
-  wait(call, lock, [&] { return !queue.empty(); });
+  std::deque<Letter*>& queue = queues_[{parcel.peer, rank, channel_of(call)}];
+  wait(call, parcel.peer, lock, [&] { return !queue.empty(); });
   Letter& letter = *queue.front();
   if (letter.parcel.bytes != parcel.bytes)
     throw wrong_size(call, parcel.peer, letter.parcel.bytes, rank, parcel.bytes);

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <map>
 #include <mutex>
-#include <utility>
+#include <set>
 
 #include "src/transport/transport.hpp"
 
@@ -19,6 +20,9 @@ class Mailbox {
   void transfer(const Call& call, int rank, std::span<const Parcel> sends,
                 std::span<const Parcel> receives);
 
+  /// Whoever waits for `rank` fails at once.
+  void leave(int rank);
+
  private:
   struct Letter {
     enum State : std::uint8_t { kWaiting, kTaken, kDone };
@@ -31,17 +35,14 @@ class Mailbox {
   void receive(const Call& call, int rank, const Parcel& parcel,
                std::unique_lock<std::mutex>& lock);
 
-  template <class Ready>
-  void wait(const Call& call, std::unique_lock<std::mutex>& lock, Ready ready) {
-    if (!changed_.wait_for(lock, timeout_, [&] { return ready() || failure_; }))
-      throw timed_out(call, timeout_);
-    if (!ready()) std::rethrow_exception(failure_);
-  }
+  void wait(const Call& call, int peer, std::unique_lock<std::mutex>& lock,
+            const std::function<bool()>& ready);
 
   std::chrono::milliseconds timeout_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::pair<int, int>, std::deque<Letter*>> queues_;  ///< By sender and receiver.
+  std::map<std::array<int, 3>, std::deque<Letter*>> queues_;  ///< By sender, receiver and channel.
+  std::set<int> gone_;
   std::exception_ptr failure_;
 };
 

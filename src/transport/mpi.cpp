@@ -70,8 +70,8 @@ class Lane {
       if (request_ == MPI_REQUEST_NULL) {
         if (sends) copy(host, data, bytes, call.stream);
         const auto count = static_cast<int>(bytes);
-        check_mpi(sends ? MPI_Isend(host, count, MPI_BYTE, peer, 0, comm, &request_)
-                        : MPI_Irecv(host, count, MPI_BYTE, peer, 0, comm, &request_),
+        check_mpi(sends ? MPI_Isend(host, count, MPI_BYTE, peer, channel_of(call), comm, &request_)
+                        : MPI_Irecv(host, count, MPI_BYTE, peer, channel_of(call), comm, &request_),
                   call);
       }
       int done = 0;
@@ -181,6 +181,7 @@ class MpiTransport final : public Transport {
     for (const Parcel& parcel : receives) lanes[{false, parcel.peer}].add(parcel);
     std::byte* stages =
         call.stream.is_cuda() ? staging(call, lanes.size() * Lane::kSliceBytes) : nullptr;
+    finish(call.stream);  // Before the clock starts.
     poll(call, [&] {
       bool done = true;
       std::byte* stage = stages;

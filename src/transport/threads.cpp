@@ -39,8 +39,7 @@ class Meeting {
                            [&] { return phase_ != opening || failure_ || gone_; })) {
       fail(std::make_exception_ptr(timed_out(call, timeout_)));
     } else if (phase_ == opening && gone_) {
-      fail(std::make_exception_ptr(CommunicationError(
-          fmt::format("{}: rank {} has destroyed its communicator", describe(call), *gone_))));
+      fail(std::make_exception_ptr(has_gone(call, *gone_)));
     }
     if (phase_ == opening) std::rethrow_exception(failure_);
 
@@ -107,7 +106,10 @@ class ThreadTransport final : public Transport {
       : room_(std::move(room)), rank_(rank), nodes_(std::move(nodes)) {}
   ThreadTransport(const ThreadTransport&) = delete;
   ThreadTransport& operator=(const ThreadTransport&) = delete;
-  ~ThreadTransport() override { room_->meeting.leave(rank_); }
+  ~ThreadTransport() override {
+    room_->meeting.leave(rank_);
+    room_->mailbox.leave(rank_);
+  }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return nodes_; }

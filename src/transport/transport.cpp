@@ -30,6 +30,11 @@ Timeout timed_out(const Call& call, std::chrono::milliseconds waited) {
       describe(call), waited.count()));
 }
 
+CommunicationError has_gone(const Call& call, int rank) {
+  return CommunicationError(
+      fmt::format("{}: rank {} has destroyed its communicator", describe(call), rank));
+}
+
 Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
                     std::size_t expected) {
   return Mismatch(fmt::format("{}: rank {} sends {} bytes, but rank {} expects {}", describe(call),

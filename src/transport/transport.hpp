@@ -19,11 +19,14 @@ namespace fp8comm::detail {
 /// The library call on whose behalf a transfer runs.
 struct Call {
   std::string_view operation;  ///< A literal.
-  std::uint64_t sequence = 0;  ///< From 1. Zero while a communicator is created.
+  std::uint64_t sequence = 0;  ///< From 1. Zero for creation, sends and receives.
   Stream stream;
   /// More work will be queued on the stream before the transfer is joined, and may run beside it.
   bool overlap = false;
 };
+
+/// Keeps a caller's own sends from matching the transfers of a collective.
+inline int channel_of(const Call& call) { return call.sequence == 0 ? 0 : 1; }
 
 /// Such as "all_gather #12", to begin an error with.
 std::string describe(const Call& call);
@@ -31,6 +34,7 @@ std::string describe(const Call& call);
 /// The error for a call that has waited in vain.
 Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
 
+CommunicationError has_gone(const Call& call, int rank);
 Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
                     std::size_t expected);
 

@@ -117,6 +117,19 @@ TEST_P(Groups, SplitsByColorInTheOrderOfKeys) {
   });
 }
 
+TEST_P(Groups, ThePartsOfASplitDrawDifferently) {
+  if (GetParam().size() != 2) GTEST_SKIP() << "it is written for two ranks";
+  each_rank([](Communicator& communicator, Stream stream) {
+    Communicator alone = *communicator.split(communicator.rank());
+    GatherCase c = pattern_case({1, 1024}, alone, {.stochastic = true});
+    c.values = Sampler(0).normal(1024);
+    const Gathering gathering(c, alone, stream);
+    alone.all_gather(gathering.item, stream);
+    EXPECT_EQ(static_cast<bool>(same_everywhere(gathering.values(), communicator, stream)),
+              communicator.rank() == 0);
+  });
+}
+
 TEST_P(Groups, HugeMessagesWrapNoIndex) {
   if (std::getenv("FP8COMM_TEST_HUGE") == nullptr)
     GTEST_SKIP() << "FP8COMM_TEST_HUGE=1 runs it, in 20 GiB";

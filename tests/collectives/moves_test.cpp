@@ -236,6 +236,21 @@ TEST_P(Moves, OneScaleGoesToEveryoneButCannotBeJoined) {
   });
 }
 
+TEST_P(Moves, SlicesOfOtherLengthsInMessagesOfOneLengthAreCaught) {
+  if (GetParam().size() == 1) GTEST_SKIP() << "it takes two ranks to disagree";
+  each_new_rank({}, [](Communicator& communicator, Stream stream) {
+    const Shape shape{(communicator.rank() == 0 ? 100 : 110) * communicator.size()};
+    const Buffer input(stream, Bytes(4 * shape[0]));
+    const Buffer output(stream, input.size());
+    AllToAllItem item{.recipe = Recipe{}};
+    item.input = ConstTensor{input.data(), DType::f32, shape};
+    item.output = Tensor{output.data(), DType::f32, shape};
+    EXPECT_TRUE(throws<Mismatch>("differ in a shape",
+                                 [&] { communicator.all_to_all(item, stream).wait(); }));
+    barrier();
+  });
+}
+
 TEST_P(Moves, BadRanksAreRefused) {
   each_rank([](Communicator& communicator, Stream stream) {
     const Buffer memory(stream, 4);

@@ -115,6 +115,35 @@ TEST_P(Reductions, ASumBeyondTheOutputTypeIsInf) {
   });
 }
 
+TEST_P(Reductions, AContributionThatRoundsBeyondF32Saturates) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    for (const std::int64_t count : {32, 7}) {
+      ReduceCase c = reduce_case(communicator, {count}, Recipe{Scaling::mx}, [&](int rank) {
+        return filled(count, rank == 0 ? -0x1.FEp127 : 0);
+      });
+      c.output = DType::f32;
+      for (const float value : run_reduction(c, Kind::root, sum, communicator, stream))
+        EXPECT_TRUE(std::isfinite(value));
+    }
+  });
+}
+
+TEST_P(Reductions, AMismatchOnAnotherNodeReachesEveryRank) {
+  if (GetParam().size() != 4 && GetParam().threads != 3)
+    GTEST_SKIP() << "it is written for two small nodes";
+  for (const Scaling scaling : {Scaling::block, Scaling::row}) {
+    each_new_rank({.ranks_per_node = 2}, [&](Communicator& communicator, Stream stream) {
+      const std::int64_t count = 128 * communicator.size();
+      const Recipe recipe{.scaling = scaling, .pow2 = communicator.rank() == 1};
+      const ReduceCase c =
+          reduce_case(communicator, {count}, recipe, [&](int) { return filled(count, 1); });
+      EXPECT_TRUE(throws<Mismatch>(
+          "differ in", [&] { run_reduction(c, Kind::scatter, sum, communicator, stream); }));
+      barrier();
+    });
+  }
+}
+
 TEST_P(Reductions, ASmallGradientSurvivesBesideALargeOne) {
   each_rank([](Communicator& communicator, Stream stream) {
     const std::array cases = {

@@ -17,6 +17,22 @@ TEST(RanksMpi, ABorrowedCommunicatorStaysItsOwners) {
   check_gather(pattern_case({5, 200}, communicator), communicator, Stream::host());
 }
 
+TEST(RanksMpi, ASmallSendIsNotTakenForACollectivesMessage) {
+  if (world_size() != 2) GTEST_SKIP() << "it is written for two ranks";
+  Communicator communicator = make_mpi_communicator();
+  float sent = communicator.rank() == 0 ? 99 : 0;
+  std::array<float, 2> values = {1, 2};
+  const Tensor tensor{&sent, DType::f32, {1}};
+  ReduceItem item;
+  item.input = {values.data(), DType::f32, {2}};
+  item.output = {&values.at(communicator.rank()), DType::f32, {1}};
+  if (communicator.rank() == 0) communicator.send(tensor, 1, Stream::host());
+  communicator.reduce_scatter(item, ReduceOp::sum, Stream::host());
+  if (communicator.rank() == 1) communicator.receive(tensor, 0, Stream::host());
+  EXPECT_EQ(values.at(communicator.rank()), 2 + 2 * communicator.rank());
+  EXPECT_EQ(sent, 99);
+}
+
 TEST(RanksMpi, ANullCommunicatorIsRefused) {
   EXPECT_TRUE(
       throws<InvalidArgument>("MPI_COMM_NULL", [] { borrow_mpi_communicator(MPI_COMM_NULL); }));

@@ -25,5 +25,14 @@ TEST(LocalThreads, APeerThatHasGoneIsNamedAtOnce) {
   }));
 }
 
+TEST(LocalThreads, APeerThatHasGoneEndsAReceive) {
+  std::vector<Communicator> ranks = make_thread_communicators(2);
+  ranks.pop_back();
+  float value = 0;
+  const Tensor tensor{&value, DType::f32, {}};
+  EXPECT_TRUE(throws<CommunicationError>("rank 1 has destroyed",
+                                         [&] { ranks[0].receive(tensor, 1, Stream::host()); }));
+}
+
 }  // namespace
 }  // namespace fp8comm::test
