@@ -12,7 +12,7 @@ constexpr int kStride = kSumThreads * kVector;
 constexpr int kVectors = kSumTask / kStride;
 /// Terms are added one after another, so some are sent ahead to the L2 cache. With more, they
 /// evict each other.
-constexpr int kTermsAhead = 3;
+constexpr int kTermsAhead = 2;
 
 __device__ __forceinline__ void prefetch_line(const std::byte* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
@@ -103,6 +103,8 @@ class Totals {
       }
       const std::size_t width = job_.piece.scaling == Scaling::mx ? 1 : 4;
       prefetch_line(message + job_.codes + at(v));
+      // Requests for the one scale of a tensor would queue up at a single line.
+      if (job_.piece.scaling == Scaling::tensor) continue;
       prefetch_line(message + job_.scales + runs_[v].group * width);
     }
   }
