@@ -1,11 +1,9 @@
 #include "src/transport/mpi.hpp"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <climits>
 #include <cstdlib>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -14,6 +12,7 @@
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/workspace.hpp"
+#include "src/transport/mpi_lane.hpp"
 
 namespace fp8comm::detail {
 namespace {
@@ -33,14 +32,6 @@ bool is_running() {
   return initialized != 0 && finalized == 0;
 }
 
-void check_mpi(int status, const Call& call) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  throw CommunicationError(fmt::format("{}: MPI reports: {}", describe(call), text.data()));
-}
-
 /// All that a pending operation may still touch. It is leaked if one never ends.
 struct Resources {
   MPI_Comm comm = MPI_COMM_NULL;
@@ -51,55 +42,6 @@ struct Resources {
   std::shared_ptr<std::byte> pinned;
   std::size_t pinned_bytes = 0;
   std::vector<std::byte> pageable;
-};
-
-/// The parcels for one peer, or from one. They go in slices, so that staging is bounded. Each lane
-/// keeps its own pace, since the peers may have grouped their transfers differently.
-class Lane {
- public:
-  static constexpr std::size_t kSliceBytes = std::size_t{2} << 20;
-
-  void add(const Parcel& parcel) { parcels_.push_back(parcel); }
-
-  /// Returns whether all is done. `stage` is null for host memory.
-  bool advance(const Call& call, MPI_Comm comm, int rank, bool sends, std::byte* stage) {
-    while (!parcels_.empty()) {
-      auto& [data, left, peer] = parcels_.front();
-      const std::size_t bytes = std::min(left, kSliceBytes);
-      std::byte* host = stage != nullptr ? stage : data;
-      if (request_ == MPI_REQUEST_NULL) {
-        if (sends) copy(host, data, bytes, call.stream);
-        const auto count = static_cast<int>(bytes);
-        check_mpi(sends ? MPI_Isend(host, count, MPI_BYTE, peer, channel_of(call), comm, &request_)
-                        : MPI_Irecv(host, count, MPI_BYTE, peer, channel_of(call), comm, &request_),
-                  call);
-      }
-      int done = 0;
-      MPI_Status status;
-      check_mpi(MPI_Test(&request_, &done, &status), call);
-      if (done == 0) return false;
-      if (!sends) {
-        int count = 0;
-        MPI_Get_count(&status, MPI_BYTE, &count);
-        if (static_cast<std::size_t>(count) != bytes)
-          throw wrong_size(call, peer, count, rank, left);
-        copy(data, host, bytes, call.stream);
-      }
-      data += bytes;
-      left -= bytes;
-      if (left == 0) parcels_.pop_front();
-    }
-    return true;
-  }
-
- private:
-  static void copy(std::byte* to, const std::byte* from, std::size_t bytes, Stream stream) {
-    copy_bytes(to, from, bytes, stream);
-    finish(stream);
-  }
-
-  std::deque<Parcel> parcels_;
-  MPI_Request request_ = MPI_REQUEST_NULL;
 };
 
 class MpiTransport final : public Transport {
