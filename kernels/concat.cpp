@@ -15,19 +15,16 @@ namespace fp8comm {
 namespace {
 
 using detail::CopyList;
+using detail::describe;
 using detail::Footprint;
 using Lengths = std::span<const std::int64_t>;
 
 enum class Direction : std::uint8_t { concat, split };
 
-std::string describe(Lengths shape) { return detail::describe(Shape(shape.begin(), shape.end())); }
-
 std::size_t resolve(int dim, Lengths shape) {
-  const auto rank = static_cast<int>(shape.size());
-  FP8COMM_REQUIRE(rank > 0, "a tensor of shape [] has no dimension to cut; give it shape [1]");
-  FP8COMM_REQUIRE(dim >= -rank && dim < rank, "dim is {}; shape {} takes {} to {}", dim,
-                  describe(shape), -rank, rank - 1);
-  return dim < 0 ? dim + rank : dim;
+  FP8COMM_REQUIRE(!shape.empty(),
+                  "a tensor of shape [] has no dimension to cut; give it shape [1]");
+  return detail::resolve_dim(dim, shape);
 }
 
 /// Returns the item's length along `dim`.

@@ -8,6 +8,7 @@
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
+#include "src/runtime/workspace.hpp"
 #if FP8COMM_HAS_CUDA
 #include "kernels/cuda/fill.hpp"
 #endif
@@ -64,10 +65,6 @@ std::uint64_t empty_pattern(DType dtype) {
 }
 
 void fill_on_host(std::byte* data, std::size_t bytes, std::uint64_t pattern) {
-  if (std::rotl(pattern, 8) == pattern) {
-    std::memset(data, static_cast<std::uint8_t>(pattern), bytes);
-    return;
-  }
   std::size_t done = 0;
   for (; bytes - done >= sizeof pattern; done += sizeof pattern) {
     std::memcpy(data + done, &pattern, sizeof pattern);
@@ -89,6 +86,9 @@ void fill_empty(const Tensor& tensor, Stream stream) {
   auto* const data = static_cast<std::byte*>(tensor.data);
   const std::size_t bytes = numel(tensor.shape) * size_of(tensor.dtype);
   if (bytes == 0) return;
+  if (std::rotl(pattern, 8) == pattern) {
+    return detail::set_bytes(data, static_cast<std::uint8_t>(pattern), bytes, stream);
+  }
 #if FP8COMM_HAS_CUDA
   if (stream.is_cuda()) return detail::cuda::fill(data, bytes, pattern, stream);
 #endif

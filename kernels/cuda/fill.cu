@@ -1,5 +1,3 @@
-#include <bit>
-
 #include "kernels/cuda/fill.hpp"
 #include "src/runtime/cuda_check.hpp"
 
@@ -35,11 +33,6 @@ __global__ void __launch_bounds__(kFillThreads)
 }  // namespace
 
 void fill(std::byte* data, std::size_t bytes, std::uint64_t pattern, Stream stream) {
-  if (std::rotl(pattern, 8) == pattern) {
-    return gpu::check(
-        cudaMemsetAsync(data, static_cast<std::uint8_t>(pattern), bytes, gpu::native(stream)),
-        "cudaMemsetAsync");
-  }
   auto count = static_cast<std::int64_t>(bytes);
   auto lead = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data) % kCacheLine);
   const auto tasks = static_cast<unsigned>((lead + count + kTaskBytes - 1) / kTaskBytes);

@@ -10,12 +10,10 @@ namespace {
 
 constexpr std::string_view kName = "all_gather";
 
+/// A whole of no dimensions is left for divide() to refuse.
 int dim_of(const GatherItem& item) {
   const Shape& whole = shape_of(item.whole);
-  const int dims = static_cast<int>(whole.size());
-  FP8COMM_REQUIRE(dims == 0 || (item.dim >= -dims && item.dim < dims),
-                  "dim is {}; shape {} takes {} to {}", item.dim, describe(whole), -dims, dims - 1);
-  return item.dim < 0 ? item.dim + dims : item.dim;
+  return whole.empty() ? 0 : resolve_dim(item.dim, whole);
 }
 
 Sharding check_item(const GatherItem& item, int rank, int size) {

@@ -58,7 +58,7 @@ Sharding divide(const Shape& shape, int dim, std::span<const std::int64_t> sizes
   FP8COMM_REQUIRE(
       fits && bounds.back() == length,
       "{} is {}; it takes lengths of 0 or more that add up to {}, {}'s length along dim {}",
-      names.sizes, describe(Shape(sizes.begin(), sizes.end())), length, names.tensor, dim);
+      names.sizes, describe(sizes), length, names.tensor, dim);
 
   sharding.axis = std::max(kMatrixAxis, 4 - (static_cast<int>(shape.size()) - dim));
   sharding.whole = extent_of(shape, sharding.axis == kMatrixAxis ? dim : 0);

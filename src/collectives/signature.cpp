@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "src/runtime/arguments.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -60,13 +61,13 @@ void Signature::add(const Encoding& encoding, std::span<const std::int64_t> shap
                     std::span<const std::int64_t> bounds, int dim) {
   constexpr std::array kForms = {"plain bytes", "quantized", "already scaled"};
   texts_[kItems] = std::to_string(++items_);
-  append(kShape, fmt::format("[{}]", fmt::join(shape, ", ")));
+  append(kShape, describe(shape));
   append(kDim, std::to_string(dim));
   append(kForm, kForms[static_cast<int>(encoding.source)]);
   append(kScaling, name(encoding.recipe.scaling));
   append(kDtype, name(encoding.dtype));
   append(kPow2, encoding.recipe.pow2 ? "true" : "false");
-  append(kBounds, fmt::format("[{}]", fmt::join(bounds, ", ")));
+  append(kBounds, describe(bounds));
 }
 
 void Signature::add_pairs(std::span<const std::size_t> sent,

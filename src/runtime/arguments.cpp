@@ -7,7 +7,16 @@
 
 namespace fp8comm::detail {
 
-std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+std::string describe(std::span<const std::int64_t> lengths) {
+  return fmt::format("[{}]", fmt::join(lengths, ", "));
+}
+
+int resolve_dim(int dim, std::span<const std::int64_t> shape) {
+  const auto dims = static_cast<int>(shape.size());
+  FP8COMM_REQUIRE(dim >= -dims && dim < dims, "dim is {}; shape {} takes {} to {}", dim,
+                  describe(shape), -dims, dims - 1);
+  return dim < 0 ? dim + dims : dim;
+}
 
 void require_cuda_device(int device, std::string_view operation) {
   static const int count = cuda_device_count();

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -13,7 +14,10 @@
 namespace fp8comm::detail {
 
 /// Such as "[3, 5]".
-std::string describe(const Shape& shape);
+std::string describe(std::span<const std::int64_t> lengths);
+
+/// Counts `dim` from the end if it is negative. Throws InvalidArgument if `shape` has no such one.
+int resolve_dim(int dim, std::span<const std::int64_t> shape);
 
 void require_cuda_device(int device, std::string_view operation);
 
