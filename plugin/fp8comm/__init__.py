@@ -1,7 +1,10 @@
 """FP8 collectives for PyTorch."""
 
 import _fp8comm_entry
-from fp8comm import _compatibility  # noqa: F401  # Must come before the extension loads.
+from fp8comm import (
+    _compatibility,  # noqa: F401  # Must come before the extension loads.
+    fsdp,
+)
 from fp8comm._all_gather import all_gather
 from fp8comm._all_to_all import all_to_all
 from fp8comm._broadcast import broadcast
@@ -22,6 +25,7 @@ __all__ = [
     "broadcast",
     "cat",
     "fill_empty_",
+    "fsdp",
     "quantize",
     "reduce_scatter",
     "stats",

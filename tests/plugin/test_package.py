@@ -25,10 +25,12 @@ def test_public_names():
         "broadcast",
         "cat",
         "fill_empty_",
+        "fsdp",
         "quantize",
         "reduce_scatter",
         "stats",
     ]
+    assert [name for name in vars(fp8comm.fsdp) if not name.startswith("_")] == ["enable"]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,7 @@ def test_public_names():
         ),
         (fp8comm.all_reduce, "(x, recipe='block', *, op='sum', group=None, async_op=False)"),
         (fp8comm.stats, "(group=None)"),
+        (fp8comm.fsdp.enable, "(model, *, weights='block', grads='block', exempt=())"),
         (fp8comm.cat, "(tensors, dim=0)"),
         (fp8comm.fill_empty_, "(tensor)"),
     ],

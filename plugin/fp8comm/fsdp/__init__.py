@@ -1,0 +1,5 @@
+"""FP8 traffic for PyTorch's FSDP2."""
+
+from fp8comm.fsdp._enable import enable
+
+__all__ = ["enable"]

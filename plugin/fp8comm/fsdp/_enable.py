@@ -1,0 +1,88 @@
+from collections.abc import Iterable
+
+from torch import nn
+
+from fp8comm import _C
+from fp8comm._recipe import Recipe, as_recipe
+from fp8comm.fsdp import _report, _setters
+from fp8comm.fsdp._gradients import GradientScatter
+from fp8comm.fsdp._unit import Member, Unit, units_of
+from fp8comm.fsdp._weights import WeightGather
+
+
+def _recipe(direction: str, given: Recipe | str | None) -> Recipe | None:
+    if not isinstance(given, Recipe | str | None):
+        raise TypeError(
+            f"fsdp.enable: {direction} is {given!r}; it takes a Recipe, a scaling's name or None"
+        )
+    try:
+        return None if given is None else as_recipe("fsdp.enable", given)
+    except ValueError as error:
+        raise ValueError(f"fsdp.enable: {direction}: {error}") from None
+
+
+def _special(gather: object) -> list[Member]:
+    return gather.special() if isinstance(gather, WeightGather) else []
+
+
+def _check(unit: Unit, gather: WeightGather | None, grads: bool) -> None:
+    group = unit.group
+    if group.is_running:
+        raise RuntimeError(
+            f"fsdp.enable: {unit.name} is in its forward or backward; call it between steps"
+        )
+    if (gather or grads) and group.device.type != "cpu":
+        if group.device.type != "cuda":
+            raise ValueError(f"fsdp.enable: {unit.name} is on {group.device}; it takes cpu or cuda")
+        if not _C.BUILT_WITH_CUDA:
+            raise NotImplementedError(
+                f"fsdp.enable: {unit.name} is on {group.device}, but fp8comm was built without "
+                "CUDA; install it again with nvcc on the PATH"
+            )
+    group.check_setters(weights=gather is not None, grads=grads)
+    for member in _special(gather) + _special(group.gather):
+        if member.parameter.has_unreduced_gradient:
+            raise RuntimeError(
+                f"fsdp.enable: {member.name} has an accumulated gradient, which would be lost with "
+                "its FP8 weight; call it after a backward that syncs gradients"
+            )
+
+
+def enable(
+    model: nn.Module,
+    *,
+    weights: Recipe | str | None = "block",
+    grads: Recipe | str | None = "block",
+    exempt: Iterable[str] = (),
+) -> None:
+    """Makes every FSDP2 unit in `model` gather its weights and reduce its gradients in FP8.
+
+    Call it after fully_shard and between steps, alike on every rank. It reshards the units, and
+    replaces what an earlier call set for them. Sharded parameters stay as they are.
+
+    weights, grads: a recipe, or None to give that direction back to PyTorch.
+    exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fsdp.enable: model is a {type(model).__name__}; it takes an nn.Module")
+    weights, grads = _recipe("weights", weights), _recipe("grads", grads)
+    if weights and weights.stochastic:
+        raise ValueError(
+            "fsdp.enable: weights is stochastic, so backward would not see the weights that "
+            "forward saw; only grads takes that"
+        )
+    units = units_of(model, exempt)
+    gathers = [WeightGather(unit, weights) if weights else None for unit in units]
+    for unit, gather in zip(units, gathers, strict=True):
+        _check(unit, gather, grads is not None)
+
+    for unit, gather in zip(units, gathers, strict=True):
+        group = unit.group
+        # Weights that are already unsharded would outlive the change.
+        group.reshard()
+        for member in _special(group.gather):
+            member.parameter.forget_unsharded()
+        group.hook(gather, GradientScatter(unit, grads) if grads else None)
+        for module in group.modules:
+            _setters.guard(module, weights is not None, grads is not None)
+    _report.log(type(model).__name__, units, weights, grads)
