@@ -1,6 +1,6 @@
 # Every target first installs what it lacks, and says so: see cmake/setup.sh.
 #
-#   make demo            gather a synthetic checkpoint in FP8 through PyTorch
+#   make demo            gather a synthetic checkpoint in FP8, then train a small model with FSDP
 #   make test            all tests; test-cpp and test-python are its halves
 #   make bench           the benchmarks, into RESULTS
 #   make sanitize        the CUDA tests under compute-sanitizer
@@ -30,6 +30,8 @@ SETUPS := setup-cpp setup-plugin setup-sanitizer
 CLANG_TOOLS := clang-format==22.1.8 clang-tidy==22.1.8
 # A package that the venv reuses has no script in it.
 CLANG_FORMAT := $(VENV)/bin/python -c 'import clang_format; clang_format.clang_format()'
+TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 600 \
+  $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
 
 .PHONY: demo test test-cpp test-python gpu bench sanitize $(SANITIZERS) lint format \
@@ -39,9 +41,8 @@ ifndef SIDE_BY_SIDE
 endif
 
 demo: plugin
-	GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 600 \
-	  $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
-	  --nproc-per-node 2 plugin/examples/gather_checkpoint.py --synthetic
+	$(TWO_RANKS) plugin/examples/gather_checkpoint.py --synthetic
+	$(TWO_RANKS) plugin/examples/train_fsdp.py --steps 10
 
 test: builds test-cpp test-python
 

@@ -10,7 +10,6 @@ import math
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -22,6 +21,7 @@ import checkpoints
 import fp8comm
 import oracle
 import placement
+from placement import over_ranks
 
 # Newer versions of PyTorch deprecate the older name.
 gather_plain = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -95,39 +95,12 @@ def load(weights: checkpoints.Weights, scaling: str, device: torch.device) -> Mo
     return model
 
 
-def over_ranks(value: float, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> float:
-    total = torch.tensor(value, dtype=torch.float64)
-    dist.all_reduce(total, op)
-    return total.item()
-
-
 def seconds(gather: Callable[[Shard], torch.Tensor], model: Model, device: torch.device) -> float:
-    """One pass over the model, on the slowest rank."""
-    dist.barrier()
-    start = time.perf_counter()
-    for shard in model.shards:
-        gather(shard)
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX)
+    def one_pass() -> None:
+        for shard in model.shards:
+            gather(shard)
 
-
-def choose_device(wanted: str | None) -> tuple[torch.device, str]:
-    """The device, and what timings on it mean."""
-    if wanted == "cpu" or not torch.cuda.is_available():
-        reason = "As asked" if wanted else "No GPU was found"
-        return torch.device("cpu"), f"{reason}: these timings are the CPU's, over Gloo."
-    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-    device = placement.take_gpu(int(os.environ["LOCAL_RANK"]), local_ranks)
-    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    if placement.shares_gpus(local_ranks):
-        if local_ranks != int(os.environ["WORLD_SIZE"]):
-            sys.exit(f"gather_checkpoint: {local_ranks} ranks can share {gpus} only on one node")
-        return device, (
-            f"Wire-bound: {local_ranks} NCCL ranks share {gpus} and talk over loopback, "
-            "like a slow network. This says nothing about NVLink."
-        )
-    return device, f"NCCL, on {gpus} a node."
+    return placement.seconds(one_pass, device.type)
 
 
 def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -> bool:
@@ -195,7 +168,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse(sys.argv[1:])
-    device, meaning = choose_device(arguments.device)
+    device, meaning = placement.choose_device(arguments.device)
     dist.init_process_group("fp8", timeout=timedelta(minutes=10))
     try:
         status: int | str = 0 if compare(arguments, device, meaning) else 1

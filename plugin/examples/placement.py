@@ -1,16 +1,17 @@
-"""Puts the ranks of a machine on its GPUs."""
+"""Puts the ranks of a machine on its GPUs, and times them there."""
 
 import os
+import sys
+import time
+from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
+# These speed up point-to-point traffic over loopback.
+NCCL_TUNING = {"NCCL_NCHANNELS_PER_NET_PEER": "4", "NCCL_P2P_NET_CHUNKSIZE": "524288"}
 # NCCL refuses two ranks of one host on a GPU. As hosts of their own, they talk over loopback.
-_SHARED_GPU = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_NCHANNELS_PER_NET_PEER": "4",
-    "NCCL_P2P_NET_CHUNKSIZE": "524288",
-}
+_SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", **NCCL_TUNING}
 
 
 def shares_gpus(local_ranks: int) -> bool:
@@ -24,3 +25,44 @@ def take_gpu(local_rank: int, local_ranks: int) -> torch.device:
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def choose_device(wanted: str | None) -> tuple[torch.device, str]:
+    """The device of a rank under torchrun, and what timings on it mean."""
+    if wanted == "cpu" or not torch.cuda.is_available():
+        reason = "As asked" if wanted else "No GPU was found"
+        return torch.device("cpu"), f"{reason}: these timings are the CPU's, over Gloo."
+    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    device = take_gpu(int(os.environ["LOCAL_RANK"]), local_ranks)
+    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    if shares_gpus(local_ranks):
+        if local_ranks != int(os.environ["WORLD_SIZE"]):
+            sys.exit(f"{local_ranks} ranks can share {gpus} only on one node")
+        return device, (
+            f"Wire-bound: {local_ranks} NCCL ranks share {gpus} and talk over loopback, "
+            "like a slow network. This says nothing about NVLink."
+        )
+    return device, f"NCCL, on {gpus} a node."
+
+
+def backend(device: torch.device) -> str:
+    """PyTorch's own, with Gloo for the figures that ranks share on the CPU."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def over_ranks(value: float, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> float:
+    total = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(total, op)
+    return total.item()
+
+
+def seconds(work: Callable[[], object], device_type: str) -> float:
+    """From a common start until the slowest rank's device has finished `work`."""
+    finish = torch.get_device_module(device_type).synchronize
+    finish()
+    # A barrier might run on the GPU, which the ranks may share.
+    over_ranks(0)
+    start = time.perf_counter()
+    work()
+    finish()
+    return over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX)

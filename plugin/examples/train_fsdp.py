@@ -1,0 +1,155 @@
+"""Trains a language model with FSDP2 in bf16, and a copy with FP8 on the wire, and compares them.
+
+    torchrun --nproc-per-node 2 train_fsdp.py
+    torchrun --nproc-per-node 2 train_fsdp.py --model distilbert/distilgpt2 --text book.txt
+
+Both start from the same weights and take turns on the same batches. Nothing is saved.
+Exits with 1 if a loss is not finite.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+from itertools import islice
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import corpus
+import fp8comm
+import llama
+import placement
+import pretrained
+import training
+
+HELD_OUT_BATCHES = 8
+LOSSES_SHOWN = 10
+
+
+class Run:
+    """A model in training, with FP8 on the wire if it has a `scaling`."""
+
+    def __init__(
+        self, arguments: argparse.Namespace, mesh: DeviceMesh, scaling: str | None
+    ) -> None:
+        source, length = arguments.model, arguments.length
+        torch.manual_seed(arguments.seed)
+        model = (
+            pretrained.Pretrained(source, length) if source else llama.Llama(llama.SMALL, length)
+        )
+        training.shard(model, model.blocks, mesh)
+        if scaling:
+            fp8comm.fsdp.enable(model, weights=scaling, grads=scaling)
+        self.trainer = training.Trainer(model, mesh, arguments.lr, arguments.steps)
+        self.seconds: list[float] = []
+
+    def step(self, batch: torch.Tensor) -> float:
+        """Returns the mean loss of the ranks."""
+        losses: list[torch.Tensor] = []
+        # Both runs must draw the same dropout.
+        torch.manual_seed(len(self.seconds) * dist.get_world_size() + dist.get_rank())
+        self.seconds.append(
+            placement.seconds(lambda: losses.append(self.trainer.step(batch)), batch.device.type)
+        )
+        return float(self.trainer.over_ranks(losses))
+
+
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def say_row(name: str, cells: Iterable[object], form: str = "") -> None:
+    say(f"{name:<24}" + "".join(f"{cell:>16{form}}" for cell in cells))
+
+
+def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -> bool:
+    source, steps = arguments.model, arguments.steps
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    text = corpus.read(arguments.text) if arguments.text else corpus.python_documentation()
+    tokens = pretrained.tokenize(source, text) if source else llama.tokenize(text)
+    data = corpus.Corpus(tokens.to(device), arguments.length, arguments.batch, ranks)
+    mesh = training.world_mesh(device.type)
+    runs = [Run(arguments, mesh, scaling) for scaling in (None, arguments.recipe)]
+
+    parameters = sum(parameter.numel() for parameter in runs[0].trainer.model.parameters())
+    say(
+        f"{source or 'A small Llama over bytes'}: {parameters:,} parameters, on "
+        f"{len(tokens):,} tokens of {arguments.text or 'the documentation of Python'}\n"
+        f"{ranks} ranks, PyTorch {torch.__version__}; batches of {arguments.batch} x "
+        f"{arguments.length} tokens a rank; fp32 shards, bf16 compute\n{meaning}\n"
+    )
+    say_row("", ["bf16", f"fp8 {arguments.recipe}"])
+    before = fp8comm.stats()
+    for step, batch in enumerate(islice(data.training(rank, arguments.seed), steps), 1):
+        # Taking turns spreads any drift of the machine over both.
+        losses = [run.step(batch) for run in runs]
+        if step == 1 or step % math.ceil(steps / LOSSES_SHOWN) == 0:
+            say_row(f"loss at step {step}", losses, ".4f")
+    after = fp8comm.stats()
+    # fp8comm counts only its own collectives, and what they would have sent in bf16.
+    sent = [(after[key] - before[key]) / steps for key in ("original_bytes", "wire_bytes")]
+    held_out = [run.trainer.evaluate(data.held_out(rank)[:HELD_OUT_BATCHES]) for run in runs]
+    times = [1e3 * statistics.median(run.seconds) for run in runs]
+
+    say_row("held-out loss", held_out, ".4f")
+    say_row("median step (ms)", times, ".1f")
+    say_row("rank 0's bytes a step", sent, ",.0f")
+    say(f"\nBytes saved: {1 - sent[1] / sent[0]:.1%}. Speed-up: {times[0] / times[1]:.2f}x.")
+    finite = all(map(math.isfinite, held_out))
+    if not finite:
+        say("FAILED: a loss is not finite; try a lower --lr.")
+    return finite
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", help="a Hugging Face model or its folder (default: a small built-in Llama)")
+    add("--text", help="a UTF-8 file (default: the documentation that ships with Python)")
+    add("--recipe", choices=training.SCALINGS, default="block", help="for weights and gradients")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
+    add("--steps", type=int, default=50, help="default: 50")
+    add("--batch", type=int, default=2, help="rows a rank (default: 2)")
+    add("--length", type=int, default=64, help="tokens a row (default: 64)")
+    add("--lr", type=float, help="the peak learning rate (default: 1e-3, or 5e-5 with --model)")
+    add("--seed", type=int, default=0, help="default: 0")
+    arguments = parser.parse_args(words)
+    if arguments.lr is None:
+        arguments.lr = 5e-5 if arguments.model else 1e-3
+    for flag in ("model", "text"):
+        if getattr(arguments, flag) == "":
+            parser.error(f"--{flag} is empty")
+    for flag in ("steps", "batch", "length", "lr"):
+        if not 0 < (value := getattr(arguments, flag)) < math.inf:
+            parser.error(f"--{flag} is {value}; it takes a finite number above 0")
+    if not 0 <= arguments.seed < 2**64:
+        parser.error(f"--seed is {arguments.seed}; it takes 0 to 2^64 - 1")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but PyTorch sees no GPU")
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "LOCAL_WORLD_SIZE" not in os.environ:
+        parser.error("sharding needs two ranks or more; run it with torchrun --nproc-per-node 2")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse(sys.argv[1:])
+    device, meaning = placement.choose_device(arguments.device)
+    dist.init_process_group(placement.backend(device), timeout=timedelta(minutes=10))
+    try:
+        status: int | str = 0 if compare(arguments, device, meaning) else 1
+    except (corpus.TextError, pretrained.ModelError) as error:
+        status = f"train_fsdp: {error}"
+    dist.destroy_process_group()
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()
