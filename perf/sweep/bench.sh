@@ -59,8 +59,10 @@ if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
     large "sums-fp32-$ranks-ranks-tuned" $ranks --collective reduce_scatter -d float -n 4
   done
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
+  "$root/perf/fsdp/bench.sh" "$results" "$python" || failed+=(fsdp)
 else
-  echo "No GPU, or no CUDA in this build: launch counts and wire-bound collectives are left out."
+  echo "No GPU, or no CUDA in this build: launch counts, wire-bound collectives and FSDP" \
+    "are left out."
   sweep sweep 2 --transport mpi -b 4K -e 64M -f 4
 fi
 "$python" "$root/perf/plot.py" "$results/sweep.json" || failed+=(plot)

@@ -1,0 +1,193 @@
+"""Time and peak memory of a training step that the wire bounds. Run it under torchrun."""
+
+import gc
+import os
+import statistics
+import sys
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import llama
+import placement
+import report
+import training
+from contenders import OURS, PRECOMPUTED, STOCK, Contender
+
+WIDE = llama.Shape(width=2048, hidden=5632, heads=16, kv_heads=4, depth=4)
+TINY = llama.Shape(width=128, hidden=256, heads=2, kv_heads=1, depth=2)
+# So few that activations hardly grow with depth. Float8Linear needs a multiple of 16.
+FEW_TOKENS = 16
+BLOCK = OURS["block"]
+CONTENDERS = (STOCK, PRECOMPUTED, BLOCK)
+MIB = 1 << 20
+
+
+class Job:
+    """A contender's model, and its steps on random bytes."""
+
+    def __init__(
+        self, contender: Contender, shape: llama.Shape, tokens: int, mesh: DeviceMesh
+    ) -> None:
+        torch.manual_seed(0)
+        with torch.device(mesh.device_type):
+            model = llama.Llama(shape, tokens)
+            self.batch = torch.randint(llama.VOCABULARY, (mesh.size(), 1, tokens + 1))[
+                mesh.get_rank()
+            ]
+        contender.shard(model, model.blocks, mesh)
+        self.contender = contender
+        self.trainer = training.Trainer(model, mesh, rate=1e-4, steps=100)
+        self.step()
+
+    def step(self) -> None:
+        self.loss = self.trainer.step(self.batch)
+        self.contender.after_update(self.trainer.model)
+
+
+class Gauge:
+    """The GPU memory that the fullest rank has taken since this was made, in MiB."""
+
+    def __init__(self, device_type: str) -> None:
+        self.on_gpu = device_type == "cuda"
+        gc.collect()
+        if self.on_gpu:
+            torch.cuda.synchronize()
+            # Otherwise the first contender would pay for them alone.
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+        self.start = self._statistics()
+
+    def _statistics(self) -> dict[str, int]:
+        return torch.cuda.memory_stats() if self.on_gpu else {}
+
+    def forget_peaks(self) -> None:
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+
+    def read(self, kind: str, moment: str) -> float:
+        taken = self._statistics().get(f"{kind}_bytes.all.{moment}", 0)
+        taken -= self.start.get(f"{kind}_bytes.all.current", 0)
+        return placement.over_ranks(taken / MIB, dist.ReduceOp.MAX)
+
+
+def memory(
+    contender: Contender, shape: llama.Shape, tokens: int, mesh: DeviceMesh
+) -> dict[str, float]:
+    gauge = Gauge(mesh.device_type)
+    job = Job(contender, shape, tokens, mesh)
+    # Building the model left whole fp32 weights in the allocator's cache.
+    torch.cuda.empty_cache()
+    gauge.forget_peaks()
+    job.step()
+    figures = {kind: gauge.read(kind, "peak") for kind in ("allocated", "reserved")}
+    # The gradients stay. Freed, they would leave room that hides unsharded weights.
+    figures["resident"] = gauge.read("allocated", "current")
+    gauge.forget_peaks()
+    job.trainer.loss(job.batch[:, : FEW_TOKENS + 1]).backward()
+    figures["above resident"] = gauge.read("allocated", "peak") - figures["resident"]
+    return figures
+
+
+def parameters(shape: llama.Shape) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in llama.Llama(shape, 1).parameters())
+
+
+def compare_times(
+    results: report.Report, shape: llama.Shape, tokens: int, mesh: DeviceMesh, rounds: int
+) -> None:
+    jobs = {}
+    for contender in CONTENDERS:
+        with results.attempt(contender.name):
+            jobs[contender.name] = Job(contender, shape, tokens, mesh)
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    results.figures["step_ms"] = times
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            if name not in results.failures:
+                with results.attempt(name):
+                    times[name].append(1e3 * placement.seconds(job.step, mesh.device_type))
+                    if not job.trainer.over_ranks([job.loss]).isfinite():
+                        raise FloatingPointError("the loss is not finite")
+    medians = {
+        name: statistics.median(times[name]) for name in jobs if name not in results.failures
+    }
+    results.say(f"\n{f'step (ms), of {rounds}':<32}{'median':>10}{'fastest':>10}{'slowest':>10}")
+    for name, median in medians.items():
+        results.say(f"{name:<32}{median:>10.1f}{min(times[name]):>10.1f}{max(times[name]):>10.1f}")
+    for other, target in ((STOCK, 1.6), (PRECOMPUTED, 1.2)):
+        if {other.name, BLOCK.name} <= medians.keys():
+            speed_up = medians[other.name] / medians[BLOCK.name]
+            results.judge(f"speed-up over {other.name}", speed_up, ">=", target)
+
+
+def compare_memory(
+    results: report.Report, shape: llama.Shape, tokens: int, mesh: DeviceMesh, depths: int
+) -> None:
+    columns = ("allocated", "reserved", "resident", "above resident")
+    results.say(f"\n{'peak GPU memory (MiB)':<32}" + "".join(f"{name:>16}" for name in columns))
+    peaks: dict[str, dict[int, dict[str, float]]] = {c.name: {} for c in CONTENDERS}
+    results.figures["memory_mib"] = peaks
+    shallow, deep = shape.depth, 2 * shape.depth
+    for depth in (shallow, deep)[:depths]:
+        for contender in CONTENDERS:
+            label = f"{contender.name}, {depth} blocks"
+            with results.attempt(label):
+                figures = memory(contender, replace(shape, depth=depth), tokens, mesh)
+                peaks[contender.name][depth] = figures
+                results.say(f"{label:<32}" + "".join(f"{figures[c]:>16.1f}" for c in columns))
+
+    ours, stock = peaks[BLOCK.name], peaks[STOCK.name]
+    for depth in sorted(ours.keys() & stock.keys()):
+        for kind in ("allocated", "reserved"):
+            excess = ours[depth][kind] - stock[depth][kind]
+            results.judge(f"MiB {kind} beyond stock's, {depth} blocks", excess, "<=", 0)
+    if len(ours) == 2:
+        added = 2 * (parameters(replace(shape, depth=deep)) - parameters(shape)) / MIB
+        growth = (ours[deep]["above resident"] - ours[shallow]["above resident"]) / added
+        results.judge("growth above resident / the added blocks' bf16 bytes", growth, "<=", 0.05)
+
+
+def main() -> None:
+    parser = report.flags(__doc__)
+    parser.add_argument("--nccl-defaults", action="store_true", help="without the two settings")
+    parser.add_argument(
+        "--depths", type=int, choices=range(3), default=2, help="at how many to measure memory"
+    )
+    arguments = report.parse(parser)
+    shape, tokens, rounds = (TINY, 32, 2) if arguments.tiny else (WIDE, 512, 5)
+    device, meaning = placement.choose_device("cpu" if arguments.tiny else "cuda")
+    if arguments.nccl_defaults:
+        for name in placement.NCCL_TUNING:
+            os.environ.pop(name, None)
+    settings = {name: os.environ.get(name, "default") for name in placement.NCCL_TUNING}
+    dist.init_process_group(placement.backend(device), timeout=timedelta(seconds=40))
+    mesh = training.world_mesh(device.type)
+
+    results = report.Report(arguments.output, arguments.tiny, dist.get_rank())
+    count = parameters(shape)
+    results.figures |= {"setting": meaning, "nccl": settings, "ranks": mesh.size()}
+    results.figures |= {"shape": vars(shape), "parameters": count, "tokens_a_rank": tokens}
+    results.say(meaning)
+    results.say(" ".join(f"{name}={value}" for name, value in settings.items()))
+    results.say(f"{count:,} parameters, a unit a block: {shape}")
+    results.say(f"{mesh.size()} ranks, {tokens} tokens each; PyTorch {torch.__version__}, eager")
+    compare_times(results, shape, tokens, mesh, rounds)
+    results.save()
+    if arguments.depths:
+        if arguments.tiny:
+            results.say("\nOnly GPU memory is measured, so these are all 0.")
+        compare_memory(results, shape, tokens, mesh, arguments.depths)
+    status = results.close()
+    # torchrun ends every rank once one has failed.
+    placement.over_ranks(0)
+    dist.destroy_process_group()
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()
