@@ -6,7 +6,7 @@ from fp8comm import _C
 from fp8comm._recipe import Recipe, as_recipe
 from fp8comm.fsdp import _report, _setters
 from fp8comm.fsdp._gradients import GradientScatter
-from fp8comm.fsdp._unit import Member, Unit, units_of
+from fp8comm.fsdp._unit import Member, Unit, class_name, units_of
 from fp8comm.fsdp._weights import WeightGather
 
 
@@ -85,4 +85,4 @@ def enable(
         group.hook(gather, GradientScatter(unit, grads) if grads else None)
         for module in group.modules:
             _setters.guard(module, weights is not None, grads is not None)
-    _report.log(type(model).__name__, units, weights, grads)
+    _report.log(class_name(model), units, weights, grads)

@@ -24,14 +24,14 @@ SUPPORTED = "2.11 to 2.16"
 _GROUP_NAMES = """
     _all_gather_comm _all_gather_output _all_gather_process_group _all_gather_result
     _reduce_scatter_comm _sharded_state _to_sharded _to_unsharded _training_state all_reduce_grads
-    comm_ctx device device_handle finalize_backward fsdp_params gradient_divide_factor modules
-    post_backward post_forward_mesh_info reduce_grads unshard unshard_async_op unshard_in_backward
-    wait_for_unshard
+    comm_ctx device device_handle finalize_backward fsdp_params gradient_divide_factor lazy_init
+    modules post_backward post_forward_mesh_info reduce_grads unshard unshard_async_op
+    unshard_in_backward wait_for_unshard
 """
 _PARAMETER_NAMES = """
     _module_info _orig_size _sharded_param_data _unsharded_inner_tensors all_gather_outputs
     fsdp_placement init_all_gather_outputs init_dtype_attrs init_unsharded_param is_dtensor
-    mp_policy offload_to_cpu padded_sharded_param_size sharded_param
+    mp_policy offload_to_cpu padded_sharded_param_size sharded_param sharded_state
 """
 
 # The setter that puts each of FSDP2's own collectives in place, by the start of its class's name.
@@ -41,6 +41,7 @@ _INSTALLED_BY = {
 }
 
 _shard_of = attrgetter("_sharded_param_data")
+_status_of = attrgetter("sharded_param.requires_grad", "sharded_param.is_meta")
 
 
 def _first(owner: object, *names: str) -> Any:  # noqa: ANN401
@@ -138,10 +139,10 @@ class Parameter:
         inner.init_all_gather_outputs([padded], [dtype], ranks, inner.device)
         memory: torch.Tensor = inner.all_gather_outputs[0]
         if not hasattr(inner, "_unsharded_param"):
+            inner.all_gather_outputs = [wrap(memory) if wrap else memory]
             sharded = inner.sharded_param
             # The stand-in hides a subclass's own all-gather hooks, whose first half has not run.
             inner.sharded_param = SimpleNamespace(_local_tensor=None, requires_grad=self.trainable)
-            inner.all_gather_outputs = [wrap(memory) if wrap else memory]
             try:
                 inner.init_unsharded_param()
             finally:
@@ -153,7 +154,7 @@ class Gather(Protocol):
     def start(
         self, shards: list[torch.Tensor], replay: bool, stream: torch.Stream | None
     ) -> _C.Message: ...
-    def finish(self, message: _C.Message, replay: bool) -> None: ...
+    def finish(self, message: _C.Message, replay: bool) -> list[torch.Tensor]: ...
     def end_step(self) -> None: ...
     def count_regather(self, group: dist.ProcessGroup) -> None: ...
 
@@ -190,20 +191,89 @@ class _Pending:
     all_gather_event = event
 
 
+class _Swap:
+    """Registers a group's unsharded or sharded parameters, as FSDP2 does in three times as long.
+
+    It serves one set of unsharded parameters, whose memory is `outputs`.
+    """
+
+    def __init__(self, group: Group, outputs: list[torch.Tensor]) -> None:
+        self.outputs, self._inner = outputs, group.inner
+        layouts = type(group.inner._sharded_state)
+        self._sharded, self._unsharded = layouts.SHARDED, layouts.UNSHARDED
+        self._rows = [
+            (inner, inner._unsharded_param, output.untyped_storage(), view.holders)
+            for inner, output, view in zip(
+                group.inner.fsdp_params, outputs, group.parameters, strict=True
+            )
+        ]
+        # A module with a __setattr__ of its own, such as an RNN, must be told of each swap.
+        self._is_plain = all(
+            type(module).__setattr__ is nn.Module.__setattr__
+            for view in group.parameters
+            for module, _ in view.holders
+        )
+
+    def to_unsharded(self) -> None:
+        if not self._is_plain:
+            self._inner._to_unsharded()
+            return
+        state = self._inner._sharded_state = self._unsharded
+        for inner, unsharded, _, holders in self._rows:
+            if inner.sharded_param.requires_grad is not unsharded.requires_grad:
+                unsharded.requires_grad_(not unsharded.requires_grad)
+            for module, name in holders:
+                module._parameters[name] = unsharded
+            inner.sharded_state = state
+
+    def to_sharded(self) -> bool:
+        """False, having done nothing, in the cases that it leaves to FSDP2."""
+        if not self._is_plain or self._inner._sharded_state is not self._unsharded:
+            return False
+        state = self._inner._sharded_state = self._sharded
+        for inner, _, storage, holders in self._rows:
+            for module, name in holders:
+                module._parameters[name] = inner.sharded_param
+            if not getattr(inner, "keep_unsharded_storage", False):
+                storage.resize_(0)
+            inner.sharded_state = state
+        return True
+
+
 class _GatherHook:
     def __init__(self, group: Group, gather: Gather) -> None:
         inner = self._inner = group.inner
         self._group, self._gather, self._stock = group, gather, type(inner)
-        self._states, self._layouts = type(inner._training_state), type(inner._sharded_state)
+        # Looking up an enum's member is slow.
+        states = type(inner._training_state)
+        self._forward, self._pre_backward = states.FORWARD, states.PRE_BACKWARD
+        self._sharded = type(inner._sharded_state).SHARDED
         self._default_comm = inner._all_gather_comm
-        self._shards: list[torch.Tensor] = []
+        self._shards: list[torch.Tensor] = list(map(_shard_of, inner.fsdp_params))
+        self._settled: tuple[object, object] = (None, None)
+        self._swap: _Swap | None = None
         # With one rank there is no wire time to hide, and a side stream would only hold memory.
         self._overlaps = inner.device.type != "cpu" and group.process_group.size() > 1
 
+    def _current_shards(self) -> list[torch.Tensor]:
+        """The same list until a shard is replaced, as by to() or load_state_dict(assign=True)."""
+        parameters = self._inner.fsdp_params
+        if not all(map(is_, self._shards, map(_shard_of, parameters))):
+            self._shards = list(map(_shard_of, parameters))
+        return self._shards
+
+    def lazy_init(self) -> None:
+        """FSDPModule.unshard repeats it each time, though it depends on nothing but these."""
+        shards, status = self._settled
+        now = list(map(_status_of, self._inner.fsdp_params))
+        if shards is not self._current_shards() or status != now:
+            self._stock.lazy_init(self._inner)
+            self._settled = (self._current_shards(), now)
+
     def unshard(self, async_op: bool = False) -> None:
-        inner, states = self._inner, self._states
+        inner = self._inner
         state = inner._training_state
-        in_backward = state is states.PRE_BACKWARD or torch._C._current_graph_task_id() != -1
+        in_backward = state is self._pre_backward or torch._C._current_graph_task_id() != -1
         if (pending := inner._all_gather_result) is not None:
             if in_backward or not (isinstance(pending, _Pending) and pending.replay):
                 return
@@ -211,20 +281,17 @@ class _GatherHook:
             if (event := pending.event) is not None:
                 inner.device_handle.current_stream().wait_event(event)
             inner._all_gather_result = pending = None
-        if inner._sharded_state is not self._layouts.SHARDED:
+        if inner._sharded_state is not self._sharded:
             self._regather(async_op)
             return
-        if state is states.PRE_BACKWARD and not inner.unshard_in_backward:
+        if state is self._pre_backward and not inner.unshard_in_backward:
             return
         if inner._all_gather_comm is not self._default_comm:
             self._group.check_setters(weights=True, grads=False)
-        # A new list tells the gather that a shard has been replaced.
-        if not self._shards or not all(map(is_, self._shards, map(_shard_of, inner.fsdp_params))):
-            self._shards = list(map(_shard_of, inner.fsdp_params))
         # A forward inside backward is a recomputation. Any other unshard there is the user's own.
-        replay = in_backward and state in (states.PRE_BACKWARD, states.FORWARD)
+        replay = in_backward and state in (self._pre_backward, self._forward)
         stream = self._side_stream(state, async_op) if self._overlaps else None
-        message = self._gather.start(self._shards, replay, stream)
+        message = self._gather.start(self._current_shards(), replay, stream)
         inner._all_gather_result = _Pending(message, replay, stream, inner._all_gather_output)
 
     def _side_stream(self, state: object, async_op: bool) -> torch.Stream | None:
@@ -236,7 +303,7 @@ class _GatherHook:
         if async_op and stream is not None:
             stream.wait_stream(inner.device_handle.current_stream())
             return stream
-        return stream if state in (self._states.FORWARD, self._states.PRE_BACKWARD) else None
+        return stream if state in (self._forward, self._pre_backward) else None
 
     def _regather(self, async_op: bool) -> None:
         """Does nothing if the group is unsharded."""
@@ -251,19 +318,25 @@ class _GatherHook:
             self._stock.wait_for_unshard(inner)
             return
         context = inner.comm_ctx
-        in_forward = inner._training_state is self._states.FORWARD
+        in_forward = inner._training_state is self._forward
         if in_forward and (previous := context.all_gather_state) is not None:
             # Our messages order their own stream when they are dropped.
             if not isinstance(previous, _Pending):
                 context.all_gather_copy_in_stream.wait_event(previous.event)
                 context.all_gather_stream.wait_event(previous.event)
             context.all_gather_state = previous = None
-        self._gather.finish(pending.message, pending.replay)
-        inner._to_unsharded()
+        outputs = self._gather.finish(pending.message, pending.replay)
+        if self._swap is None or self._swap.outputs is not outputs:
+            self._swap = _Swap(self._group, outputs)
+        self._swap.to_unsharded()
         inner._all_gather_result = None
         if in_forward and pending.stream is not None:
             # Dropping it now would make the next unit's gather wait for this decode.
             context.all_gather_state = pending
+
+    def _to_sharded(self) -> None:
+        if self._swap is None or not self._swap.to_sharded():
+            self._stock._to_sharded(self._inner)
 
     def finalize_backward(self) -> None:
         self._stock.finalize_backward(self._inner)
@@ -381,7 +454,7 @@ class Group:
 
     def hook(self, gather: Gather | None, scatter: Scatter | None) -> None:
         """Replaces any earlier hooks. None leaves a direction to FSDP2."""
-        gathering = ["unshard", "wait_for_unshard", "finalize_backward"]
+        gathering = ["lazy_init", "unshard", "wait_for_unshard", "_to_sharded", "finalize_backward"]
         scattering = ["post_backward", "_take_unsharded_grads_to_reduce"]
         for name in gathering + scattering:
             vars(self.inner).pop(name, None)

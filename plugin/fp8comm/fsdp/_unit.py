@@ -27,6 +27,11 @@ class Unit:
     members: list[Member]
 
 
+def class_name(module: nn.Module) -> str:
+    """As it was before fully_shard."""
+    return type(module).__name__.removeprefix("FSDP")
+
+
 def units_of(model: nn.Module, exempt: Iterable[str]) -> list[Unit]:
     paths = _exempt.module_paths(model)
     groups = groups_of(paths)
@@ -58,6 +63,6 @@ def units_of(model: nn.Module, exempt: Iterable[str]) -> list[Unit]:
         members = [
             Member(names[p][0], not exempted.isdisjoint(names[p]), p) for p in group.parameters
         ]
-        return Unit(name or type(model).__name__, group, members)
+        return Unit(name or class_name(model), group, members)
 
     return [unit(group) for group in groups]

@@ -169,18 +169,19 @@ class WeightGather:
                 outputs.append(output if output.dtype == weight.dtype else _alias(output, weight))
         self._outputs, self._torchao_scales = outputs, scales
 
-    def finish(self, message: _C.Message, replay: bool) -> None:
+    def finish(self, message: _C.Message, replay: bool) -> list[torch.Tensor]:
+        """Returns the outputs, in a list that stays the same while they do."""
         if not self._outputs:
             # They last, and so must not take on the modes of whichever call comes first.
             with torch.inference_mode(False), torch._C._DisableFuncTorch():
                 self._make_outputs()
         self._plan.finish(message, self._outputs)
-        if replay and self._snapshot is not None:
-            return
-        self._snapshot = message.scales
-        if self._torchao_scales is not None:
-            with torch._C._DisableFuncTorch():
-                self._torchao_scales.update(self._plan.magnitudes(message))
+        if not replay or self._snapshot is None:
+            self._snapshot = message.scales
+            if self._torchao_scales is not None:
+                with torch._C._DisableFuncTorch():
+                    self._torchao_scales.update(self._plan.magnitudes(message))
+        return self._outputs
 
     def end_step(self) -> None:
         self._snapshot = None
