@@ -4,7 +4,8 @@ It takes that group as `group`. Its other arguments are pickled, so parameters w
 fixtures only those that are plain values. In it, assert after the last collective where possible.
 
 Odd ranks run in PyTorch's deterministic mode, so that each such test covers both modes.
-With --deterministic, every process does.
+With --deterministic, every process does. To save time, that pass leaves out the FSDP tests that
+run on ranks, except those of shapes.
 """
 
 import inspect
@@ -22,6 +23,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--deterministic", action="store_true", help="run in PyTorch's deterministic mode"
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        name = item.path.name
+        costly = name.startswith("test_fsdp_") and item.get_closest_marker("ranks")
+        return costly and name != "test_fsdp_shapes.py"
+
+    if config.getoption("deterministic"):
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(scope="session", autouse=True)

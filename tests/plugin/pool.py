@@ -51,7 +51,8 @@ def _connect(rank, store_path, bound):
 
 
 @functools.cache
-def _group(members):
+def group_of(members):
+    """All four ranks must ask for it, the first time."""
     if members == Members(SIZE, "fp8"):
         return dist.group.WORLD
     return dist.new_group(list(range(members.size)), backend=members.backend)
@@ -59,7 +60,7 @@ def _group(members):
 
 def _run(test, arguments):
     members = arguments["group"]
-    group = _group(members)
+    group = group_of(members)
     if dist.get_rank() < members.size:
         test(**arguments | {"group": group})
     if torch.cuda.is_initialized():
@@ -79,7 +80,7 @@ def _serve(rank, store_path, bound, deterministic, pipe):
         # pytest's own failures are not Exceptions.
         except BaseException:
             pipe.send(traceback.format_exc())
-    _group.cache_clear()
+    group_of.cache_clear()
     dist.destroy_process_group()
 
 
