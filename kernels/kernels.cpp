@@ -1,8 +1,11 @@
 #include "kernels/kernels.hpp"
 
+#include <algorithm>
+
 #include "kernels/host/kernels.hpp"
 #include "src/runtime/workspace.hpp"
 #if FP8COMM_HAS_CUDA
+#include "kernels/cuda/job.hpp"
 #include "kernels/cuda/launch.hpp"
 #endif
 
@@ -43,7 +46,7 @@ Piece locate(const void* data, Element element, const Index& whole, const Box& b
 
 /// The bytes of a table that must be measured before the piece can be packed.
 std::size_t amax_bytes(const Piece& piece) {
-  const bool lacks = piece.element != Element::byte && piece.amax == nullptr &&
+  const bool lacks = piece.has_scales() && piece.amax == nullptr &&
                      has_large_groups(piece.scaling, piece.extent[kColumnAxis]);
   return lacks ? scale_bytes(piece.extent, piece.scaling) : 0;
 }
@@ -78,7 +81,12 @@ void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame,
     join_rows(sum.result);
   }
 #if FP8COMM_HAS_CUDA
-  if (stream.is_cuda()) return cuda::launch(sums, terms, &frame, stream);
+  if (stream.is_cuda()) {
+    // One odd vector among a layer's matrices must not send them all to the slower kernel.
+    const auto others = std::ranges::partition(sums, cuda::is_regular);
+    cuda::launch({sums.begin(), others.begin()}, terms, &frame, stream);
+    return cuda::launch(others, terms, &frame, stream);
+  }
 #endif
   host::run_sum(sums, terms, frame);
 }
@@ -108,6 +116,13 @@ Piece cast_piece(const void* data, DType dtype, const Index& whole, const Box& b
   piece.pow2 = recipe.pow2;
   piece.stochastic = recipe.stochastic;
   piece.draw = dot(box.origin, piece.strides);
+  return piece;
+}
+
+Piece unscaled_piece(const void* data, DType dtype, DType wire, const Index& whole,
+                     const Box& box) {
+  Piece piece = locate(data, element_of(dtype), whole, box);
+  piece.wire = element_of(wire);
   return piece;
 }
 

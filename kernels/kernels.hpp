@@ -24,7 +24,8 @@ std::size_t amax_bytes(std::span<const Piece> pieces);
 /// its fault.
 void run_unpack(std::vector<Piece> pieces, const Frame& frame, Stream stream);
 
-/// Decodes the terms, and adds them in f32. A foreign header makes the sum NaN, and sets the fault.
+/// Decodes or widens the terms, and adds them in f32. A foreign header makes the sum NaN, and sets
+/// the fault.
 void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame, Stream stream);
 
 /// Reduces plain terms of `own_dtype`.
@@ -34,6 +35,9 @@ void run_combine(std::span<const Sum> sums, const Terms& terms, Stream stream);
 /// number of its first element, to which the caller adds what sets the tensor apart.
 Piece cast_piece(const void* data, DType dtype, const Index& whole, const Box& box,
                  const Recipe& recipe);
+
+/// The same, to travel in the wide type `wire`.
+Piece unscaled_piece(const void* data, DType dtype, DType wire, const Index& whole, const Box& box);
 
 /// The same, to be copied. Indices count elements of `width` bytes.
 Piece copy_piece(const void* data, std::size_t width, Index whole, Box box);

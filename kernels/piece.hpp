@@ -33,12 +33,18 @@ struct Piece {
   std::uint32_t sender = 0;
   std::uint32_t salt = 0;  ///< What only this message's two ranks know, as part of its header.
   Element element = Element::byte;
+  /// A wide type here takes the place of FP8, and has no scales. Pack narrows f32 to it.
+  Element wire = Element::byte;
   Scaling scaling = Scaling::tensor;
   bool e5m2 = false;
   bool pow2 = false;
   bool stochastic = false;
   bool relays = false;     ///< It is made of others' messages, and passes a fault on in its header.
   bool overflows = false;  ///< Decoding gives Inf where it would saturate.
+
+  [[nodiscard]] FP8COMM_BOTH bool has_scales() const {
+    return element != Element::byte && wire == Element::byte;
+  }
 };
 
 /// The message that a launch writes or reads. The default is none.
@@ -102,9 +108,9 @@ FP8COMM_BOTH void frame_piece(const Piece& piece, const Frame& frame, int i) {
     const bool spoilt = piece.relays && frame.fault->read() != 0;
     *piece.header = salted(frame.header, spoilt ? ~piece.salt : piece.salt);
   }
-  const std::int64_t codes = volume(piece.extent);
+  const std::int64_t codes = volume(piece.extent) * width_of(piece.wire);
   if (codes + i < round_up(codes, kWireAlignment)) piece.codes[codes + i] = std::byte{0};
-  if (piece.element == Element::byte) return;
+  if (!piece.has_scales()) return;
   const std::int64_t scales = scale_bytes(piece.extent, piece.scaling);
   if (scales + i < round_up(scales, kWireAlignment)) piece.scales[scales + i] = std::byte{0};
 }

@@ -26,8 +26,8 @@ struct Sources {
 
 struct Sum : Sources {
   /// The part's extent and recipe. Where it has codes, the sum is quantized into them, with
-  /// padding. Elsewhere it goes to `strided`. Plain tensors use only that pointer and the extent's
-  /// volume.
+  /// padding. Elsewhere it goes to `strided`, as it does where the terms have no scales: the codes
+  /// are then that same memory. run_combine() uses only that pointer and the extent's volume.
   Piece result;
 };
 
@@ -35,7 +35,8 @@ struct Sum : Sources {
 struct Terms {
   std::span<const Term> list;  ///< In the order in which they are taken.
   ReduceOp op = ReduceOp::sum;
-  int divisor = 1;
+  float divisor = 1;
+  bool accumulates = false;  ///< run_sum() adds the quotient to what `strided` holds.
 };
 
 /// Whether the kernel that sums can quantize too: groups must be runs of one length.

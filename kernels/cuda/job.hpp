@@ -65,7 +65,8 @@ bool is_regular(const Sum& sum);
 struct SumGrid {
   Frame frame;
   ReduceOp op = ReduceOp::sum;
-  int divisor = 1;
+  float divisor = 1;
+  bool accumulates = false;
   Table<Term, 16> terms;
   Table<SumJob, 12> jobs;
 };

@@ -50,7 +50,7 @@ void launch(std::span<const Sum> sums, const Terms& terms, const Frame* frame, S
     tasks += ceil_div<std::int64_t>(volume(sum.result.extent), kSumTask);
   }
   if (tasks == 0) return;
-  SumGrid grid{frame != nullptr ? *frame : Frame{}, terms.op, terms.divisor};
+  SumGrid grid{frame != nullptr ? *frame : Frame{}, terms.op, terms.divisor, terms.accumulates};
   const Upload term_table(grid.terms, terms.list, stream);
   const Upload job_table(grid.jobs, jobs, stream);
   start_kernel(

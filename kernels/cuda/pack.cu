@@ -74,6 +74,20 @@ __device__ __forceinline__ void encode_line(const Piece& piece, const Span& span
   }
 }
 
+/// Replaces the start of a line of f32 by its values in a 16-bit type.
+template <class Narrow>
+__device__ __forceinline__ void narrow_line(Line line) {
+#pragma unroll 1
+  for (int part = 0; part < kParts<F32>; ++part) {
+    const auto values = line.read<Values<F32>>(part);
+    Values<Narrow> narrowed;
+#pragma unroll
+    for (int pair = 0; pair < kMxBlock / 2; ++pair)
+      set_pair<Narrow>(narrowed, pair, get_pair<F32>(values, pair));
+    line.write(part, narrowed);
+  }
+}
+
 /// A task of several windows measures them backwards, then encodes them forwards from the one that
 /// it still holds. Stochastic rounding has a kernel of its own, since it needs more registers.
 template <bool kMayDraw>
@@ -98,6 +112,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_cons
     std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
     load.finish();
     if (piece.element == Element::byte) return store<kSpanChunks>(span.codes(), span.count());
+    if (piece.wire != Element::byte) {
+      piece.wire == Element::bf16 ? narrow_line<BF16>(line) : narrow_line<F16>(line);
+      return store<kSpanChunks / 2>(piece.codes + 2 * (span.codes() - piece.codes),
+                                    2 * span.count());
+    }
 
     if (measures && step <= 0) {
       visit_wide(piece.element, [&](auto wide) { amax = measure_line<decltype(wide)>(line); });

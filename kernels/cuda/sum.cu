@@ -170,9 +170,9 @@ class Totals {
   }
 
   template <class Wide>
-  __device__ __forceinline__ void add_own() {
+  __device__ __forceinline__ void add_wide(const std::byte* values) {
     using Block = Words<kVector * sizeof(typename Wide::Storage)>;
-    const auto* from = reinterpret_cast<const typename Wide::Storage*>(job_.own) + first_;
+    const auto* from = reinterpret_cast<const typename Wide::Storage*>(values) + first_;
     if (!is_plain(from)) {
       return each([&](float& total, int offset) {
         if (offset < left_) total += Wide::load(in_device_memory(from + offset));
@@ -299,8 +299,12 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   const std::span terms(grid.terms.data(), grid.terms.count);
   const std::int64_t task = blockIdx.x - job.first_task;
   Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
+  const bool scaled = piece.has_scales();
+  const auto coded = [&](unsigned term) {
+    return scaled && term < terms.size() ? terms[term].message : nullptr;
+  };
   for (unsigned term = 0; term < kTermsAhead && term < terms.size(); ++term)
-    totals.prefetch(terms[term].message);
+    totals.prefetch(coded(term));
   bool foreign = false;
   for (unsigned term = lane(); term < terms.size(); term += kWarp) {
     foreign |= is_foreign(job, terms[term], grid.frame, task == 0 && threadIdx.x < kWarp);
@@ -310,26 +314,28 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
+  const auto add_wide = [&](Element element, const std::byte* values) {
+    visit_wide(element, [&](auto wide) { totals.template add_wide<decltype(wide)>(values); });
+  };
   const bool e5m2 = piece.e5m2;
-  Fetched next = totals.fetch(terms[0].message);
+  Fetched next = totals.fetch(coded(0));
 #pragma unroll 1
   for (unsigned term = 0; term < terms.size(); ++term) {
     const std::byte* message = terms[term].message;
     const Fetched fetched = next;
-    if (term + kTermsAhead < terms.size()) totals.prefetch(terms[term + kTermsAhead].message);
-    if (message == nullptr) {
-      visit_wide(element_of(job.own_dtype),
-                 [&](auto wide) { totals.template add_own<decltype(wide)>(); });
-    }
-    next = totals.fetch(term + 1 < terms.size() ? terms[term + 1].message : nullptr);
-    if (message != nullptr)
+    if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead));
+    if (message == nullptr || !scaled)
+      add_wide(element_of(job.own_dtype), message == nullptr ? job.own : message + job.codes);
+    next = totals.fetch(coded(term + 1));
+    if (message != nullptr && scaled)
       e5m2 ? totals.template add<true>(message, fetched)
            : totals.template add<false>(message, fetched);
   }
   foreign = __any_sync(kAllLanes, foreign);
-  if (foreign || grid.divisor > 1) totals.divide(foreign ? float_of(kNanBits) : grid.divisor);
+  if (foreign || grid.divisor != 1) totals.divide(foreign ? float_of(kNanBits) : grid.divisor);
+  if (grid.accumulates) add_wide(piece.element, piece.strided);
 
-  if (piece.codes == nullptr) {
+  if (piece.codes == nullptr || !scaled) {
     visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });
   } else {
     e5m2 ? totals.template requantize<true>() : totals.template requantize<false>();

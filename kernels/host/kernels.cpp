@@ -62,11 +62,21 @@ void each_row(const Piece& piece, Visit visit) {
   each_strip(piece, 1, true, [&](const Strip& strip) { visit(strip.span(0)); });
 }
 
+void narrow(const Piece& piece) {
+  visit_wide(piece.wire, [&]<class Narrow>(Narrow) {
+    auto* to = reinterpret_cast<typename Narrow::Storage*>(piece.codes);
+    each_row(piece, [&](const Span& row) {
+      const auto* from = reinterpret_cast<const float*>(row.wide);
+      to = std::transform(from, from + row.count, to, [](float x) { return Narrow::store(x); });
+    });
+  });
+}
+
 void pack(const Piece& piece, const Frame& frame) {
   if (piece.element == Element::byte) {
     each_row(piece, [](const Span& row) { std::memcpy(row.codes, row.wide, row.count); });
   } else {
-    quantize(piece);
+    piece.has_scales() ? quantize(piece) : narrow(piece);
   }
   for (int i = 0; frame.pad_pieces && i < kWireAlignment; ++i) frame_piece(piece, frame, i);
 }

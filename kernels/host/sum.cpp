@@ -19,11 +19,19 @@ class Total {
   void compute(const Terms& terms, bool foreign) {
     std::fill_n(total_.begin(), count_, foreign ? float_of(kNanBits) : -0.0F);
     for (const Term& term : terms.list) {
-      term.message != nullptr ? decode(term.message) : load_own();
-      for (std::int64_t i = 0; i < count_; ++i) total_[i] += term_[i];
+      if (term.message != nullptr && sum_.result.has_scales()) {
+        decode(term.message);
+      } else {
+        load(element_of(sum_.own_dtype),
+             term.message != nullptr ? term.message + sum_.codes : sum_.own);
+      }
+      add_term();
     }
-    const auto divisor = static_cast<float>(terms.divisor);
-    for (std::int64_t i = 0; terms.divisor > 1 && i < count_; ++i) total_[i] /= divisor;
+    const float divisor = terms.divisor;
+    for (std::int64_t i = 0; divisor != 1 && i < count_; ++i) total_[i] /= divisor;
+    if (!terms.accumulates) return;
+    load(sum_.result.element, sum_.result.strided);
+    add_term();
   }
 
   void store() const {
@@ -60,9 +68,13 @@ class Total {
     ops_.decode(over(term_, message + sum_.codes), scales.data());
   }
 
-  void load_own() {
-    visit_wide(element_of(sum_.own_dtype), [&]<class Wide>(Wide) {
-      const auto* from = reinterpret_cast<const typename Wide::Storage*>(sum_.own) + first_;
+  void add_term() {
+    for (std::int64_t i = 0; i < count_; ++i) total_[i] += term_[i];
+  }
+
+  void load(Element element, const std::byte* values) {
+    visit_wide(element, [&]<class Wide>(Wide) {
+      const auto* from = reinterpret_cast<const typename Wide::Storage*>(values) + first_;
       std::transform(from, from + count_, term_.begin(), [](auto x) { return Wide::load(x); });
     });
   }
@@ -82,7 +94,7 @@ void add(const Sum& sum, const Terms& terms, const Frame& frame) {
   each_strip(sum.result, 1, false, [&](const Strip& strip) {
     Total total(sum, strip);
     total.compute(terms, foreign);
-    sum.result.codes != nullptr ? total.requantize() : total.store();
+    sum.result.codes != nullptr&& sum.result.has_scales() ? total.requantize() : total.store();
   });
   for (int i = 0; sum.result.codes != nullptr && i < kWireAlignment; ++i)
     frame_piece(sum.result, frame, i);

@@ -25,11 +25,13 @@ class Communicator::Impl {
   /// Takes the workspace, and runs with the stream's device current.
   using Body = std::function<void(const Call&, std::byte*)>;
 
-  /// The options are resolved. `drawer` is the rank, and after a split one of its own for each.
+  /// The options are resolved. `drawer` differs among the ranks of a job, in whatever group.
   Impl(std::unique_ptr<detail::Transport> transport, Options options, std::uint64_t drawer);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl();
+
+  static Impl& of(const Communicator& communicator) { return communicator.impl(); }
 
   [[nodiscard]] detail::Transport& transport() const { return *transport_; }
   [[nodiscard]] const Options& options() const { return options_; }
@@ -64,11 +66,14 @@ class Communicator::Impl {
                               std::span<const std::size_t> receive_offsets);
   [[nodiscard]] Join transfer(const Call& call, std::span<const detail::Parcel> sends,
                               std::span<const detail::Parcel> receives);
+  /// Of magnitudes. As integers they keep their order, and a NaN wins.
   void take_maximum(const Call& call, std::byte* int32s, std::size_t bytes);
   void reduce_natively(const Call& call, std::span<const detail::Reduction> reductions,
                        std::size_t bytes);
 
+  // A group of one rank counts nothing.
   void count_original(std::size_t bytes);
+  void count_fallbacks(std::string_view reason, std::size_t tensors);
 
  private:
   Work run(const Call& call, std::size_t workspace_bytes, const Body& body);

@@ -7,112 +7,95 @@
 namespace fp8comm::detail {
 namespace {
 
-class Gatherer {
- public:
-  Gatherer(Communicator::Impl& communicator, const Call& call, const Gather& gather,
-           const GatherPlan& plan, std::byte* workspace)
-      : communicator_(communicator),
-        call_(call),
-        gather_(gather),
-        plan_(plan),
-        workspace_(workspace),
-        rank_(communicator.transport().rank()),
-        frame_(communicator.frame_for(call, gather.header)) {}
+void use_table(Piece& piece, const Part& part, std::byte* table) {
+  if (part.amax == kNoAmax) return;
+  piece.amax = reinterpret_cast<std::uint32_t*>(table) + part.amax;
+  piece.amax_strides = part.amax_strides;
+}
 
-  void run(const Round& round) {
-    measure(round);
-    call_.overlap = round.chunks.size() > 1;
-    run_pipeline(round.chunks.size(), 2, [&](std::size_t number, int stage) {
-      const Chunk& chunk = round.chunks[number];
-      const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
-      std::byte* buffer = workspace_ + plan_.table_bytes + number % 2 * plan_.buffer_bytes;
-      if (stage == 0) {
-        if (gather_.root.value_or(rank_) == rank_) pack(chunk, layout, buffer);
-        return move(chunk, layout, buffer);
-      }
-      if (gather_.root != rank_) unpack(chunk, layout, buffer);
-      return Join{};
-    });
-  }
-
- private:
-  [[nodiscard]] Place place_of(const Part& part) const {
-    return in_shard(gather_.shards[part.item], gather_.shardings[part.item], part);
-  }
-
-  void use_table(Piece& piece, const Part& part) const {
-    if (part.amax == kNoAmax) return;
-    piece.amax = reinterpret_cast<std::uint32_t*>(workspace_) + part.amax;
-    piece.amax_strides = part.amax_strides;
-  }
-
-  void measure(const Round& round) {
-    if (round.table_bytes == 0 || gather_.root.value_or(rank_) != rank_) return;
-    std::vector<Piece> pieces;
-    for (const Part& part : round.measured) {
-      if (part.rank != rank_) continue;
-      pieces.push_back(cast_at(place_of(part), gather_.shardings[part.item].recipe));
-      use_table(pieces.back(), part);
-    }
-    zero_bytes(workspace_, round.table_bytes, call_.stream);
-    run_amax(std::move(pieces), call_.stream);
-    // As integers, magnitudes keep their order, and a NaN wins.
-    if (round.spans_ranks) communicator_.take_maximum(call_, workspace_, round.table_bytes);
-  }
-
-  void pack(const Chunk& chunk, const GatherLayout& layout, std::byte* buffer) const {
-    std::byte* slot = buffer + layout.offsets[rank_];
-    std::vector<Piece> pieces;
-    for (const Part& part : chunk.parts) {
-      if (part.rank != rank_) continue;
-      add_packing(pieces, gather_.shardings[part.item], place_of(part), part, slot,
-                  {call_.sequence, communicator_.drawer()}, false);
-      use_table(pieces.back(), part);
-    }
-    Frame frame = frame_;
-    if (gather_.header) frame.header_slot = reinterpret_cast<Header*>(slot);
-    frame.padding = slot + chunk.bytes[rank_];
-    frame.padding_bytes = buffer + layout.offsets[rank_ + 1] - frame.padding;
-    run_pack(std::move(pieces), frame, call_.stream);
-  }
-
-  Join move(const Chunk& chunk, const GatherLayout& layout, std::byte* buffer) {
-    if (!gather_.root) return communicator_.gather_slots(call_, buffer, layout);
-    const int root = *gather_.root;
-    return communicator_.broadcast_bytes(call_, buffer + layout.offsets[root], chunk.bytes[root],
-                                         root);
-  }
-
-  void unpack(const Chunk& chunk, const GatherLayout& layout, std::byte* buffer) const {
-    std::vector<Piece> pieces;
-    pieces.reserve(chunk.parts.size());
-    for (const Part& part : chunk.parts) {
-      const Sharding& item = gather_.shardings[part.item];
-      add_unpacking(pieces, item, in_whole(gather_.wholes[part.item], item, part), part,
-                    buffer + layout.offsets[part.rank], gather_.header.has_value());
-    }
-    for (int rank = 0; gather_.header && !gather_.root && rank < std::ssize(chunk.bytes); ++rank) {
-      if (chunk.bytes[rank] == sizeof(Header))
-        pieces.push_back(header_check(buffer + layout.offsets[rank], rank));
-    }
-    run_unpack(std::move(pieces), frame_, call_.stream);
-  }
-
-  Communicator::Impl& communicator_;
-  Call call_;
-  const Gather& gather_;
-  const GatherPlan& plan_;
-  std::byte* workspace_;
-  int rank_;
-  Frame frame_;
-};
+void measure(Communicator::Impl& communicator, const Call& call, const GatherSteps& steps,
+             const Round& round, std::span<const End> shards, std::byte* table) {
+  std::vector<Piece> pieces;
+  steps.add_measuring(pieces, round, shards, table);
+  zero_bytes(table, round.table_bytes, call.stream);
+  run_amax(std::move(pieces), call.stream);
+  if (round.spans_ranks) communicator.take_maximum(call, table, round.table_bytes);
+}
 
 }  // namespace
 
-void run_gather(Communicator::Impl& communicator, const Call& call, const Gather& gather,
+void GatherSteps::add_measuring(std::vector<Piece>& pieces, const Round& round,
+                                std::span<const End> shards, std::byte* table) const {
+  for (const Part& part : round.measured) {
+    if (part.rank != rank) continue;
+    const Sharding& item = items[part.item];
+    pieces.push_back(cast_at(in_shard(shards[part.item], item, part), item.recipe));
+    use_table(pieces.back(), part, table);
+  }
+}
+
+void GatherSteps::pack(const Slots& slots, std::span<const End> shards, std::byte* table,
+                       const Drawer& drawer, Frame frame, Stream stream) const {
+  std::byte* slot = slots.of(rank);
+  std::vector<Piece> pieces;
+  pieces.reserve(items.size());
+  for (const Part& part : slots.chunk.parts) {
+    if (part.rank != rank) continue;
+    const Sharding& item = items[part.item];
+    add_packing(pieces, item, in_shard(shards[part.item], item, part), part, slot, drawer, false);
+    use_table(pieces.back(), part, table);
+  }
+  if (has_header) frame.header_slot = reinterpret_cast<Header*>(slot);
+  frame.padding = slot + slots.chunk.bytes[rank];
+  frame.padding_bytes = slots.of(rank + 1) - frame.padding;
+  run_pack(std::move(pieces), frame, stream);
+}
+
+void GatherSteps::unpack(const Slots& slots, std::span<const End> wholes, const Frame& frame,
+                         Stream stream) const {
+  const Chunk& chunk = slots.chunk;
+  std::vector<Piece> pieces;
+  pieces.reserve(chunk.parts.size());
+  for (const Part& part : chunk.parts) {
+    const Sharding& item = items[part.item];
+    add_unpacking(pieces, item, in_whole(wholes[part.item], item, part), part, slots.of(part.rank),
+                  has_header);
+  }
+  for (int sender = 0; has_header && all_send && sender < std::ssize(chunk.bytes); ++sender) {
+    if (chunk.bytes[sender] == sizeof(Header))
+      pieces.push_back(header_check(slots.of(sender), sender));
+  }
+  run_unpack(std::move(pieces), frame, stream);
+}
+
+void run_gather(Communicator::Impl& communicator, Call call, const Gather& gather,
                 const GatherPlan& plan, std::byte* workspace) {
-  Gatherer gatherer(communicator, call, gather, plan, workspace);
-  for (const Round& round : plan.rounds) gatherer.run(round);
+  const int rank = communicator.transport().rank();
+  const bool sends = gather.root.value_or(rank) == rank;
+  const GatherSteps steps{gather.shardings, rank, gather.header.has_value(), !gather.root};
+  const Frame frame = communicator.frame_for(call, gather.header);
+  for (const Round& round : plan.rounds) {
+    if (sends && round.table_bytes > 0)
+      measure(communicator, call, steps, round, gather.shards, workspace);
+    call.overlap = round.chunks.size() > 1;
+    run_pipeline(round.chunks.size(), 2, [&](std::size_t number, int stage) {
+      const Chunk& chunk = round.chunks[number];
+      const GatherLayout layout(chunk, *communicator.options().chunk_bytes);
+      const Slots slots{chunk, layout,
+                        workspace + plan.table_bytes + number % 2 * plan.buffer_bytes};
+      if (stage == 1) {
+        if (gather.root != rank) steps.unpack(slots, gather.wholes, frame, call.stream);
+        return Join{};
+      }
+      if (sends) {
+        steps.pack(slots, gather.shards, workspace, {call.sequence, communicator.drawer()}, frame,
+                   call.stream);
+      }
+      return gather.root ? communicator.broadcast_bytes(call, slots.of(*gather.root),
+                                                        chunk.bytes[*gather.root], *gather.root)
+                         : communicator.gather_slots(call, slots.buffer, layout);
+    });
+  }
 }
 
 }  // namespace fp8comm::detail

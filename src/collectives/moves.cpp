@@ -6,12 +6,17 @@
 namespace fp8comm::detail {
 namespace {
 
+Piece piece_at(const Sharding& item, const Place& place) {
+  const End& end = place.end;
+  if (item.source != Source::bytes && end.dtype) return cast_at(place, item.recipe);
+  if (end.dtype && end.dtype != item.dtype)
+    return unscaled_piece(end.data, *end.dtype, item.dtype, place.extent, place.box);
+  return copy_piece(end.data, size_of(item.dtype), place.extent, place.box);
+}
+
 void add_moves(std::vector<Piece>& pieces, const Sharding& item, const Place& place,
                const Part& part, std::byte* slot, bool with_scales) {
-  const bool casts = item.source != Source::bytes && place.end.dtype;
-  pieces.push_back(casts
-                       ? cast_at(place, item.recipe)
-                       : copy_piece(place.end.data, size_of(item.dtype), place.extent, place.box));
+  pieces.push_back(piece_at(item, place));
   pieces.back().codes = slot + part.codes;
   pieces.back().scales = slot + part.scales;
   if (place.end.dtype || !with_scales) return;
@@ -34,7 +39,10 @@ bool starts_groups(const Part& part, Scaling scaling) {
 }  // namespace
 
 Place in_whole(const End& whole, const Sharding& item, const Part& part) {
-  return {whole, item.whole, part.box};
+  if (whole.slice_stride == 0) return {whole, item.whole, part.box};
+  return in_shard(
+      {mutable_bytes(whole.data) + part.rank * whole.slice_stride, nullptr, whole.dtype}, item,
+      part);
 }
 
 Place in_shard(const End& shard, const Sharding& item, const Part& part) {
@@ -64,7 +72,7 @@ void add_unpacking(std::vector<Piece>& pieces, const Sharding& item, const Place
                    const Part& part, std::byte* slot, bool has_header) {
   const std::size_t first = pieces.size();
   add_moves(pieces, item, place, part, slot,
-            !place.end.dtype && starts_groups(part, item.recipe.scaling));
+            place.end.scale != nullptr && starts_groups(part, item.recipe.scaling));
   for (std::size_t i = first; has_header && i < pieces.size(); ++i) {
     pieces[i].header = reinterpret_cast<Header*>(slot);
     pieces[i].sender = part.rank;

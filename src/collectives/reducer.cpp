@@ -9,13 +9,13 @@
 namespace fp8comm::detail {
 
 // Plain tensors keep to one level, since a second would round them twice.
-Reducer::Reducer(Communicator::Impl& communicator, Slices slices, ReduceOp op, bool shared)
+Reducer::Reducer(Communicator::Impl& communicator, Slices slices, ReduceRule rule)
     : communicator_(communicator),
       slices_(std::move(slices)),
-      op_(op),
+      rule_(rule),
       rank_(communicator.transport().rank()),
       size_(communicator.transport().size()),
-      shared_(shared && size_ > 1),
+      shared_(rule.shared && size_ > 1),
       levels_(communicator.levels(slices_.header.has_value())),
       chunks_(plan_slices(slices_.shardings, size_, *communicator.options().chunk_bytes / size_,
                           slices_.header.has_value())) {
@@ -84,8 +84,9 @@ Reducer::Routes Reducer::route(const Chunk& chunk) const {
 
 std::size_t Reducer::scratch_bytes(const Part& part) const {
   const bool quantized_here = delegate(part.rank) == rank_ && (shared_ || part.rank != rank_);
-  if (!slices_.header || !quantized_here ||
-      can_requantize(slices_.shardings[part.item].recipe.scaling, part.box.extent))
+  const Sharding& item = slices_.shardings[part.item];
+  if (item.source == Source::bytes || !quantized_here ||
+      can_requantize(item.recipe.scaling, part.box.extent))
     return 0;
   return aligned(volume(part.box.extent) * sizeof(float));
 }
@@ -112,7 +113,7 @@ Join Reducer::forward(const Chunk& chunk, const Routes& routes, std::byte* buffe
     aim_at_slot(sums.emplace_back(sum_of(part, routes.seats[part.rank])), part,
                 onward + routes.across.out[part.rank], 1);
   }
-  reduce(std::move(sums), team_terms(routes, buffer, 0), 1);
+  reduce(std::move(sums), {team_terms(routes, buffer, 0), rule_.op});
   return communicator_.exchange(call_, onward, routes.across.out, buffer + routes.across.receive,
                                 routes.across.in);
 }
@@ -146,7 +147,7 @@ Join Reducer::finish(const Chunk& chunk, const Routes& routes, std::byte* buffer
     const std::size_t from = layout.offsets[rank_] + (slices_.header ? chunk.bytes[rank_] : 0);
     zero_bytes(buffer + from, layout.offsets[rank_ + 1] - from, call_.stream);
   }
-  reduce(std::move(sums), terms, op_ == ReduceOp::avg ? size_ : 1);
+  reduce(std::move(sums), {terms, rule_.op, rule_.divisor, rule_.accumulates});
   return shared_ ? communicator_.gather_slots(call_, buffer, layout) : Join{};
 }
 
@@ -166,7 +167,11 @@ Sum Reducer::sum_of(const Part& part, std::size_t seat) const {
   const Sharding& item = slices_.shardings[part.item];
   const Place own = in_whole(slices_.inputs[part.item], item, part);
   Sum sum{{address_of(own), seat, seat + part.codes, seat + part.scales, *own.end.dtype}};
-  if (slices_.header) sum.result = cast_at(own, item.recipe);
+  if (item.source == Source::quantize) {
+    sum.result = cast_at(own, item.recipe);
+  } else if (slices_.header) {
+    sum.result = unscaled_piece(own.end.data, item.dtype, item.dtype, own.extent, own.box);
+  }
   sum.result.extent = part.box.extent;
   return sum;
 }
@@ -184,10 +189,8 @@ std::vector<Term> Reducer::team_terms(const Routes& routes, std::byte* buffer,
 
 void Reducer::aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage) const {
   Piece& result = sum.result;
-  if (!slices_.header) {
-    result.strided = slot + part.codes;
-    return;
-  }
+  if (!result.has_scales()) result.strided = slot + part.codes;
+  if (!slices_.header) return;
   result.relays = true;
   result.codes = slot + part.codes;
   result.scales = slot + part.scales;
@@ -196,14 +199,16 @@ void Reducer::aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage
                                                               part);
 }
 
-void Reducer::reduce(std::vector<Sum> sums, std::span<const Term> terms, int divisor) {
-  if (!slices_.header) return run_combine(sums, {terms, op_, divisor}, call_.stream);
+void Reducer::reduce(std::vector<Sum> sums, const Terms& terms) {
+  if (!slices_.header) return run_combine(sums, terms, call_.stream);
   // Sums whose groups the kernel cannot measure pass through memory in f32.
   std::vector<Piece> later;
   std::byte* scratch = table_ + table_bytes_;
   for (Sum& sum : sums) {
     Piece& result = sum.result;
-    if (result.codes == nullptr || can_requantize(result.scaling, result.extent)) continue;
+    if (result.codes == nullptr || !result.has_scales() ||
+        can_requantize(result.scaling, result.extent))
+      continue;
     result.element = Element::f32;
     result.strided = scratch;
     result.strides = dense_strides(result.extent);
@@ -211,7 +216,7 @@ void Reducer::reduce(std::vector<Sum> sums, std::span<const Term> terms, int div
     later.push_back(result);
     result.codes = nullptr;
   }
-  run_sum(std::move(sums), {terms, op_, divisor}, frame_, call_.stream);
+  run_sum(std::move(sums), terms, frame_, call_.stream);
   run_quantize(std::move(later), frame_, table_, call_.stream);
 }
 

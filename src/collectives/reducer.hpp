@@ -10,7 +10,8 @@
 
 namespace fp8comm::detail {
 
-/// Items of a reduction, checked: either all quantized, with a header, or all plain.
+/// Items of a reduction, checked. Without a header all are plain. With one they are summed in f32,
+/// and unless the result is shared some may be of a wide type that travels as it is.
 struct Slices {
   std::vector<Sharding> shardings;
   std::vector<End> inputs;
@@ -18,10 +19,17 @@ struct Slices {
   std::optional<Header> header;
 };
 
-/// Sends each slice to its owner, who reduces it. With `shared`, all ranks then gather the results.
+struct ReduceRule {
+  ReduceOp op = ReduceOp::sum;
+  float divisor = 1;
+  bool shared = false;       ///< All ranks gather the results.
+  bool accumulates = false;  ///< Results are added to the outputs. Needs a header, and no sharing.
+};
+
+/// Sends each slice to its owner, who reduces it.
 class Reducer {
  public:
-  Reducer(Communicator::Impl& communicator, Slices slices, ReduceOp op, bool shared);
+  Reducer(Communicator::Impl& communicator, Slices slices, ReduceRule rule);
 
   [[nodiscard]] std::size_t workspace_bytes() const;
   void run(const Call& call, std::byte* workspace);
@@ -56,11 +64,11 @@ class Reducer {
   void deliver(const Chunk& chunk, std::byte* buffer);
 
   void aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage) const;
-  void reduce(std::vector<Sum> sums, std::span<const Term> terms, int divisor);
+  void reduce(std::vector<Sum> sums, const Terms& terms);
 
   Communicator::Impl& communicator_;
   Slices slices_;
-  ReduceOp op_;
+  ReduceRule rule_;
   int rank_;
   int size_;
   bool shared_;

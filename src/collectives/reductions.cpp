@@ -140,9 +140,10 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
 Work run(Communicator::Impl& communicator, const Request& request,
          std::span<const ReduceItem> items, Stream stream) {
   Sorted sorted = sort_items(communicator, request, items);
-  const bool shared = request.kind == Reduction::kAll;
-  Reducer quantized(communicator, std::move(sorted.quantized), request.op, shared);
-  Reducer plain(communicator, std::move(sorted.plain), request.op, shared);
+  const int divisor = request.op == ReduceOp::avg ? communicator.transport().size() : 1;
+  const ReduceRule rule{request.op, static_cast<float>(divisor), request.kind == Reduction::kAll};
+  Reducer quantized(communicator, std::move(sorted.quantized), rule);
+  Reducer plain(communicator, std::move(sorted.plain), rule);
 
   const auto sign = [&](Signature& signature) {
     signature.set_root(request.root);

@@ -131,9 +131,13 @@ void HeaderMaker::add(const Encoding& encoding, std::span<const std::int64_t> sh
 }
 
 std::optional<Header> HeaderMaker::header() const {
-  if (!first_) return {};
-  return Header{0, static_cast<std::uint8_t>(first_->scaling),
-                static_cast<std::uint8_t>(first_->dtype), first_->pow2, hash_.value()};
+  return first_ ? std::optional(sure_header()) : std::nullopt;
+}
+
+Header HeaderMaker::sure_header() const {
+  const Recipe recipe = first_.value_or(Recipe{});
+  return {0, static_cast<std::uint8_t>(recipe.scaling), static_cast<std::uint8_t>(recipe.dtype),
+          recipe.pow2, hash_.value()};
 }
 
 }  // namespace fp8comm::detail

@@ -50,6 +50,8 @@ struct End {
   const void* data = nullptr;
   const void* scale = nullptr;
   std::optional<DType> dtype;
+  /// If not zero, a reduction's input is each rank's slice by itself, this many bytes apart.
+  std::size_t slice_stride = 0;
 };
 
 template <class Variant>
@@ -103,8 +105,15 @@ class HeaderMaker {
   void add(const Encoding& encoding, std::span<const std::int64_t> shape,
            std::span<const std::int64_t> bounds, int dim = 0);
 
+  /// Keeps apart tensors that are alike in all else.
+  void add_name(std::string_view name) {
+    for (const char letter : name) hash_.add(letter);
+  }
+
   /// All but its sequence number.
   [[nodiscard]] std::optional<Header> header() const;
+  /// The same, for a call that has one whatever its items.
+  [[nodiscard]] Header sure_header() const;
 
  private:
   Hash hash_;

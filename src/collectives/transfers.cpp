@@ -87,6 +87,11 @@ void Communicator::Impl::count_original(std::size_t bytes) {
   if (transport_->size() > 1) stats_.original_bytes += bytes;
 }
 
+void Communicator::Impl::count_fallbacks(std::string_view reason, std::size_t tensors) {
+  const std::scoped_lock lock(stats_mutex_);
+  if (transport_->size() > 1 && tensors > 0) stats_.fallbacks[std::string(reason)] += tensors;
+}
+
 Stats Communicator::Impl::stats() const {
   const std::scoped_lock lock(stats_mutex_);
   return stats_;

@@ -26,8 +26,8 @@ void require_cuda_device(int device, std::string_view operation) {
 }
 
 void require_wide(DType dtype, std::string_view argument) {
-  FP8COMM_REQUIRE(dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16,
-                  "{} has dtype {}; casts take f32, bf16 or f16", argument, name(dtype));
+  FP8COMM_REQUIRE(is_wide(dtype), "{} has dtype {}; casts take f32, bf16 or f16", argument,
+                  name(dtype));
 }
 
 void require_valid(const Recipe& recipe, const Shape& shape) {

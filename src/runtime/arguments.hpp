@@ -21,6 +21,10 @@ int resolve_dim(int dim, std::span<const std::int64_t> shape);
 
 void require_cuda_device(int device, std::string_view operation);
 
+inline bool is_wide(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
+}
+
 void require_wide(DType dtype, std::string_view argument);
 
 void require_valid(const Recipe& recipe, const Shape& shape);

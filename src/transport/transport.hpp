@@ -72,8 +72,8 @@ struct Reduction {
 };
 
 /// Moves bytes among ranks. A transfer starts after what is queued on the call's stream, and a
-/// group of one rank makes none. Gathers and all_reduce_max() are never empty as a whole, and their
-/// counts and offsets are multiples of 16 bytes.
+/// group of one rank makes none. Gathers and all_reduce_max() are never empty as a whole, and a
+/// gather's counts and offsets are multiples of 16 bytes.
 class Transport {
  public:
   virtual ~Transport() = default;
