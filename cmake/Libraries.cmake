@@ -57,10 +57,18 @@ fp8comm_library(
   src/collectives/transfers.cpp
   src/collectives/wire_table.cpp
   src/collectives/work.cpp
+  src/fsdp/gradients.cpp
+  src/fsdp/layout.cpp
+  src/fsdp/parameters.cpp
+  src/fsdp/scales.cpp
+  src/fsdp/unit.cpp
+  src/fsdp/unsharded.cpp
+  src/fsdp/weight_gather.cpp
   src/runtime/arguments.cpp
   src/runtime/dtype.cpp
   src/runtime/parse_size.cpp
   src/runtime/recipe.cpp
+  src/runtime/shared_memory.cpp
   src/runtime/workspace.cpp
   src/transport/mailbox.cpp
   src/transport/threads.cpp

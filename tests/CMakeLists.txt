@@ -16,6 +16,10 @@ add_executable(
   collectives/reduce_check.cpp
   collectives/reductions_test.cpp
   collectives/streams_test.cpp
+  fsdp/gradients_test.cpp
+  fsdp/lifetimes_test.cpp
+  fsdp/model.cpp
+  fsdp/weights_test.cpp
   kernels/cast_check.cpp
   kernels/concat_test.cpp
   kernels/fill_test.cpp
@@ -34,7 +38,7 @@ add_executable(
 target_link_libraries(fp8comm-tests PRIVATE fp8comm_internal fp8comm::mpi GTest::gtest)
 target_compile_definitions(fp8comm-tests PRIVATE FP8COMM_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # GoogleTest's headers take longer to parse than most files, and test bodies gain little from -O3.
-set_target_properties(fp8comm-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_target_properties(fp8comm-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 target_compile_options(fp8comm-tests PRIVATE -O1 -Wno-sign-compare)
 if(FP8COMM_HAS_CUDA)
   target_link_libraries(fp8comm-tests PRIVATE CUDA::cudart_static)
@@ -48,7 +52,8 @@ endif()
 set(tests $<TARGET_FILE:fp8comm-tests>)
 fp8comm_mpi_test(NAME local RANKS 1 COMMAND ${tests} --gtest_filter=Local*)
 fp8comm_mpi_test(NAME ranks RANKS 1 2 3 4 COMMAND ${tests} --gtest_filter=Ranks*)
-fp8comm_mpi_test(NAME ranks RANKS 8 COMMAND ${tests} --gtest_filter=Ranks*:-*/AllGather.*Chunks*)
+fp8comm_mpi_test(NAME ranks RANKS 8 COMMAND ${tests}
+                 --gtest_filter=Ranks*:-*/AllGather.*Chunks*:*.RandomGradientsEqualTheOracle/*)
 
 fp8comm_mpi_test(NAME portable RANKS 1 COMMAND ${tests}
                  --gtest_filter=Local/Values*/host:Local/Shapes*/host:Local/Reductions*2_threads_host:LocalHost*:-*Huge*)
@@ -57,3 +62,9 @@ set_tests_properties(portable.np1 PROPERTIES ENVIRONMENT FP8COMM_HOST_ISA=portab
 fp8comm_mpi_test(NAME listener RANKS 2 COMMAND ${tests} --gtest_filter=Listener*
                  --gtest_also_run_disabled_tests)
 set_tests_properties(listener.np2 PROPERTIES PASS_REGULAR_EXPRESSION "failed on rank 1")
+
+add_executable(fp8comm-example-fsdp ${PROJECT_SOURCE_DIR}/docs/examples/train_fsdp.cpp)
+target_link_libraries(fp8comm-example-fsdp PRIVATE fp8comm::mpi)
+fp8comm_mpi_test(NAME example RANKS 3 COMMAND $<TARGET_FILE:fp8comm-example-fsdp>)
+set_tests_properties(example.np3 PROPERTIES PASS_REGULAR_EXPRESSION
+                     "0.57.. -> 0.02[78]., 79.5 MB sent.fp8 block loss 0.57.. -> 0.02[78]., 21.0 MB")

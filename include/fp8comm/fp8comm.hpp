@@ -10,6 +10,7 @@
 #include "fp8comm/error.hpp"
 #include "fp8comm/fill.hpp"
 #include "fp8comm/float8.hpp"
+#include "fp8comm/fsdp.hpp"
 #include "fp8comm/items.hpp"
 #include "fp8comm/recipe.hpp"
 #include "fp8comm/stream.hpp"

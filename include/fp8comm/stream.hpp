@@ -12,6 +12,8 @@ struct Stream {
   static Stream cuda(int device, void* handle = nullptr) { return {device, handle}; }
 
   [[nodiscard]] bool is_cuda() const { return device >= 0; }
+
+  friend bool operator==(const Stream&, const Stream&) = default;
 };
 
 /// Whether this build has the CUDA kernels.

@@ -8,7 +8,10 @@
 namespace fp8comm::test {
 namespace {
 
-Floats round_trip(const Floats& values, const Shape& shape, const Recipe& recipe) {
+Floats round_trip(const Floats& values, const Shape& shape, const Wire& wire) {
+  if (const auto* wide = std::get_if<DType>(&wire))
+    return oracle::load(oracle::store(values, *wide), *wide);
+  const auto& recipe = std::get<Recipe>(wire);
   return oracle::load(
       oracle::dequantize(oracle::quantize(values, shape, recipe), shape, recipe, DType::f32),
       DType::f32);
@@ -16,32 +19,6 @@ Floats round_trip(const Floats& values, const Shape& shape, const Recipe& recipe
 
 void add(Floats& total, const Floats& term) {
   for (std::size_t i = 0; i < total.size(); ++i) total[i] += term[i];
-}
-
-/// The sum that `owner` forms of the ranks' slices.
-Floats sum_at(int owner, const std::vector<Floats>& slices, const Shape& shape,
-              const Recipe& recipe, ReduceOp op, const Communicator& communicator) {
-  std::map<std::uint64_t, std::vector<int>> nodes;
-  for (int rank = 0; rank < communicator.size(); ++rank)
-    nodes[communicator.node_of(rank)].push_back(rank);
-  const std::vector<int>& home = nodes[communicator.node_of(owner)];
-  const auto add_node = [&](Floats& total, const std::vector<int>& ranks, int unquantized) {
-    for (const int rank : ranks)
-      add(total, rank == unquantized ? slices[rank] : round_trip(slices[rank], shape, recipe));
-  };
-  Floats total(numel(shape), -0.0F);
-  for (const auto& [node, ranks] : nodes) {
-    if (ranks == home) {
-      add_node(total, ranks, owner);
-      continue;
-    }
-    Floats partial(total.size(), -0.0F);
-    add_node(partial, ranks, ranks[(owner - home[0]) % ranks.size()]);
-    add(total, round_trip(partial, shape, recipe));
-  }
-  for (float& value : total)
-    value /= op == ReduceOp::avg ? static_cast<float>(communicator.size()) : 1;
-  return total;
 }
 
 Shape result_shape(const ReduceCase& c, Kind kind, const Communicator& communicator) {
@@ -94,6 +71,31 @@ void check_whole(const ReduceCase& c, const Floats& actual, Kind kind, ReduceOp 
 }
 
 }  // namespace
+
+Floats sum_at(int owner, const std::vector<Floats>& slices, const Shape& shape, const Wire& wire,
+              ReduceOp op, const Communicator& communicator) {
+  std::map<std::uint64_t, std::vector<int>> nodes;
+  for (int rank = 0; rank < communicator.size(); ++rank)
+    nodes[communicator.node_of(rank)].push_back(rank);
+  const std::vector<int>& home = nodes[communicator.node_of(owner)];
+  const auto add_node = [&](Floats& total, const std::vector<int>& ranks, int unquantized) {
+    for (const int rank : ranks)
+      add(total, rank == unquantized ? slices[rank] : round_trip(slices[rank], shape, wire));
+  };
+  Floats total(numel(shape), -0.0F);
+  for (const auto& [node, ranks] : nodes) {
+    if (ranks == home) {
+      add_node(total, ranks, owner);
+      continue;
+    }
+    Floats partial(total.size(), -0.0F);
+    add_node(partial, ranks, ranks[(owner - home[0]) % ranks.size()]);
+    add(total, round_trip(partial, shape, wire));
+  }
+  for (float& value : total)
+    value /= op == ReduceOp::avg ? static_cast<float>(communicator.size()) : 1;
+  return total;
+}
 
 ReduceCase reduce_case(const Communicator& communicator, const Shape& shape,
                        std::optional<Recipe> recipe, const std::function<Floats(int)>& make) {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <variant>
 
 #include "tests/support/buffer.hpp"
 #include "tests/support/group.hpp"
@@ -22,6 +23,13 @@ struct ReduceCase {
   std::size_t input_offset = 0;
   std::size_t output_offset = 0;
 };
+
+/// FP8, or a wide type.
+using Wire = std::variant<Recipe, DType>;
+
+/// The sum that `owner` forms of the ranks' slices.
+Floats sum_at(int owner, const std::vector<Floats>& slices, const Shape& shape, const Wire& wire,
+              ReduceOp op, const Communicator& communicator);
 
 /// Rank r's input is `make(r)`.
 ReduceCase reduce_case(const Communicator& communicator, const Shape& shape,

@@ -1,0 +1,84 @@
+#include "src/fsdp/layout.hpp"
+
+#include <algorithm>
+
+#include "src/runtime/arguments.hpp"
+#include "src/runtime/require.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+std::size_t fp8_bytes(const Shape& shape, Scaling scaling) {
+  return numel(shape) + numel(scale_shape(shape, scaling)) * size_of(scale_dtype(scaling));
+}
+
+Route route_of(const Parameter& parameter, DType from, DType to,
+               const std::optional<Recipe>& recipe) {
+  const Shape& shape = parameter.shape;
+  const std::size_t bytes = numel(shape) * size_of(to);
+  const auto wide = [&](std::string_view reason) { return Route{false, reason, bytes, bytes}; };
+  if (!recipe || bytes == 0) return wide("");
+  if (parameter.role == fsdp::Role::buffer) return wide("buffer");
+  if (parameter.exempt) return wide("exempt");
+  if (!is_wide(from) || !is_wide(to)) return wide("dtype");
+  if (shape.size() < 2) return wide("vector");
+  const std::size_t quantized = fp8_bytes(shape, recipe->scaling);
+  return quantized < bytes ? Route{true, "", bytes, quantized} : wide("no_gain");
+}
+
+std::vector<std::int64_t> chunk_sizes(const Shape& shape, int dim, int ranks) {
+  const std::int64_t most = ceil_div<std::int64_t>(shape[dim], ranks);
+  std::vector<std::int64_t> sizes(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    sizes[rank] = std::clamp<std::int64_t>(shape[dim] - rank * most, 0, most);
+  return sizes;
+}
+
+int shard_dim(const Shape& shape, int dim) {
+  numel(shape);
+  FP8COMM_REQUIRE(!shape.empty(), "it has no dimensions to divide; give it shape [1]");
+  return resolve_dim(dim, shape);
+}
+
+}  // namespace
+
+Route weight_route(const Parameter& parameter, const std::optional<Recipe>& recipe) {
+  const Route route = route_of(parameter, parameter.shard_dtype, parameter.dtype, recipe);
+  if (!parameter.keep_fp8) return route;
+  FP8COMM_REQUIRE(recipe, "keep_fp8 needs a recipe for the weights");
+  FP8COMM_REQUIRE(!parameter.exempt && parameter.role != fsdp::Role::buffer,
+                  "it has keep_fp8, but an exempt parameter or a buffer is never quantized");
+  require_wide(parameter.shard_dtype, "the shard");
+  return {true, "", route.original_bytes, fp8_bytes(parameter.shape, recipe->scaling)};
+}
+
+Route gradient_route(const Parameter& parameter, DType dtype, const std::optional<Recipe>& recipe) {
+  return route_of(parameter, dtype, dtype, recipe);
+}
+
+Encoding encoding_of(const Route& route, DType dtype, const std::optional<Recipe>& recipe) {
+  if (!route.quantized || !recipe) return {Source::bytes, {}, dtype};
+  return {Source::quantize, *recipe, recipe->dtype};
+}
+
+Sharding shard_parameter(const Shape& shape, int dim, int ranks) {
+  dim = shard_dim(shape, dim);
+  return divide(shape, dim, chunk_sizes(shape, dim, ranks), ranks, {"it"});
+}
+
+Shape shard_shape(const Parameter& parameter, int rank, int ranks) {
+  const int dim = shard_dim(parameter.shape, parameter.dim);
+  return shard_shape(parameter.shape, dim, chunk_sizes(parameter.shape, dim, ranks), rank, ranks);
+}
+
+void Tally::add(const Route& route, std::size_t original_bytes) {
+  original_bytes_ += original_bytes;
+  if (!route.fallback.empty()) ++fallbacks_[route.fallback];
+}
+
+void Tally::count(Communicator::Impl& communicator) const {
+  communicator.count_original(original_bytes_);
+  for (const auto& [reason, tensors] : fallbacks_) communicator.count_fallbacks(reason, tensors);
+}
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "fp8comm/fsdp.hpp"
+#include "src/collectives/communicator_impl.hpp"
+
+// How a parameter is divided, and in which format it travels.
+
+namespace fp8comm::detail {
+
+using fsdp::Parameter;
+
+/// The way of a whole tensor. It does not depend on the count of ranks, so neither do the weights.
+struct Route {
+  bool quantized = false;
+  /// Why not, if it was asked for and has elements. A literal.
+  std::string_view fallback;
+  std::size_t original_bytes = 0;
+  std::size_t wire_bytes = 0;
+};
+
+Route weight_route(const Parameter& parameter, const std::optional<Recipe>& recipe);
+Route gradient_route(const Parameter& parameter, DType dtype, const std::optional<Recipe>& recipe);
+
+/// Of a tensor that takes `route`, and has `dtype` unless it is quantized.
+Encoding encoding_of(const Route& route, DType dtype, const std::optional<Recipe>& recipe);
+
+/// Throws InvalidArgument for a parameter that cannot be divided.
+Sharding shard_parameter(const Shape& shape, int dim, int ranks);
+Shape shard_shape(const Parameter& parameter, int rank, int ranks);
+
+/// Runs `check`, and adds the unit and the parameter, if there is one, to a refusal.
+template <class Check>
+auto in_unit(std::string_view unit, const Parameter* parameter, Check check) {
+  const auto explain = [&](const Error& error) {
+    return "unit '" + std::string(unit) +
+           (parameter != nullptr ? "', parameter '" + parameter->name : "") + "': " + error.what();
+  };
+  try {
+    return check();
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(explain(error));
+  } catch (const Unsupported& error) {
+    throw Unsupported(explain(error));
+  }
+}
+
+/// What one collective adds to its communicator's Stats, besides its transfers.
+class Tally {
+ public:
+  void add(const Route& route, std::size_t original_bytes);
+  void count(Communicator::Impl& communicator) const;
+
+ private:
+  std::size_t original_bytes_ = 0;
+  std::map<std::string_view, std::size_t> fallbacks_;
+};
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "src/fsdp/parameters.hpp"
+#include "src/fsdp/weight_gather.hpp"
+
+namespace fp8comm::detail {
+
+/// The whole parameters of one unshard: all that reshard frees. It shares its snapshot.
+class Unsharded {
+ public:
+  /// Allocates, on the stream that will decode.
+  Unsharded(std::span<const Parameter> parameters, const std::optional<Recipe>& recipe,
+            std::shared_ptr<Allocator> allocator, Stream stream);
+  Unsharded(const Unsharded&) = delete;
+  Unsharded& operator=(const Unsharded&) = delete;
+  ~Unsharded();
+
+  void decode(const WeightGather& gather, const Message& message);
+
+  /// Orders `reader` after the decode, and the memory's release after `reader`.
+  const Output& read(std::size_t parameter, Stream reader);
+
+  [[nodiscard]] const Snapshot& scales() const { return scales_; }
+
+ private:
+  std::shared_ptr<Allocator> allocator_;
+  std::unique_ptr<SharedMemory> memory_;
+  std::vector<Output> wholes_;
+  Snapshot scales_;
+  gpu::Event decoded_;
+  std::vector<Stream> readers_;
+};
+
+}  // namespace fp8comm::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "src/collectives/gatherer.hpp"
+#include "src/fsdp/layout.hpp"
+#include "src/fsdp/scales.hpp"
+
+namespace fp8comm::detail {
+
+/// Every rank's part of a unit, on its way or arrived, and not yet decoded.
+struct Message {
+  Message(std::shared_ptr<Allocator> allocator, std::size_t bytes, Stream stream)
+      : buffer(std::move(allocator), bytes, stream) {}
+
+  SharedMemory buffer;
+  Snapshot scales;
+  Frame frame;
+  Work arrived;
+};
+
+/// A unit's unshard, planned once, in two steps that may run on different streams. It is one
+/// message whatever the chunk size, since all of it waits between the steps. Callers check the
+/// pointers, of which there is one for each parameter.
+class WeightGather {
+ public:
+  struct Shards {
+    const WeightGather* gather;
+    std::span<const End> shards;
+  };
+
+  WeightGather(Communicator::Impl& communicator, std::string unit,
+               std::span<const Parameter> parameters, const std::optional<Recipe>& recipe);
+
+  /// Collective, on any communicator over the same ranks: one snapshot for each unit.
+  static std::vector<Snapshot> measure(std::span<const Shards> units,
+                                       Communicator::Impl& communicator, Stream stream);
+
+  /// Collective. Casts and gathers; first it measures, unless it is given `scales`.
+  [[nodiscard]] std::unique_ptr<Message> start(std::span<const End> shards, Snapshot scales,
+                                               Stream stream) const;
+
+  /// Decodes. A whole with keep_fp8 has no dtype, and may lack its scale.
+  void finish(const Message& message, std::span<const End> wholes, Stream stream) const;
+
+  /// Throws InvalidArgument unless `scales` are this unit's, and younger than outdate_scales().
+  void require_own(const Snapshot& scales) const;
+  void outdate_scales();
+
+  [[nodiscard]] const std::string& unit() const { return unit_; }
+  [[nodiscard]] const Sharding& sharding(std::size_t parameter) const { return items_[parameter]; }
+  [[nodiscard]] bool has_peers() const { return !peers_.empty(); }
+
+  // With `tensor` scaling, the table of a snapshot has an f32 for every parameter.
+  [[nodiscard]] std::size_t table_bytes() const { return round_.table_bytes; }
+  [[nodiscard]] std::int64_t entry_of(std::size_t parameter) const {
+    return entries_.at(parameter);
+  }
+
+ private:
+  /// Entries of the table that further groups share.
+  struct Peers {
+    std::vector<Communicator*> groups;
+    std::int64_t first = 0;
+    std::int64_t count = 0;
+  };
+
+  void number_entries(std::span<const Parameter> parameters);
+  void sign(Signature& signature) const;
+  [[nodiscard]] GatherSteps steps() const { return {items_, communicator_.transport().rank()}; }
+
+  Communicator::Impl& communicator_;
+  std::string unit_;
+  std::vector<Shape> shapes_;
+  std::vector<Sharding> items_;
+  Round round_;
+  std::optional<GatherLayout> layout_;  ///< Of the round's chunk, if there is anything to send.
+  Header header_;
+  Tally tally_;
+  std::vector<std::int64_t> entries_;
+  std::vector<Peers> peers_;
+  std::atomic<std::uint64_t> identity_;
+};
+
+}  // namespace fp8comm::detail
