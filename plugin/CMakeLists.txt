@@ -8,7 +8,9 @@ Python_add_library(
   csrc/bind_backend.cpp
   csrc/bind_copies.cpp
   csrc/bind_core.cpp
+  csrc/bind_fsdp.cpp
   csrc/completion.cpp
+  csrc/fsdp_unit.cpp
   csrc/group_communicator.cpp
   csrc/group_transport.cpp
   csrc/joint_work.cpp

@@ -14,6 +14,9 @@ void bind_core(py::module_& module);
 /// Concatenation and the fill.
 void bind_copies(py::module_& module);
 
+/// The data moves of FSDP2.
+void bind_fsdp(py::module_& module);
+
 /// Backend "fp8".
 void bind_backend(py::module_& module);
 

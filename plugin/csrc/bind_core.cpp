@@ -8,6 +8,7 @@
 #include "plugin/csrc/streams.hpp"
 #include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
+#include "src/collectives/communicator_impl.hpp"
 
 // Python checks devices, allocates the outputs, and makes the inputs of casts contiguous.
 
@@ -55,12 +56,17 @@ void bind_core(py::module_& module) {
       .def("is_completed", &Completion::is_completed)
       .def("wait", &Completion::wait, WithoutGil());
 
-  py::class_<GroupCommunicator>(module, "Communicator", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group) {
+  py::class_<GroupCommunicator, std::shared_ptr<GroupCommunicator>>(
+      module, "Communicator", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group, int global_rank) {
         const py::gil_scoped_release release;
-        return std::make_unique<GroupCommunicator>(std::move(group));
+        return std::make_shared<GroupCommunicator>(std::move(group), global_rank);
       }))
       .def("stats", &GroupCommunicator::stats)
+      .def("count_fallbacks",
+           [](GroupCommunicator& self, std::string_view reason, std::size_t tensors) {
+             Communicator::Impl::of(self.core()).count_fallbacks(reason, tensors);
+           })
       .def("all_gather", &GroupCommunicator::all_gather, WithoutGil())
       .def("broadcast", &GroupCommunicator::broadcast, WithoutGil())
       .def("all_to_all", &GroupCommunicator::all_to_all, WithoutGil())

@@ -22,9 +22,10 @@ class GroupCommunicator {
  public:
   using Sizes = std::vector<std::int64_t>;
 
-  /// Collective.
-  explicit GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group);
+  /// Collective. `global_rank` keeps its stochastic draws apart from those of sibling groups.
+  GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group, int global_rank);
 
+  [[nodiscard]] Communicator& core() { return communicator_; }
   [[nodiscard]] Stats stats() const { return communicator_.stats(); }
 
   Completion all_gather(const Operand& whole, const Operand& x, const std::optional<Recipe>& recipe,

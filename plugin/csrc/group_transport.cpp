@@ -55,6 +55,8 @@ std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group) {
   for (const at::Device device : group.getDeviceTypes()) {
     const BackendPtr backend = group.getBackend(device.type());
     if (const auto* ours = dynamic_cast<const Backend*>(backend.get())) return ours->nodes();
+    // PyTorch's stand-in for a job that is not there has no other ranks to ask.
+    if (backend->getBackendName() == "fake") return std::vector<std::uint64_t>(group.getSize());
   }
   return exchange_nodes(*group.getStore(), group.getRank(), group.getSize());
 }

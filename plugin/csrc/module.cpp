@@ -32,5 +32,6 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(fp8comm::plugin::translate);
   fp8comm::plugin::bind_core(module);
   fp8comm::plugin::bind_copies(module);
+  fp8comm::plugin::bind_fsdp(module);
   fp8comm::plugin::bind_backend(module);
 }

@@ -8,7 +8,6 @@
 #include "plugin/csrc/streams.hpp"
 
 namespace fp8comm::plugin {
-namespace {
 
 void* address_of(const at::Tensor& tensor) {
   TORCH_INTERNAL_ASSERT(tensor.is_contiguous());
@@ -20,8 +19,6 @@ void* address_of(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(!tensor.is_neg(), "fp8comm: a tensor is negated lazily; call resolve_neg()");
   return tensor.data_ptr();
 }
-
-}  // namespace
 
 DType dtype_of(at::ScalarType dtype) {
   static constexpr std::pair<at::ScalarType, DType> kPairs[] = {

@@ -37,8 +37,9 @@ class Work:
     def wait(self) -> None: ...
 
 class Communicator:
-    def __init__(self, group: c10d.ProcessGroup, /) -> None: ...
+    def __init__(self, group: c10d.ProcessGroup, global_rank: int, /) -> None: ...
     def stats(self) -> Stats: ...
+    def count_fallbacks(self, reason: str, tensors: int, /) -> None: ...
     def all_gather(
         self,
         whole: torch.Tensor | _Scaled,
@@ -75,6 +76,67 @@ class Communicator:
     def all_reduce(
         self, x: torch.Tensor, recipe: Recipe | None, op: str, async_op: bool, /
     ) -> Work: ...
+
+class Parameter:
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dim: int,
+        shard_dtype: torch.dtype,
+        dtype: torch.dtype,
+        *,
+        exempt: bool = False,
+        keep_fp8: bool = False,
+        amax_peers: Sequence[Communicator] = (),
+    ) -> None: ...
+
+class Route:
+    fallback: str
+    original_bytes: int
+    wire_bytes: int
+
+def weight_route(parameter: Parameter, recipe: Recipe, /) -> Route: ...
+def gradient_route(parameter: Parameter, dtype: torch.dtype, recipe: Recipe, /) -> Route: ...
+
+class Scales: ...
+
+class Message:
+    @property
+    def scales(self) -> Scales: ...
+
+class WeightGather:
+    def __init__(
+        self,
+        communicator: Communicator,
+        unit: str,
+        parameters: Sequence[Parameter],
+        recipe: Recipe,
+        /,
+    ) -> None: ...
+    def start(
+        self,
+        shards: Sequence[torch.Tensor],
+        scales: Scales | None,
+        stream: torch.Stream | None,
+        /,
+    ) -> Message: ...
+    def finish(self, message: Message, outputs: Sequence[torch.Tensor], /) -> None: ...
+    def magnitudes(self, message: Message, /) -> torch.Tensor: ...
+    def magnitude_index(self, parameter: int, /) -> int: ...
+
+class GradientScatter:
+    def __init__(
+        self,
+        communicator: Communicator,
+        unit: str,
+        parameters: Sequence[Parameter],
+        recipe: Recipe,
+        /,
+    ) -> None: ...
+    def run(
+        self, output: torch.Tensor, x: torch.Tensor, present: Sequence[int], divisor: float, /
+    ) -> None: ...
 
 class Backend(c10d.Backend):
     @property

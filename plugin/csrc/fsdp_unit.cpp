@@ -1,0 +1,189 @@
+#include "plugin/csrc/fsdp_unit.hpp"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+
+#include <cmath>
+#include <utility>
+
+#include "plugin/csrc/streams.hpp"
+#include "src/fsdp/gradients.hpp"
+#include "src/runtime/arguments.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+bool is_wide(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+}
+
+std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& parameters) {
+  std::vector<fsdp::Parameter> cores;
+  cores.reserve(parameters.size());
+  for (const FsdpParameter& parameter : parameters) cores.push_back(parameter.core);
+  return cores;
+}
+
+/// As resize_() on its storage does, which Python would take several times as long to call.
+void restore_storage(const at::Tensor& tensor) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  const std::size_t bytes = (tensor.storage_offset() + tensor.numel()) * tensor.element_size();
+  if (storage.nbytes() > 0 || bytes == 0 || !storage.resizable()) return;
+  storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace
+
+DType carrier_of(at::ScalarType dtype) {
+  if (is_wide(dtype)) return dtype_of(dtype);
+  const std::size_t width = c10::elementSize(dtype);
+  return width == 8 ? DType::i64 : width == 4 ? DType::i32 : DType::u8;
+}
+
+FsdpParameter::FsdpParameter(std::string name, Shape shape, int dim, at::ScalarType shard_type,
+                             at::ScalarType whole_type, bool exempt, bool keep_fp8,
+                             std::vector<SharedCommunicator> amax_peers)
+    : core{.name = std::move(name),
+           .shape = std::move(shape),
+           .dim = dim,
+           .shard_dtype = carrier_of(shard_type),
+           .dtype = carrier_of(whole_type),
+           .exempt = exempt,
+           .keep_fp8 = keep_fp8},
+      shard_dtype(shard_type),
+      dtype(whole_type),
+      peers(std::move(amax_peers)) {
+  if (const std::size_t width = c10::elementSize(dtype); width != size_of(core.dtype)) {
+    core.dim = detail::resolve_dim(dim, core.shape);
+    core.shape.push_back(static_cast<std::int64_t>(width));
+  }
+  for (const SharedCommunicator& peer : peers) core.amax_peers.push_back(&peer->core());
+}
+
+UnitMove::UnitMove(SharedCommunicator communicator, std::string unit,
+                   std::vector<FsdpParameter> parameters)
+    : owner_(std::move(communicator)),
+      communicator_(Communicator::Impl::of(owner_->core())),
+      unit_(std::move(unit)),
+      parameters_(std::move(parameters)) {}
+
+void* UnitMove::address(const at::Tensor& tensor, std::size_t bytes, at::Device device,
+                        std::string_view what) const {
+  if (bytes == 0) return nullptr;
+  TORCH_CHECK_VALUE(tensor.device() == device && tensor.is_contiguous() && tensor.nbytes() >= bytes,
+                    "unit '", unit_, "': ", what, " has ", tensor.nbytes(), " bytes on ",
+                    tensor.device(), "; it takes ", bytes, " contiguous bytes on ", device);
+  return address_of(tensor);
+}
+
+WeightGather::WeightGather(SharedCommunicator communicator, std::string unit,
+                           std::vector<FsdpParameter> parameters, const Recipe& recipe)
+    : UnitMove(std::move(communicator), std::move(unit), std::move(parameters)),
+      gather_(communicator_, unit_, cores_of(parameters_), recipe) {
+  for (const FsdpParameter& parameter : parameters_) {
+    // Two such types may have one carrier.
+    TORCH_CHECK_VALUE(parameter.shard_dtype == parameter.dtype || is_wide(parameter.dtype),
+                      "unit '", unit_, "': ", parameter.core.name, " cannot be cast from ",
+                      parameter.shard_dtype, " to ", parameter.dtype);
+  }
+}
+
+void WeightGather::require_one_each(const std::vector<at::Tensor>& tensors,
+                                    std::string_view what) const {
+  TORCH_CHECK_VALUE(!tensors.empty() && tensors.size() == parameters_.size(), "unit '", unit_,
+                    "' has ", parameters_.size(), " parameters, but is given ", tensors.size(), " ",
+                    what);
+}
+
+std::unique_ptr<detail::Message> WeightGather::start(const std::vector<at::Tensor>& shards,
+                                                     detail::Snapshot scales,
+                                                     std::optional<c10::Stream> stream) const {
+  require_one_each(shards, "shards");
+  const at::Device device = shards.front().device();
+  TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), "unit '", unit_, "' is on ", device,
+                    "; fp8comm takes cpu and cuda");
+  std::vector<detail::End> ends;
+  ends.reserve(shards.size());
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const FsdpParameter& parameter = parameters_[i];
+    TORCH_CHECK_VALUE(shards[i].scalar_type() == parameter.shard_dtype, "unit '", unit_,
+                      "': ", parameter.core.name, " has dtype ", shards[i].scalar_type(), ", not ",
+                      parameter.shard_dtype);
+    const detail::Box box = gather_.sharding(i).box_of(communicator_.transport().rank());
+    const std::size_t bytes = detail::volume(box.extent) * size_of(parameter.core.shard_dtype);
+    ends.push_back({address(shards[i], bytes, device, parameter.core.name), nullptr,
+                    parameter.core.shard_dtype});
+  }
+  const c10::DeviceGuard device_guard(device);
+  const c10::OptionalStreamGuard stream_guard(device.is_cuda() ? stream : std::nullopt);
+  return gather_.start(ends, std::move(scales), current_stream(device));
+}
+
+void WeightGather::finish(const detail::Message& message,
+                          const std::vector<at::Tensor>& outputs) const {
+  require_one_each(outputs, "outputs");
+  gather_.require_own(message.scales);
+  const at::Device device = device_of(message.buffer.home());
+  const c10::DeviceGuard guard(device);
+  std::vector<detail::End> ends;
+  ends.reserve(outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const fsdp::Parameter& core = parameters_[i].core;
+    TORCH_CHECK_VALUE(core.keep_fp8 || outputs[i].scalar_type() == parameters_[i].dtype, "unit '",
+                      unit_, "': unsharded, ", core.name, " has dtype ", outputs[i].scalar_type(),
+                      ", not ", parameters_[i].dtype);
+    restore_storage(outputs[i]);
+    const std::size_t bytes = numel(core.shape) * (core.keep_fp8 ? 1 : size_of(core.dtype));
+    ends.push_back({address(outputs[i], bytes, device, core.name), nullptr,
+                    core.keep_fp8 ? std::nullopt : std::optional(core.dtype)});
+  }
+  gather_.finish(message, ends, current_stream(device));
+}
+
+at::Tensor WeightGather::magnitudes(const detail::Message& message) const {
+  gather_.require_own(message.scales);
+  const fsdp::Scales::State& scales = *message.scales;
+  TORCH_CHECK_VALUE(scales.memory, "unit '", unit_, "' has no magnitudes");
+  const Stream stream = current_stream(device_of(scales.memory->home()));
+  message.arrived.wait(stream);
+  at::Tensor copy =
+      borrow(scales.table, gather_.table_bytes() / sizeof(float), at::kFloat, stream).clone();
+  scales.memory->note_use(stream);
+  return copy;
+}
+
+void GradientScatter::run(const at::Tensor& output, const at::Tensor& x,
+                          const std::vector<std::size_t>& present, float divisor) const {
+  const int ranks = communicator_.transport().size();
+  TORCH_CHECK_VALUE(is_wide(x.scalar_type()) && output.scalar_type() == x.scalar_type(), "unit '",
+                    unit_, "': gradients of ", x.scalar_type(), " cannot be reduced into ",
+                    output.scalar_type());
+  TORCH_CHECK_VALUE(std::isfinite(divisor) && divisor != 0, "unit '", unit_,
+                    "': the gradient divide factor is ", divisor);
+  const DType dtype = dtype_of(x.scalar_type());
+  const std::size_t row = output.nbytes();
+  auto* from = static_cast<std::byte*>(address(x, row * ranks, x.device(), "the gradients"));
+  auto* to = static_cast<std::byte*>(address(output, row, x.device(), "their output"));
+
+  std::vector<detail::Gradient> gradients;
+  std::size_t offset = 0;
+  for (const std::size_t i : present) {
+    const fsdp::Parameter& core = parameters_.at(i).core;
+    Shape padded = detail::shard_shape(core, 0, ranks);
+    const std::size_t bytes = numel(padded) * size_of(dtype);
+    padded[detail::resolve_dim(core.dim, padded)] *= ranks;
+    gradients.push_back(
+        {&core, padded, {from + offset, nullptr, dtype, row}, {to + offset, nullptr, dtype}});
+    offset += bytes;
+  }
+  TORCH_CHECK_VALUE(offset == row && x.nbytes() == row * ranks, "unit '", unit_,
+                    "': the padded shards of its gradients have ", offset,
+                    " bytes, but FSDP2 gives ", x.nbytes(), " for ", ranks, " ranks and takes ",
+                    row);
+  const c10::DeviceGuard guard(x.device());
+  detail::scatter_gradients(communicator_, unit_, gradients, recipe_, {divisor},
+                            current_stream(x.device()));
+}
+
+}  // namespace fp8comm::plugin

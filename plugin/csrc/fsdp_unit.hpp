@@ -1,0 +1,90 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plugin/csrc/group_communicator.hpp"
+#include "src/fsdp/weight_gather.hpp"
+
+// The two data moves of the core's FSDP unit, on FSDP2's tensors.
+
+namespace fp8comm::plugin {
+
+using SharedCommunicator = std::shared_ptr<GroupCommunicator>;
+
+/// A type that cannot be cast only moves, so any of the core's with its width will do. Where
+/// there is none it is bytes, along one more dimension.
+DType carrier_of(at::ScalarType dtype);
+
+struct FsdpParameter {
+  FsdpParameter(std::string name, Shape shape, int dim, at::ScalarType shard_type,
+                at::ScalarType whole_type, bool exempt, bool keep_fp8,
+                std::vector<SharedCommunicator> amax_peers);
+
+  fsdp::Parameter core;
+  at::ScalarType shard_dtype;
+  at::ScalarType dtype;
+  std::vector<SharedCommunicator> peers;  ///< Keeps those of `core` alive.
+};
+
+/// What both moves hold.
+class UnitMove {
+ protected:
+  UnitMove(SharedCommunicator communicator, std::string unit,
+           std::vector<FsdpParameter> parameters);
+
+  /// The start of a dense tensor that holds `bytes` or more on `device`.
+  [[nodiscard]] void* address(const at::Tensor& tensor, std::size_t bytes, at::Device device,
+                              std::string_view what) const;
+
+  SharedCommunicator owner_;
+  Communicator::Impl& communicator_;
+  std::string unit_;
+  std::vector<FsdpParameter> parameters_;
+};
+
+class WeightGather : UnitMove {
+ public:
+  WeightGather(SharedCommunicator communicator, std::string unit,
+               std::vector<FsdpParameter> parameters, const Recipe& recipe);
+
+  /// Collective, on `stream` or else the current one. Shards may end in padding.
+  [[nodiscard]] std::unique_ptr<detail::Message> start(const std::vector<at::Tensor>& shards,
+                                                       detail::Snapshot scales,
+                                                       std::optional<c10::Stream> stream) const;
+
+  /// On the current stream. Allocates the storages that were freed. With keep_fp8 an output gets
+  /// only the codes.
+  void finish(const detail::Message& message, const std::vector<at::Tensor>& outputs) const;
+
+  /// With `tensor` scaling: a copy of the snapshot's table, and a parameter's place in it.
+  [[nodiscard]] at::Tensor magnitudes(const detail::Message& message) const;
+  [[nodiscard]] std::int64_t magnitude_index(std::size_t i) const { return gather_.entry_of(i); }
+
+ private:
+  void require_one_each(const std::vector<at::Tensor>& tensors, std::string_view what) const;
+
+  detail::WeightGather gather_;
+};
+
+class GradientScatter : UnitMove {
+ public:
+  GradientScatter(SharedCommunicator communicator, std::string unit,
+                  std::vector<FsdpParameter> parameters, const Recipe& recipe)
+      : UnitMove(std::move(communicator), std::move(unit), std::move(parameters)),
+        recipe_(recipe) {}
+
+  /// Collective, on the current stream. `x` has a row for each rank, which like `output` holds the
+  /// padded shards of the parameters numbered in `present`.
+  void run(const at::Tensor& output, const at::Tensor& x, const std::vector<std::size_t>& present,
+           float divisor) const;
+
+ private:
+  Recipe recipe_;
+};
+
+}  // namespace fp8comm::plugin
