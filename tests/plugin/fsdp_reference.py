@@ -16,9 +16,9 @@ from reference import over_the_wire
 from samples import WIDE
 
 
+@torch.no_grad()
 def local(tensor):
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def cuts(length, ranks):
@@ -31,15 +31,27 @@ def slice_of(whole, dim, group):
     return whole.narrow(dim, start, end - start)
 
 
+def _bytes_of(tensor):
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 def from_every_rank(tensors, group):
     """A list by rank for each name, on the CPU."""
-    own = {name: tensor.cpu() for name, tensor in tensors.items()}
-    # FP8 tensors do not survive pickling.
-    sent = {name: x.view(torch.uint8) if x.element_size() == 1 else x for name, x in own.items()}
-    everyones = [sent] * group.size()
+    # Arrays pickle much faster than tensors.
+    own = {name: (x.shape, _bytes_of(x.cpu().contiguous()).numpy()) for name, x in tensors.items()}
+    everyones = [own] * group.size()
     if group.size() > 1:
-        dist.all_gather_object(everyones, sent, group)
-    return {name: [theirs[name].view(x.dtype) for theirs in everyones] for name, x in own.items()}
+        dist.all_gather_object(everyones, own, group)
+
+    def restored(dtype, shape, array):
+        tensor = torch.empty(shape, dtype=dtype)
+        _bytes_of(tensor).copy_(torch.from_numpy(array))
+        return tensor
+
+    return {
+        name: [restored(x.dtype, *theirs[name]) for theirs in everyones]
+        for name, x in tensors.items()
+    }
 
 
 def group_extents(shape, scaling):

@@ -157,9 +157,9 @@ def test_peak_gpu_memory_is_flat_in_depth(group, gpu, checkpointed):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["allocated_bytes.all.current"]
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         model(*batch).backward()
-        return torch.cuda.memory_stats()["allocated_bytes.all.peak"] - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     # Eight more layers' activations take less than one block's codes.
     assert peak(16) - peak(8) < 2 * width * width

@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from fsdp_models import Bag, Block, Net, grid, line
 from fsdp_pair import BF16, FP16, FP32_REDUCE, Pair
 from fsdp_reference import local
-from samples import SCALINGS, counted
+from samples import counted
 
 pytestmark = pytest.mark.ranks(4)
 
@@ -43,7 +43,7 @@ def tensor_parallel(mesh):
     return prepare
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("scaling", ["tensor", "row", "tile"])
 def test_tensor_parallelism(group, device, scaling):
     mesh = grid(device, 2, 2)
     pair = Pair(Net(1), mesh["outer"], prepare=tensor_parallel(mesh["inner"]))

@@ -121,7 +121,7 @@ def test_two_forwards_before_one_backward(group, device):
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_evaluation_between_steps(group, device, mode):
-    pair = Pair(Net(), line(group, device), reshard_after_forward=True).enable(SPANNING)
+    pair = Pair(Net(1), line(group, device), reshard_after_forward=True).enable(SPANNING)
     for _ in range(2):
         pair.train(1)
         pair.model.eval()

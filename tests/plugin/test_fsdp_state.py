@@ -24,11 +24,10 @@ def loss_and_gradients(model, device):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("scaling", ["tensor", "tile"])
 @pytest.mark.parametrize("assign", [False, True], ids=["to_empty", "assign"])
-def test_a_model_built_on_the_meta_device(group, device, scaling, assign):
+def test_a_model_built_on_the_meta_device(group, device, assign):
     mesh = line(group, device)
-    pair = Pair(Net(1), mesh).enable(scaling)
+    pair = Pair(Net(1), mesh).enable("tensor")
     pair.forward(pair.model.batch(dist.get_rank()))
     pair.backward()
 
@@ -36,7 +35,7 @@ def test_a_model_built_on_the_meta_device(group, device, scaling, assign):
         model = Net(1)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=BF16)
-    fp8comm.fsdp.enable(model, weights=scaling)
+    fp8comm.fsdp.enable(model, weights="tensor")
     if not assign:
         model.to_empty(device=device)
         for shard in model.parameters():

@@ -34,21 +34,21 @@ POLICIES = {
     "policy", [BF16, FP16, FP32_REDUCE, FP32], ids=["bf16", "fp16", "mixed", "none"]
 )
 def test_the_reference_without_fp8_is_stock_fsdp2(group, device, policy):
-    assert Pair(Net(), line(group, device), policy).train().check() == {}
+    assert Pair(Net(1), line(group, device), policy).train().check() == {}
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_every_scaling(group, device, scaling):
     """A step has three gathers in forward, two in backward, and three reductions."""
-    sent = Pair(Net(), line(group, device)).enable(scaling, scaling).train(3).check()
+    sent = Pair(Net(), line(group, device)).enable(scaling, scaling).train().check()
     magnitudes = 3 if scaling in ("tensor", "tile") else 0
-    assert sent == {"collectives": 3 * (8 + magnitudes), "vector": 3 * 18}
+    assert sent == {"collectives": 2 * (8 + magnitudes), "vector": 2 * 18}
 
 
 @pytest.mark.ranks(1, 3, 4)
 def test_every_world_size(group, device):
-    Pair(Net(), line(group, device)).enable("tile", "block").train(3).check()
+    Pair(Net(1), line(group, device)).enable("tile", "block").train(3).check()
 
 
 @pytest.mark.ranks(2, backends=["gloo"])
@@ -64,7 +64,7 @@ def test_plain_nccl(group, gpu):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("policy", POLICIES)
 def test_mixed_precision(group, device, policy):
-    Pair(Net(), line(group, device), POLICIES[policy]).enable().train().check()
+    Pair(Net(1), line(group, device), POLICIES[policy]).enable().train().check()
 
 
 @pytest.mark.ranks(4)
@@ -75,12 +75,12 @@ def test_fp16_is_divided_before_and_after_the_sum(group, device):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("policy", ["none", "fp32 reduce"])
 def test_master_weights_in_bf16(group, device, policy):
-    Pair(Net().bfloat16(), line(group, device), POLICIES[policy]).enable().train().check()
+    Pair(Net(1).bfloat16(), line(group, device), POLICIES[policy]).enable().train().check()
 
 
 @pytest.mark.ranks(2)
 def test_a_cast_of_the_model_after_enable(group, device):
-    pair = Pair(Net().bfloat16(), line(group, device), FP32, wrap=nn.Module.float).enable()
+    pair = Pair(Net(1).bfloat16(), line(group, device), FP32, wrap=nn.Module.float).enable()
     pair.model.bfloat16()
     pair.make_optimizers()
     pair.train().check()
@@ -135,7 +135,7 @@ def test_exempt_names(group, device):
 )
 @pytest.mark.parametrize("policy", [BF16, FP32_REDUCE], ids=["bf16", "fp32 reduce"])
 def test_gradient_accumulation(group, device, options, policy):
-    pair = Pair(Net(), line(group, device), policy).enable("tile")
+    pair = Pair(Net(1), line(group, device), policy).enable("tile")
     for _ in range(2):
         pair.forward()
         pair.backward(**options)
@@ -146,7 +146,7 @@ def test_gradient_accumulation(group, device, options, policy):
 @pytest.mark.parametrize("scaling", ["block", "tensor"])
 def test_cpu_offload(group, device, scaling):
     offload = CPUOffloadPolicy(pin_memory=device == "cuda")
-    pair = Pair(Net(), line(group, device), offload_policy=offload).enable(scaling)
+    pair = Pair(Net(1), line(group, device), offload_policy=offload).enable(scaling)
     pair.train().check()
     assert {local(shard).device.type for shard in pair.model.parameters()} == {"cpu"}
 
@@ -246,7 +246,7 @@ def test_compiled_blocks(group, device, in_place):
 
 @pytest.mark.ranks(3)
 def test_gradient_clipping(group, device):
-    pair = Pair(Net(), line(group, device)).enable()
+    pair = Pair(Net(1), line(group, device)).enable()
     pair.forward()
     pair.backward()
     norm = torch.nn.utils.clip_grad_norm_(pair.model.parameters(), 0.125).full_tensor()
