@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -183,6 +184,58 @@ def test_weights_from_before_a_call_are_not_used_after_it(group, device, left):
         model.unshard(async_op=left == "in flight")
         enable(model, weights=weights)
         assert_same(gathered(model, "head.weight"), expected.bfloat16())
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(("before", "after"), [(None, "block"), ("block", None), ("block", "mx")])
+def test_a_backward_cannot_cross_a_change_of_weights(group, before, after):
+    model, _ = sharded(group, "cpu")
+    enable(model, weights=before)
+    loss = loss_of(model)
+    enable(model, weights=after)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.ranks(2)
+def test_a_module_that_watches_its_attributes_is_told_of_each_swap(group):
+    lstm = initialized(nn.LSTM(128, 8))
+    master = lstm.weight_ih_l0.detach().clone()
+    enable(fully_shard(lstm, mesh=line(group, "cpu")))
+    lstm.unshard()
+    seen = lstm._flat_weights[0].detach().clone()
+    lstm.reshard()
+    assert_same(seen, over_the_wire(master, BLOCK))
+    assert isinstance(lstm._flat_weights[0], DTensor)
+
+
+@pytest.mark.ranks(2)
+def test_a_manual_unshard_follows_changes_to_the_shards(group):
+    model, _ = sharded(group, "cpu")
+    enable(model)
+    seen = []
+    for trainable in (True, False, True):
+        model.requires_grad_(trainable)
+        model.unshard()
+        seen.append(model.head.weight.requires_grad)
+        model.reshard()
+    assert seen == [True, False, True]
+    model.to("meta")
+    with pytest.raises(RuntimeError, match="still on meta device"):
+        model.unshard()
+
+
+@pytest.mark.ranks(2)
+def test_replicated_modules_are_left_alone(group):
+    model, mesh = Net(), line(group, "cpu")
+    replicate(model.blocks[0], mesh=mesh)
+    with pytest.raises(ValueError, match="has no FSDP2 unit"):
+        enable(model)
+    fully_shard(model.blocks[1], mesh=mesh)
+    with logged() as messages:
+        enable(model)
+    assert all("Net, 1 unit\n" in message for message in messages)
+    assert len(messages) == (dist.get_rank() == 0)
 
 
 @pytest.mark.ranks(2)

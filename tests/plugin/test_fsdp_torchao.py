@@ -129,8 +129,7 @@ def test_compiled(group, device):
         model = build(mesh)
         enable(model, weights="tensor")
         if compiled:
-            for index in (0, 2):
-                model[index].compile(backend="aot_eager", fullgraph=True)
+            model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
         results.append(train(model, mesh, watch=False))
     torch.compiler.reset()
     assert_all_same(*results)
@@ -229,3 +228,15 @@ def test_switching_does_not_lose_an_accumulated_gradient(group, before, after):
     model.set_requires_gradient_sync(True)
     model(batch(mesh)).sum().backward()
     enable(model, weights=after)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(("before", "after"), [("tensor", None), (None, "tensor")])
+def test_a_backward_across_a_switch_reads_no_freed_weight(group, before, after):
+    mesh = line(group, "cpu")
+    model = build(mesh)
+    enable(model, weights=before)
+    loss = model(batch(mesh)).sum()
+    enable(model, weights=after)
+    with pytest.raises(RuntimeError, match=r"modified by an inplace|storage of size 0"):
+        loss.backward()

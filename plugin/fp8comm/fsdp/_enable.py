@@ -80,6 +80,9 @@ def enable(
         group = unit.group
         # Weights that are already unsharded would outlive the change.
         group.reshard()
+        if gather or group.gather:
+            for parameter in group.parameters:
+                parameter.invalidate_saved()
         for member in _special(group.gather):
             member.parameter.forget_unsharded()
         group.hook(gather, GradientScatter(unit, grads) if grads else None)

@@ -1,7 +1,5 @@
 """Reduces a unit's gradients."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import torch

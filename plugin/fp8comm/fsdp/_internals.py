@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import increment_version
 
 from fp8comm import _C
 
@@ -116,6 +117,11 @@ class Parameter:
         dims = (dim for dim in range(mesh.ndim) if dim not in data_parallel)
         return [mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1]
 
+    def invalidate_saved(self) -> None:
+        """Makes autograd refuse a backward that needs the weight of a forward before now."""
+        if hasattr(self._inner, "_unsharded_param"):
+            increment_version([self._inner._unsharded_param, *self._inner.all_gather_outputs])
+
     def forget_unsharded(self) -> None:
         """The next unshard, FSDP2's or ours, makes the unsharded parameter anew."""
         vars(self._inner).pop("_unsharded_param", None)
@@ -192,7 +198,7 @@ class _Pending:
 
 
 class _Swap:
-    """Registers a group's unsharded or sharded parameters, as FSDP2 does in three times as long.
+    """Registers a group's unsharded or sharded parameters, as FSDP2 does but in less time.
 
     It serves one set of unsharded parameters, whose memory is `outputs`.
     """

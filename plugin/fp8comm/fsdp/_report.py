@@ -1,7 +1,5 @@
 """Tells the user what will travel in which format."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from collections import defaultdict

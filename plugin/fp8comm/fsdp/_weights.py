@@ -1,7 +1,5 @@
 """Gathers a unit's weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 
