@@ -67,8 +67,8 @@ class Block(nn.Module):
         )
         x = x + self.out(attended.transpose(1, 2).flatten(-2))
         normed = self.mlp_norm(x)
-        update: torch.Tensor = self.down(F.silu(self.gate(normed)) * self.up(normed))
-        return x + update
+        result: torch.Tensor = x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return result
 
 
 class Llama(nn.Module):

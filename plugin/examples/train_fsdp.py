@@ -44,7 +44,13 @@ class Run:
         )
         training.shard(model, model.blocks, mesh)
         if scaling:
-            fp8comm.fsdp.enable(model, weights=scaling, grads=scaling)
+            exempt = arguments.exempt
+            if exempt is None:
+                exempt = model.sensitive if isinstance(model, pretrained.Pretrained) else ()
+            try:
+                fp8comm.fsdp.enable(model, weights=scaling, grads=scaling, exempt=exempt)
+            except ValueError as error:
+                raise pretrained.ModelError(error) from None
         self.trainer = training.Trainer(model, mesh, arguments.lr, arguments.steps)
         self.seconds: list[float] = []
 
@@ -115,6 +121,12 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("--model", help="a Hugging Face model or its folder (default: a small built-in Llama)")
     add("--text", help="a UTF-8 file (default: the documentation that ships with Python)")
     add("--recipe", choices=training.SCALINGS, default="block", help="for weights and gradients")
+    add(
+        "--exempt",
+        nargs="*",
+        metavar="PATTERN",
+        help="parameters to send in bf16 (default: the output matrix of a --model)",
+    )
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
     add("--steps", type=int, default=50, help="default: 50")
     add("--batch", type=int, default=2, help="rows a rank (default: 2)")

@@ -34,7 +34,7 @@ def model_folder(tmp_path):
     return str(tmp_path / "model")
 
 
-def check_training(group, device, *words):
+def check_training(group, device, share_of_bytes, *words):
     with mock.patch.dict(os.environ, WORLD_SIZE="4", LOCAL_WORLD_SIZE="4"):
         arguments = train_fsdp.parse([*words, "--steps=2", "--batch=1", "--length=16", "--lr=4e-3"])
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -51,24 +51,30 @@ def check_training(group, device, *words):
     assert final[0] < first[0] - 0.3
     assert final[1] != final[0]
     assert final[1] == pytest.approx(final[0], rel=0.01)
-    assert 0.5 < sent[1] / sent[0] < 0.54
+    assert sent[1] / sent[0] == pytest.approx(share_of_bytes, abs=0.02)
     assert min(row(r"median step \(ms\)")) > 0
 
 
 @pytest.mark.ranks(4)
 def test_the_built_in_model(group, device, text_file):
     with mock.patch.object(llama, "SMALL", llama.Shape(128, 128, heads=2, kv_heads=1, depth=1)):
-        check_training(group, device, "--text", text_file)
+        check_training(group, device, 132 / 256, "--text", text_file)
 
 
 @pytest.mark.ranks(4)
 def test_a_model_in_a_folder(group, device, text_file, model_folder):
-    check_training(group, device, "--text", text_file, "--model", model_folder)
+    # The output matrix stays wide, and travels twice a step where the block travels thrice.
+    head, block = 2 * 384 * 128, 3 * 12 * 128**2
+    share = (head + block * 132 / 256) / (head + block)
+    check_training(group, device, share, "--text", text_file, "--model", model_folder)
 
 
 def test_bad_models(model_folder, tmp_path):
     with pytest.raises(pretrained.ModelError, match=r"--length is 17; .* at most 16"):
         pretrained.Pretrained(model_folder, 17)
+    with pytest.raises(pretrained.ModelError, match="is not a model's folder"):
+        pretrained.Pretrained(str(tmp_path), 16)
+    (tmp_path / "config.json").write_text("{}")
     with pytest.raises(pretrained.ModelError, match="cannot be loaded as a causal"):
         pretrained.Pretrained(str(tmp_path), 16)
 
