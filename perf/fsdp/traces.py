@@ -10,6 +10,8 @@ Event = dict[str, Any]
 class Sample:
     # Each kernel, copy and memset in the order of its launch, with its microseconds.
     launches: list[tuple[str, float]] = field(default_factory=list)
+    # How many of those are copies or memsets.
+    copies: int = 0
     # How many more the process group's all-gather launched.
     left_out: int = 0
 
@@ -30,8 +32,13 @@ def samples(events: list[Event], name: str) -> list[Sample]:
 
     calls = {call["args"]["correlation"]: call["ts"] for call in of("cuda_runtime", "cuda_driver")}
     # The profiler does not record every kind of launch, but the span covers the work too.
-    work: list[tuple[Any, str, float]] = [
-        (calls.get(event["args"]["correlation"], event["ts"]), event["name"], event["dur"])
+    work: list[tuple[Any, str, float, str]] = [
+        (
+            calls.get(event["args"]["correlation"], event["ts"]),
+            event["name"],
+            event["dur"],
+            event["cat"],
+        )
         for event in of("kernel", "gpu_memcpy", "gpu_memset")
     ]
     gathers = [
@@ -44,10 +51,12 @@ def samples(events: list[Event], name: str) -> list[Sample]:
         if span["name"] != name:
             continue
         sample = Sample()
-        for moment, kernel, duration in sorted(item for item in work if _covers(span, item[0])):
+        inside = sorted(item for item in work if _covers(span, item[0]))
+        for moment, kernel, duration, category in inside:
             if any(_covers(gather, moment) for gather in gathers):
                 sample.left_out += 1
             else:
                 sample.launches.append((kernel, duration))
+                sample.copies += category != "kernel"
         found.append(sample)
     return found

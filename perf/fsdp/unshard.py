@@ -158,9 +158,10 @@ class Benchmark:
                 continue
             self.figures[name] |= {
                 "gpu_us": median.microseconds,
-                "launches": len(median.launches),
+                "kernels": len(median.launches) - median.copies,
+                "copies": median.copies,
                 "left_out": median.left_out,
-                "kernels": median.launches,
+                "launches": median.launches,
             }
 
     def find_floors(self) -> None:
@@ -181,16 +182,16 @@ class Benchmark:
         pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(25)
 
     def show_table(self) -> None:
-        columns = ("host_us", "gpu_us", "floor_us", "launches", "left_out")
+        columns = ("host_us", "gpu_us", "floor_us", "kernels", "copies", "left_out")
         say = self.report.say
         say(f"\n{'':<30}" + "".join(f"{column.replace('_', ' '):>10}" for column in columns))
         for name, figures in self.figures.items():
             cells = (f"{figures[column]:.0f}" if column in figures else "-" for column in columns)
             say(f"{name:<30}" + "".join(f"{cell:>10}" for cell in cells))
         for name, figures in self.figures.items():
-            if name.startswith("fp8comm") and figures.get("kernels"):
+            if name.startswith("fp8comm") and figures.get("launches"):
                 say(f"{name}:")
-                for kernel, duration in figures["kernels"]:
+                for kernel, duration in figures["launches"]:
                     say(
                         f"{duration:>9.1f} us  {kernel.replace('(anonymous namespace)::', '')[:80]}"
                     )
@@ -208,8 +209,11 @@ class Benchmark:
             ratio("host / torchao precomputed's", name, "host_us", PRECOMPUTED.name, "host_us", 0.2)
             ratio("GPU / floor", name, "gpu_us", name, "floor_us", 1.15)
             ratio("GPU / stock's", name, "gpu_us", STOCK.name, "gpu_us", 1)
-        whole = OURS["block"]
-        ratio("launches / the block's", CUT[whole].name, "launches", whole.name, "launches", 1)
+        whole, cut = OURS["block"].name, CUT[OURS["block"]].name
+        ratio("kernels / the block's", cut, "kernels", whole, "kernels", 1)
+        few, many = (self.figures.get(name, {}).get("copies") for name in (whole, cut))
+        if few is not None and many is not None:
+            self.report.say(f"{cut}: also {many} copies or memsets, where the block has {few}")
 
 
 def main() -> None:

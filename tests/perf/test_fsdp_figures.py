@@ -31,7 +31,7 @@ def test_the_gathers_copies_are_left_out():
         event("kernel", "cast", 220, 5, 210),
     ]
     launches = [("quantize", 20), ("dequantize", 30), ("launch not recorded", 2)]
-    assert traces.samples(events, "ours") == [traces.Sample(launches, left_out=1)]
+    assert traces.samples(events, "ours") == [traces.Sample(launches, copies=1, left_out=1)]
 
 
 def test_the_floor_of_a_block():
