@@ -22,6 +22,9 @@ def disturb(model, device, slow):
 
     def once(*_):
         for name, stream in streams.items():
+            if name in REDUCE:
+                # As FSDP2 does: zero_grad frees their memory before the optimizer has read it.
+                stream.wait_stream(streams["compute"])
             with backend.stream(stream):
                 sizes = [2**power for power in range(18, 8, -1)] * 2
                 held = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
@@ -52,17 +55,20 @@ def train_disturbed(pair, slow):
     pair.check()
 
 
-SLOW = pytest.mark.parametrize(
-    "slow",
-    [["compute"], GATHER[:1], GATHER[1:], REDUCE],
-    ids=["compute", "copy-in", "gather", "reduce"],
-)
+@pytest.mark.ranks(2)
+def test_stock_fsdp2_survives_the_disturbance(group, gpu):
+    train_disturbed(Pair(Net(3), line(group, gpu)), ["compute"])
 
 
-@pytest.mark.ranks(1, 2)
-@SLOW
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("slow", [["compute"], GATHER, REDUCE], ids=["compute", "gather", "reduce"])
 def test_a_slow_stream(group, gpu, slow):
     train_disturbed(Pair(Net(3), line(group, gpu)).enable("tile"), slow)
+
+
+@pytest.mark.ranks(1)
+def test_a_slow_stream_on_one_rank(group, gpu):
+    train_disturbed(Pair(Net(), line(group, gpu)).enable("tile"), ["compute"])
 
 
 @pytest.mark.ranks(2)

@@ -57,30 +57,31 @@ def test_stochastic_gradients_are_unbiased_and_repeatable(group, device):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_weight_that_is_not_finite_reaches_every_rank(group, device, scaling, value):
-    pair = Pair(Bag((6, 200), (6, 200)), line(group, device), reshard_after_forward=True)
+def test_a_weight_that_is_not_finite_reaches_every_rank(group, device, scaling):
+    pair = Pair(Bag(*[(6, 200)] * 3), line(group, device), reshard_after_forward=True)
     pair.enable(scaling, scaling)
-    for element in (value, 1):
+    for first, second in [(math.nan, math.inf), (1, 1)]:
         for side in (pair.twin, pair.run):
             if group.rank() == 1:
-                local(side.shards["bag.w0"])[0, 130] = element
+                local(side.shards["bag.w0"])[0, 130] = first
+                local(side.shards["bag.w1"])[0, 130] = second
         pair.train(1)
     pair.check()
     seen = dict(pair.run.notes)
-    assert seen["bag.w0 in the backward of forward 1"][3, 130].isnan()
-    assert seen["bag.w1 in forward 1"].isfinite().all()
-    assert seen["bag.w0 in forward 2"].isfinite().all()
+    for name in ("bag.w0", "bag.w1"):
+        assert seen[f"{name} in the backward of forward 1"][3, 130].isnan()
+        assert seen[f"{name} in forward 2"].isfinite().all()
+    assert seen["bag.w2 in forward 1"].isfinite().all()
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("value", [math.nan, -math.inf])
-def test_a_gradient_that_is_not_finite_reaches_its_owner(group, device, scaling, value):
-    pair = Pair(Bag((6, 200), (6, 200)), line(group, device)).enable(scaling, scaling)
+def test_a_gradient_that_is_not_finite_reaches_its_owner(group, device, scaling):
+    pair = Pair(Bag(*[(6, 200)] * 3), line(group, device)).enable(scaling, scaling)
     poisoned = pair.batch()
     if group.rank() == 1:
-        poisoned[0][::3, 130] = value
+        poisoned[0][::3, 130] = math.nan
+        poisoned[1][::3, 130] = -math.inf
     for batch in (poisoned, None):
         pair.forward(batch)
         pair.backward()
@@ -88,9 +89,10 @@ def test_a_gradient_that_is_not_finite_reaches_its_owner(group, device, scaling,
             side.optimizer.zero_grad()
     pair.check()
     seen = dict(pair.run.notes)
-    assert not seen["bag.w0.grad after backward 1"][0, 130].isfinite()
-    assert seen["bag.w1.grad after backward 1"].isfinite().all()
-    assert seen["bag.w0.grad after backward 2"].isfinite().all()
+    for name in ("bag.w0", "bag.w1"):
+        assert not seen[f"{name}.grad after backward 1"][0, 130].isfinite()
+        assert seen[f"{name}.grad after backward 2"].isfinite().all()
+    assert seen["bag.w2.grad after backward 1"].isfinite().all()
 
 
 @pytest.mark.ranks(2)
