@@ -30,6 +30,10 @@ struct Piece {
   Index amax_strides{};
   /// The number of its first element's draw. Those of the others follow from `strides`.
   std::uint64_t draw = 0;
+  /// Unpack serves `senders` parts that are alike, from neighbouring ranks, so many bytes apart.
+  std::int64_t strided_step = 0;
+  std::int64_t message_step = 0;
+  std::uint32_t senders = 1;
   std::uint32_t sender = 0;
   std::uint32_t salt = 0;  ///< What only this message's two ranks know, as part of its header.
   Element element = Element::byte;
@@ -44,6 +48,15 @@ struct Piece {
 
   [[nodiscard]] FP8COMM_BOTH bool has_scales() const {
     return element != Element::byte && wire == Element::byte;
+  }
+
+  /// Moves on by so many senders.
+  FP8COMM_BOTH void advance(std::uint32_t count) {
+    strided += count * strided_step;
+    codes += count * message_step;
+    scales += count * message_step;
+    if (header != nullptr) header += count * message_step / sizeof(Header);
+    sender += count;
   }
 };
 

@@ -23,6 +23,7 @@ struct Job {
   std::int64_t groups_down = 0;
   std::int64_t groups_across = 0;
   std::uint32_t first_task = 0;
+  std::uint32_t sender_tasks = 0;
   std::uint16_t task_spans = kThreads;
   std::uint16_t windows = 1;
   // Powers of two: the bytes of an element, and the extent of a scale group.
@@ -38,9 +39,10 @@ struct Job {
   }
 };
 
-/// All but its first_task.
+/// All but its tasks.
 Job make_job(Kernel kernel, const Piece& piece);
 
+/// For each sender.
 std::int64_t task_count(const Job& job);
 
 /// The one argument of the kernels that pack and unpack.

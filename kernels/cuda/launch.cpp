@@ -19,7 +19,8 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
   for (const Piece& piece : pieces) {
     Job& job = jobs.emplace_back(make_job(kernel, piece));
     job.first_task = static_cast<std::uint32_t>(tasks);
-    tasks += task_count(job);
+    job.sender_tasks = static_cast<std::uint32_t>(task_count(job));
+    tasks += task_count(job) * piece.senders;
   }
   Grid grid{frame, kernel, static_cast<std::uint32_t>(tasks)};
   tasks += std::max<std::int64_t>(ceil_div(frame.padding_bytes, kPaddingPerTask),

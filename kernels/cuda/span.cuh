@@ -8,7 +8,7 @@ namespace fp8comm::detail::cuda {
 
 /// Finds the job that holds this block's task, and copies it to shared memory.
 template <class AnyJob, std::size_t kInline>
-__device__ __forceinline__ const AnyJob& fetch_job(const Table<AnyJob, kInline>& table) {
+__device__ __forceinline__ AnyJob& fetch_job(const Table<AnyJob, kInline>& table) {
   constexpr int kWords = sizeof(AnyJob) / sizeof(std::uint64_t);
   __shared__ std::uint64_t copy[kWords];
   const AnyJob* jobs = table.data();
@@ -21,7 +21,7 @@ __device__ __forceinline__ const AnyJob& fetch_job(const Table<AnyJob, kInline>&
     copy[threadIdx.x] = reinterpret_cast<const std::uint64_t*>(jobs + first)[threadIdx.x];
   }
   __syncthreads();
-  return *reinterpret_cast<const AnyJob*>(copy);
+  return *reinterpret_cast<AnyJob*>(copy);
 }
 
 /// A thread's span. It may lie outside the piece, or be the empty first span of an empty row.

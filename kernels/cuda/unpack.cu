@@ -57,9 +57,23 @@ __device__ __forceinline__ void copy(const Job& job, const Span& span, Line line
   for (int i = 0; foreign && i < kSpanChunks; ++i) line[i] = {~0U, ~0U, ~0U, ~0U};
 }
 
+/// The block's job, narrowed to the one sender that its task is of.
+__device__ __forceinline__ const Job& fetch_senders_job(const Grid& grid) {
+  Job& job = fetch_job(grid.jobs);
+  if (job.piece.senders == 1) return job;
+  if (threadIdx.x == 0) {
+    const std::uint32_t before = (blockIdx.x - job.first_task) / job.sender_tasks;
+    job.first_task += before * job.sender_tasks;
+    job.read_limit += before * job.piece.message_step;
+    job.piece.advance(before);
+  }
+  __syncthreads();
+  return job;
+}
+
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     unpack(const __grid_constant__ Grid grid) {
-  const Job& job = fetch_job(grid.jobs);
+  const Job& job = fetch_senders_job(grid);
   const Piece& piece = job.piece;
   const Span span(job, 0);
   const bool reports = blockIdx.x == job.first_task && threadIdx.x == 0;

@@ -81,7 +81,7 @@ void pack(const Piece& piece, const Frame& frame) {
   for (int i = 0; frame.pad_pieces && i < kWireAlignment; ++i) frame_piece(piece, frame, i);
 }
 
-void unpack(const Piece& piece, const Frame& frame) {
+void unpack_one(const Piece& piece, const Frame& frame) {
   const bool foreign = is_foreign(piece, frame, true);
   if (piece.element != Element::byte) {
     dequantize(piece, foreign);
@@ -89,6 +89,14 @@ void unpack(const Piece& piece, const Frame& frame) {
     each_row(piece, [](const Span& row) { std::memset(row.wide, 0xFF, row.count); });
   } else {
     each_row(piece, [](const Span& row) { std::memcpy(row.wide, row.codes, row.count); });
+  }
+}
+
+void unpack(Piece piece, const Frame& frame) {
+  unpack_one(piece, frame);
+  for (std::uint32_t i = 1; i < piece.senders; ++i) {
+    piece.advance(1);
+    unpack_one(piece, frame);
   }
 }
 

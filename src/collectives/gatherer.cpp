@@ -13,6 +13,41 @@ void use_table(Piece& piece, const Part& part, std::byte* table) {
   piece.amax_strides = part.amax_strides;
 }
 
+/// Parts of neighbouring ranks that one piece serves, so that a launch's list of pieces does not
+/// grow with the count of ranks.
+class Series {
+ public:
+  Series() = default;
+  Series(const Part& first, std::size_t piece) : first_(&first), piece_(piece) {}
+
+  /// Takes in `part` if it is the next. `whole` is its tensor, of elements of `width` bytes.
+  bool extend(std::vector<Piece>& pieces, const Part& part, const Slots& slots, const Index& whole,
+              std::int64_t width) const {
+    if (first_ == nullptr || part.item != first_->item || part.codes != first_->codes ||
+        part.box.extent != first_->box.extent)
+      return false;
+    Piece& piece = pieces[piece_];
+    const std::int64_t steps = piece.senders;
+    if (part.rank != first_->rank + steps) return false;
+    const Index strides = dense_strides(whole);
+    const std::int64_t strided =
+        (dot(part.box.origin, strides) - dot(first_->box.origin, strides)) * width;
+    const std::int64_t message = slots.of(part.rank) - slots.of(first_->rank);
+    if (steps == 1) {
+      piece.strided_step = strided;
+      piece.message_step = message;
+    }
+    if (strided != steps * piece.strided_step || message != steps * piece.message_step)
+      return false;
+    ++piece.senders;
+    return true;
+  }
+
+ private:
+  const Part* first_ = nullptr;
+  std::size_t piece_ = 0;
+};
+
 void measure(Communicator::Impl& communicator, const Call& call, const GatherSteps& steps,
              const Round& round, std::span<const End> shards, std::byte* table) {
   std::vector<Piece> pieces;
@@ -55,11 +90,19 @@ void GatherSteps::unpack(const Slots& slots, std::span<const End> wholes, const 
                          Stream stream) const {
   const Chunk& chunk = slots.chunk;
   std::vector<Piece> pieces;
-  pieces.reserve(chunk.parts.size());
-  for (const Part& part : chunk.parts) {
+  pieces.reserve(items.size());
+  std::vector<Series> series;  // By a part's place in its slot.
+  for (std::size_t i = 0, place = 0; i < chunk.parts.size(); ++i, ++place) {
+    const Part& part = chunk.parts[i];
     const Sharding& item = items[part.item];
-    add_unpacking(pieces, item, in_whole(wholes[part.item], item, part), part, slots.of(part.rank),
-                  has_header);
+    const End& whole = wholes[part.item];
+    if (i > 0 && chunk.parts[i - 1].rank != part.rank) place = 0;
+    if (place == series.size()) series.emplace_back();
+    const auto width = static_cast<std::int64_t>(size_of(whole.dtype.value_or(item.dtype)));
+    if (series[place].extend(pieces, part, slots, item.whole, width)) continue;
+    // Scales that are delivered too are a piece of their own, and not every part has one.
+    series[place] = whole.scale == nullptr ? Series(part, pieces.size()) : Series();
+    add_unpacking(pieces, item, in_whole(whole, item, part), part, slots.of(part.rank), has_header);
   }
   for (int sender = 0; has_header && all_send && sender < std::ssize(chunk.bytes); ++sender) {
     if (chunk.bytes[sender] == sizeof(Header))
