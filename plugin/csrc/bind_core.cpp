@@ -58,9 +58,9 @@ void bind_core(py::module_& module) {
 
   py::class_<GroupCommunicator, std::shared_ptr<GroupCommunicator>>(
       module, "Communicator", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group, int global_rank) {
+      .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group) {
         const py::gil_scoped_release release;
-        return std::make_shared<GroupCommunicator>(std::move(group), global_rank);
+        return std::make_shared<GroupCommunicator>(std::move(group));
       }))
       .def("stats", &GroupCommunicator::stats)
       .def("count_fallbacks",

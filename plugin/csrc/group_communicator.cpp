@@ -13,9 +13,9 @@
 namespace fp8comm::plugin {
 namespace {
 
-Communicator connect(c10::intrusive_ptr<c10d::ProcessGroup> group, int global_rank) {
+Communicator connect(c10::intrusive_ptr<c10d::ProcessGroup> group) {
   const Options options = detail::resolve({.allocator = torch_allocator()});
-  return detail::make_communicator(make_group_transport(std::move(group)), options, global_rank);
+  return detail::make_communicator(make_group_transport(std::move(group)), options);
 }
 
 void lend_all(const Operand& operand, c10::Stream side) {
@@ -24,8 +24,8 @@ void lend_all(const Operand& operand, c10::Stream side) {
 
 }  // namespace
 
-GroupCommunicator::GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group, int global_rank)
-    : communicator_(connect(std::move(group), global_rank)) {}
+GroupCommunicator::GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group)
+    : communicator_(connect(std::move(group))) {}
 
 c10::Stream GroupCommunicator::side_stream(at::Device device) {
   const auto known = side_streams_.find(device.index());

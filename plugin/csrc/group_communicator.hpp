@@ -22,8 +22,8 @@ class GroupCommunicator {
  public:
   using Sizes = std::vector<std::int64_t>;
 
-  /// Collective. `global_rank` keeps its stochastic draws apart from those of sibling groups.
-  GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group, int global_rank);
+  /// Collective.
+  explicit GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
   [[nodiscard]] Communicator& core() { return communicator_; }
   [[nodiscard]] Stats stats() const { return communicator_.stats(); }

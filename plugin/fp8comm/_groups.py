@@ -25,5 +25,5 @@ def communicator(group: dist.ProcessGroup) -> _C.Communicator:
     """Collective at a group's first use."""
     found = communicators.get(group)
     if found is None:
-        found = communicators[group] = _C.Communicator(group, dist.get_rank())
+        found = communicators[group] = _C.Communicator(group)
     return found

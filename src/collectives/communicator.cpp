@@ -18,9 +18,9 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
 
 }  // namespace
 
-Communicator detail::make_communicator(std::unique_ptr<Transport> transport, const Options& options,
-                                       std::optional<int> drawer) {
-  const int rank = drawer.value_or(transport->rank());
+Communicator detail::make_communicator(std::unique_ptr<Transport> transport,
+                                       const Options& options) {
+  const int rank = transport->rank();
   return Communicator(
       std::make_unique<Communicator::Impl>(std::move(transport), resolve(options), rank));
 }

@@ -25,7 +25,7 @@ class Communicator::Impl {
   /// Takes the workspace, and runs with the stream's device current.
   using Body = std::function<void(const Call&, std::byte*)>;
 
-  /// The options are resolved. `drawer` differs among the ranks of a job, in whatever group.
+  /// The options are resolved. `drawer` is the rank, and after a split one of its own for each.
   Impl(std::unique_ptr<detail::Transport> transport, Options options, std::uint64_t drawer);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;

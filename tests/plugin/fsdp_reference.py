@@ -77,6 +77,8 @@ class Unit:
     exempt: tuple = ()
     unsharded: bool = False
     resharded_in_part: bool = False
+    # Since the last backward. Only a lone one lends backward its scales.
+    fresh_gathers: int = 0
 
     @property
     def group(self):
@@ -162,6 +164,8 @@ class Twin:
                 leaf.grad = None
         for path in self._awaiting_backward:
             self._gather(self.units[path], fresh=False)
+        for unit in self.units.values():
+            unit.fresh_gathers = 0
         self._awaiting_backward.clear()
         if self.reshard_after_backward:
             self.reshard(*self.units)
@@ -268,7 +272,8 @@ class Twin:
             self.traffic["post_forward_regather"] += len(quantized)
             return
         self._count(unit, unit.weights, dtypes)
-        if fresh:
+        unit.fresh_gathers += fresh
+        if fresh or unit.fresh_gathers > 1:
             self.traffic["collectives"] += any(self._spans_ranks(name, unit) for name in quantized)
             self.traffic["collectives"] += any(map(self._shares_amax, quantized))
 

@@ -114,7 +114,7 @@ def test_two_forwards_before_one_backward(group, device):
         pair.train(1)
         # FSDP2 reshards a block after its part in each forward's backward.
         for path in pair.model.units:
-            pair.twin.count_gather(path, fresh=False)
+            pair.twin.count_gather(path)
     pair.check()
 
 

@@ -29,7 +29,8 @@ def _check(unit: Unit, gather: WeightGather | None, grads: bool) -> None:
     group = unit.group
     if group.is_running:
         raise RuntimeError(
-            f"fsdp.enable: {unit.name} is in its forward or backward; call it between steps"
+            f"fsdp.enable: {unit.name} is in its forward or backward; call it between steps, "
+            "and after a step that raised only once another has ended"
         )
     if (gather or grads) and group.device.type != "cpu":
         if group.device.type != "cuda":

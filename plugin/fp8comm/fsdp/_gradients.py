@@ -1,5 +1,6 @@
 """Reduces a unit's gradients."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -10,6 +11,8 @@ from fp8comm._arguments import WIDE
 from fp8comm._recipe import Recipe, native
 from fp8comm.fsdp._internals import check_hooks_run_eagerly
 from fp8comm.fsdp._unit import Member, Unit
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 def _native(member: Member) -> _C.Parameter:
@@ -26,7 +29,10 @@ def route(member: Member, recipe: Recipe) -> _C.Route:
 
 class GradientScatter:
     def __init__(self, unit: Unit, recipe: Recipe) -> None:
-        self._unit, self._recipe = unit, recipe
+        # HSDP's replicas must draw apart. The ranks of a TP group must not, or their copies of a
+        # replicated weight would drift.
+        seed = (recipe.seed + unit.group.replica * _SEED_STRIDE) % 2**64
+        self._unit, self._recipe = unit, replace(recipe, seed=seed)
         self._plan: _C.GradientScatter
         # A setter can move the reduce-scatter to another group at any time.
         self._planned_for: dist.ProcessGroup | None = None

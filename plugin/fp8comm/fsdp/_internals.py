@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter, is_
 from types import SimpleNamespace
@@ -158,9 +159,9 @@ class Parameter:
 
 class Gather(Protocol):
     def start(
-        self, shards: list[torch.Tensor], replay: bool, stream: torch.Stream | None
+        self, shards: list[torch.Tensor], generation: int, replay: bool, stream: torch.Stream | None
     ) -> _C.Message: ...
-    def finish(self, message: _C.Message, replay: bool) -> list[torch.Tensor]: ...
+    def finish(self, message: _C.Message) -> list[torch.Tensor]: ...
     def end_step(self) -> None: ...
     def count_regather(self, group: dist.ProcessGroup) -> None: ...
 
@@ -246,6 +247,26 @@ class _Swap:
         return True
 
 
+class _ShardWatch:
+    """Notices a shard that is replaced, as by to() or load_state_dict(assign=True).
+
+    Its references are weak, so that the old memory is freed at once.
+    """
+
+    def __init__(self, inner: Any) -> None:  # noqa: ANN401
+        self._parameters = inner.fsdp_params
+        self._seen: list[weakref.ref[torch.Tensor]] = []
+        self._generation = 0
+
+    def look(self) -> tuple[list[torch.Tensor], int]:
+        """The shards, and a number that changes when they do."""
+        shards = list(map(_shard_of, self._parameters))
+        if not (self._seen and all(map(is_, map(weakref.ref.__call__, self._seen), shards))):
+            self._seen = list(map(weakref.ref, shards))
+            self._generation += 1
+        return shards, self._generation
+
+
 class _GatherHook:
     def __init__(self, group: Group, gather: Gather) -> None:
         inner = self._inner = group.inner
@@ -255,31 +276,23 @@ class _GatherHook:
         self._forward, self._pre_backward = states.FORWARD, states.PRE_BACKWARD
         self._sharded = type(inner._sharded_state).SHARDED
         self._default_comm = inner._all_gather_comm
-        self._shards: list[torch.Tensor] = list(map(_shard_of, inner.fsdp_params))
+        self._watch = _ShardWatch(inner)
         self._settled: tuple[object, object] = (None, None)
         self._swap: _Swap | None = None
         # With one rank there is no wire time to hide, and a side stream would only hold memory.
         self._overlaps = inner.device.type != "cpu" and group.process_group.size() > 1
 
-    def _current_shards(self) -> list[torch.Tensor]:
-        """The same list until a shard is replaced, as by to() or load_state_dict(assign=True)."""
-        parameters = self._inner.fsdp_params
-        if not all(map(is_, self._shards, map(_shard_of, parameters))):
-            self._shards = list(map(_shard_of, parameters))
-        return self._shards
-
     def lazy_init(self) -> None:
         """FSDPModule.unshard repeats it each time, though it depends on nothing but these."""
-        shards, status = self._settled
-        now = list(map(_status_of, self._inner.fsdp_params))
-        if shards is not self._current_shards() or status != now:
+        status = list(map(_status_of, self._inner.fsdp_params))
+        if self._settled != (self._watch.look()[1], status):
             self._stock.lazy_init(self._inner)
-            self._settled = (self._current_shards(), now)
+            self._settled = (self._watch.look()[1], status)
 
     def unshard(self, async_op: bool = False) -> None:
         inner = self._inner
         state = inner._training_state
-        in_backward = state is self._pre_backward or torch._C._current_graph_task_id() != -1
+        in_backward = torch._C._current_graph_task_id() != -1
         if (pending := inner._all_gather_result) is not None:
             if in_backward or not (isinstance(pending, _Pending) and pending.replay):
                 return
@@ -294,10 +307,10 @@ class _GatherHook:
             return
         if inner._all_gather_comm is not self._default_comm:
             self._group.check_setters(weights=True, grads=False)
-        # A forward inside backward is a recomputation. Any other unshard there is the user's own.
-        replay = in_backward and state in (self._pre_backward, self._forward)
+        # An exception can leave the state behind, and a forward inside backward may be a new one.
+        replay = in_backward and state is self._pre_backward
         stream = self._side_stream(state, async_op) if self._overlaps else None
-        message = self._gather.start(self._current_shards(), replay, stream)
+        message = self._gather.start(*self._watch.look(), replay, stream)
         inner._all_gather_result = _Pending(message, replay, stream, inner._all_gather_output)
 
     def _side_stream(self, state: object, async_op: bool) -> torch.Stream | None:
@@ -331,7 +344,7 @@ class _GatherHook:
                 context.all_gather_copy_in_stream.wait_event(previous.event)
                 context.all_gather_stream.wait_event(previous.event)
             context.all_gather_state = previous = None
-        outputs = self._gather.finish(pending.message, pending.replay)
+        outputs = self._gather.finish(pending.message)
         if self._swap is None or self._swap.outputs is not outputs:
             self._swap = _Swap(self._group, outputs)
         self._swap.to_unsharded()
@@ -427,6 +440,10 @@ class Group:
         self.replica_group: dist.ProcessGroup | None = (
             replicas if replicas is not None and replicas.size() > 1 else None
         )
+
+    @property
+    def replica(self) -> int:
+        return self.replica_group.rank() if self.replica_group else 0
 
     @property
     def reshards_to_fewer_ranks(self) -> bool:

@@ -91,13 +91,13 @@ class WeightGather:
         self._unit, self._recipe = unit, recipe
         self.weights = [describe(unit, member, recipe) for member in unit.members]
         self._plan: _C.WeightGather
-        self._given: list[torch.Tensor] | None = None
-        self._shards: list[torch.Tensor] = []
-        self._staged = False
+        self._generation: int | None = None
+        self._staged = self._wrapped = False
         self._quantized = 0
         self._outputs: list[torch.Tensor] = []
         self._torchao_scales: _torchao.Scales | None = None
         self._snapshot: _C.Scales | None = None
+        self._has_measured = False
 
     def special(self) -> list[Member]:
         """Those whose unsharded parameter is not what FSDP2 alone would make."""
@@ -107,11 +107,11 @@ class WeightGather:
             if weight.keep_fp8 or _torchao.is_wrapped(weight.member.parameter.master)
         ]
 
-    def _adopt(self, shards: list[torch.Tensor]) -> None:
+    def _adopt(self, shards: list[torch.Tensor], generation: int) -> None:
         unit = self._unit
         weights = [describe(unit, member, self._recipe) for member in unit.members]
         # Only some ranks may have new tensors, so that alone must not cost the snapshot.
-        if self._given is None or weights != self.weights:
+        if self._generation is None or weights != self.weights:
             check_hooks_run_eagerly()
             communicator = _groups.communicator(unit.group.process_group)
             parameters = [weight.native(self._peers(weight)) for weight in weights]
@@ -120,34 +120,41 @@ class WeightGather:
                 not (w.member.is_empty or w.route(self._recipe).fallback) for w in weights
             )
             self.weights, self._outputs, self._snapshot = weights, [], None
-        self._shards = [_torchao.unwrap(shard).detach() for shard in shards]
+        self._wrapped = any(map(_torchao.is_wrapped, shards))
         self._staged = any(w.cast or w.member.parameter.offloaded for w in weights)
-        self._given = shards
+        self._generation = generation
 
     def _peers(self, weight: Weight) -> list[_C.Communicator]:
         if self._recipe.scaling != "tensor":
             return []
         return list(map(_groups.communicator, weight.member.parameter.model_parallel_groups()))
 
-    def _stage(self, stream: torch.Stream | None) -> list[torch.Tensor]:
+    def _stage(self, shards: list[torch.Tensor], stream: torch.Stream | None) -> list[torch.Tensor]:
         """Copies on the device. They belong to `stream`, and so need not outlive start()."""
         device = self._unit.group.device
         with torch.get_device_module(device).stream(stream):
-            copies = (shard.to(device, non_blocking=True) for shard in self._shards)
+            copies = (shard.detach().to(device, non_blocking=True) for shard in shards)
             return [
                 copy.to(weight.cast).view(weight.shard_dtype) if weight.cast else copy
                 for copy, weight in zip(copies, self.weights, strict=True)
             ]
 
     def start(
-        self, shards: list[torch.Tensor], replay: bool, stream: torch.Stream | None
+        self, shards: list[torch.Tensor], generation: int, replay: bool, stream: torch.Stream | None
     ) -> _C.Message:
-        """replay: it serves a backward, which must see what the last forward saw."""
-        if shards is not self._given:
+        """replay: it serves a backward, which must see what its forward saw."""
+        if generation != self._generation:
             with torch._C._DisableFuncTorch():
-                self._adopt(shards)
-        sources = self._stage(stream) if self._staged else self._shards
-        return self._plan.start(sources, self._snapshot if replay else None, stream)
+                self._adopt(shards, generation)
+        if self._wrapped:
+            shards = list(map(_torchao.unwrap, shards))
+        sources = self._stage(shards, stream) if self._staged else shards
+        message = self._plan.start(sources, self._snapshot if replay else None, stream)
+        if not replay:
+            # After a second forward nothing says which one a backward is of, so it measures too.
+            self._snapshot = None if self._has_measured else message.scales
+            self._has_measured = True
+        return message
 
     def _make_outputs(self) -> None:
         group, recipe = self._unit.group, self._recipe
@@ -167,22 +174,20 @@ class WeightGather:
                 outputs.append(output if output.dtype == weight.dtype else _alias(output, weight))
         self._outputs, self._torchao_scales = outputs, scales
 
-    def finish(self, message: _C.Message, replay: bool) -> list[torch.Tensor]:
+    def finish(self, message: _C.Message) -> list[torch.Tensor]:
         """Returns the outputs, in a list that stays the same while they do."""
         if not self._outputs:
             # They last, and so must not take on the modes of whichever call comes first.
             with torch.inference_mode(False), torch._C._DisableFuncTorch():
                 self._make_outputs()
         self._plan.finish(message, self._outputs)
-        if not replay or self._snapshot is None:
-            self._snapshot = message.scales
-            if self._torchao_scales is not None:
-                with torch._C._DisableFuncTorch():
-                    self._torchao_scales.update(self._plan.magnitudes(message))
+        if self._torchao_scales is not None:
+            with torch._C._DisableFuncTorch():
+                self._torchao_scales.update(self._plan.magnitudes(message))
         return self._outputs
 
     def end_step(self) -> None:
-        self._snapshot = None
+        self._snapshot, self._has_measured = None, False
 
     def count_regather(self, group: dist.ProcessGroup) -> None:
         if self._quantized:
