@@ -4,6 +4,7 @@
 #   make test            all tests; test-cpp and test-python are its halves
 #   make bench           the benchmarks, into RESULTS
 #   make sanitize        the CUDA tests under compute-sanitizer
+#   make races           the tests of scale snapshots under ThreadSanitizer
 #   make gpu             test, sanitize and bench; make -k goes on after a failure
 #   make lint            formatters and linters; make format applies the formatters
 #   make architectures   compile the CUDA code for every supported GPU
@@ -34,7 +35,7 @@ TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 60
   $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
 
-.PHONY: demo test test-cpp test-python gpu bench sanitize $(SANITIZERS) lint format \
+.PHONY: demo test test-cpp test-python gpu bench sanitize $(SANITIZERS) races lint format \
         architectures build build-minimal builds plugin $(SETUPS)
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
@@ -69,6 +70,13 @@ sanitize-racecheck: SANITIZED := Local/*/cuda:-*Huge*:*Stall*:*RandomTensors*:*E
 $(SANITIZERS): sanitize-%: setup-sanitizer build
 	cmake/mpirun-local 1 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
 	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='$(SANITIZED)'
+
+races: setup-cpp
+	cmake -S . -B $(BUILD)/races -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF \
+	  -DFP8COMM_PERF=OFF -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
+	cmake --build $(BUILD)/races --target fp8comm-tests
+	cmake/mpirun-local 1 setarch -R $(BUILD)/races/bin/fp8comm-tests \
+	  --gtest_filter='LocalUnit*:Local/UnitLifetimes*host'
 
 # clang-tidy reads each file's flags from a build that has the file.
 lint: builds build-minimal

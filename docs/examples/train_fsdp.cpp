@@ -113,7 +113,7 @@ float step(std::vector<fsdp::Unit>& layers, std::mt19937& data) {
 }
 
 void train(Communicator& communicator, const char* label, const fsdp::Recipes& recipes) {
-  std::mt19937 initial(0);  // NOLINT(bugprone-random-generator-seed): all ranks draw alike.
+  std::mt19937 initial(0);  // All ranks draw alike.
   std::vector<fsdp::Unit> layers;
   for (int i = 0; i < kLayers; ++i) {
     const std::vector<fsdp::Parameter> parameters = {

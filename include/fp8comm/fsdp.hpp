@@ -33,7 +33,7 @@ struct Parameter {
   Role role = Role::trained;
   bool exempt = false;    ///< Neither it nor its gradient is quantized.
   bool keep_fp8 = false;  ///< It is unsharded as codes and scales, whatever its shape.
-  /// Further names of a tied parameter. It travels once, and takes the sum of its uses' gradients.
+  /// Further names of a tied parameter. It travels once; the trainer adds up its uses' gradients.
   std::vector<std::string> aliases;
   /// Under tensor parallelism, the groups over which `tensor` scaling takes its magnitude too.
   std::vector<Communicator*> amax_peers;
@@ -41,6 +41,9 @@ struct Parameter {
   void* shard = nullptr;
   void* gradient = nullptr;
 };
+
+/// The shape of this rank's shard. Throws InvalidArgument if the parameter cannot be divided.
+Shape shard_shape(const Parameter& parameter, const Communicator& communicator);
 
 /// Without a recipe, that direction is not quantized.
 struct Recipes {
@@ -77,21 +80,26 @@ struct GradientOptions {
 /// before every stream is done with it. Errors are as Communicator's, and name the unit.
 class Unit {
  public:
-  /// Not collective. Its memory comes from the communicator's allocator, on `stream`, for which it
-  /// waits. All later streams are of that device.
+  /// Not collective, but all ranks give the same names. Its memory comes from the communicator's
+  /// allocator, on `stream`, for which it waits. All later streams are of that device.
   Unit(Communicator& communicator, std::string name, std::vector<Parameter> parameters,
        const Recipes& recipes, Stream stream);
   Unit(Unit&& other) noexcept;
   Unit& operator=(Unit&& other) noexcept;
   ~Unit();
 
-  // This rank's part, for the optimizer. It may write them at any time outside an unshard and the
-  // backward that belongs to it, and need not say so.
+  [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] bool is_unsharded() const;
+
+  // This rank's part, for the optimizer, which need not say that it has written them. Only what
+  // has seen the shards before then goes stale: a prefetch, a refresh, and Scales.
   [[nodiscard]] Tensor shard(std::string_view parameter) const;
   [[nodiscard]] Tensor gradient(std::string_view parameter) const;
 
-  /// Copies this rank's part of `whole`, which has the shard's dtype. All ranks do so alike. It
-  /// drops a prefetch and a refresh, and earlier Scales are refused from then on.
+  /// Drops a prefetch and a refresh, and refuses earlier Scales from now on. All ranks do so alike.
+  void invalidate();
+
+  /// Copies this rank's part of `whole`, which has the shard's dtype, and calls invalidate().
   void load(std::string_view parameter, const ConstTensor& whole, Stream stream);
 
   /// Collective, for forward. Takes the scales from the shards as they are now, or from a refresh.
@@ -117,7 +125,7 @@ class Unit {
   void reshard();
 
   /// Collective. Reduce-scatters whole gradients of f32, bf16 or f16, one for each parameter in
-  /// order. A trained parameter that has none, on any rank, counts as zero and is not sent.
+  /// order. All ranks leave out the same ones, which count as zero and are not sent.
   Work reduce_gradients(std::span<const std::optional<ConstTensor>> gradients,
                         const GradientOptions& options, Stream stream);
 
@@ -133,7 +141,8 @@ class Unit {
 
 /// Collective, and optional. Measures the shards of all units in one launch and one reduction. Each
 /// unit's next unshard for forward uses the result, and later ones measure for themselves again.
-/// The shards must not change before that unshard.
+/// If the shards change before that unshard, refresh again or call invalidate(). On a unit's own
+/// communicator it drops a prefetch for forward.
 ///
 /// Another thread may call it during unshards, with a stream of its own and a communicator of its
 /// own over the same ranks. It then blocks, and the ranks agree on which unshard is the next.

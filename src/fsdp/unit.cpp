@@ -53,6 +53,7 @@ class Unit::Impl {
   void prefetch(const detail::Snapshot& scales, Stream stream) {
     if (message && message_is_for == scales) return;
     message.reset();
+    loaded.await(stream);
     if (!scales && !taken) taken = refreshes.take();
     message = gather.start(parameters.ends(), scales ? scales : *taken, stream);
     if (!scales) taken.reset();
@@ -90,6 +91,8 @@ class Unit::Impl {
   int device;
   detail::WeightGather gather;
   detail::ShardedParameters parameters;
+  detail::LastWrite loaded;
+  detail::LastWrite reduced;
   detail::ScaleStore refreshes;
   /// From `refreshes`, until its gather has started, so that a refused call can be made again.
   std::optional<detail::Snapshot> taken;
@@ -98,6 +101,10 @@ class Unit::Impl {
   detail::Snapshot message_is_for;
   std::unique_ptr<detail::Unsharded> unsharded;
 };
+
+Shape shard_shape(const Parameter& parameter, const Communicator& communicator) {
+  return detail::shard_shape(parameter, communicator.rank(), communicator.size());
+}
 
 Unit::Unit(Communicator& communicator, std::string name, std::vector<Parameter> parameters,
            const Recipes& recipes, Stream stream)
@@ -112,6 +119,10 @@ Unit::Impl& Unit::impl() const {
   return *impl_;
 }
 
+const std::string& Unit::name() const { return impl().gather.unit(); }
+
+bool Unit::is_unsharded() const { return impl().unsharded != nullptr; }
+
 Tensor Unit::shard(std::string_view parameter) const {
   return impl().parameters.shard(impl().find(parameter));
 }
@@ -125,6 +136,14 @@ Tensor Unit::gradient(std::string_view parameter) const {
   return unit.parameters.gradient(i);
 }
 
+void Unit::invalidate() {
+  Impl& unit = impl();
+  unit.drop_message();
+  unit.refreshes.clear();
+  if (unit.taken) unit.taken->reset();
+  unit.gather.outdate_scales();
+}
+
 void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream stream) {
   Impl& unit = impl();
   unit.require_device(stream);
@@ -132,8 +151,8 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
   const Parameter& target = unit.parameters.list()[i];
   in_unit(unit.gather.unit(), &target, [&] {
     FP8COMM_REQUIRE(whole.shape == target.shape && whole.dtype == target.shard_dtype,
-                    "load is given {} {}; it takes {} {}", name(whole.dtype),
-                    detail::describe(whole.shape), name(target.shard_dtype),
+                    "load is given {} {}; it takes {} {}", fp8comm::name(whole.dtype),
+                    detail::describe(whole.shape), fp8comm::name(target.shard_dtype),
                     detail::describe(target.shape));
     Footprint footprint("load");
     footprint.check_items(1, [&](std::size_t) {
@@ -141,10 +160,7 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
       footprint.add(unit.parameters.shard(i), Footprint::kWrite, "shard");
     });
   });
-  unit.drop_message();
-  unit.refreshes.clear();
-  if (unit.taken) unit.taken->reset();
-  unit.gather.outdate_scales();
+  invalidate();
 
   const detail::Sharding& sharding = unit.gather.sharding(i);
   const detail::Box box = sharding.box_of(unit.communicator.transport().rank());
@@ -154,6 +170,7 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
   const detail::gpu::DeviceGuard guard(stream);
   unit.parameters.await_uses(stream);  // A prefetch, even one just dropped, may still be reading.
   detail::run_pack({copy}, {}, stream);
+  unit.loaded.record(stream);
   unit.parameters.note_use(stream);
 }
 
@@ -191,7 +208,7 @@ void Unit::reshard() {
 
 Work Unit::reduce_gradients(std::span<const std::optional<ConstTensor>> gradients,
                             const GradientOptions& options, Stream stream) {
-  const Impl& unit = impl();
+  Impl& unit = impl();
   unit.require_device(stream);
   const std::vector<Parameter>& list = unit.parameters.list();
   std::vector<detail::Gradient> present;
@@ -201,7 +218,7 @@ Work Unit::reduce_gradients(std::span<const std::optional<ConstTensor>> gradient
                     "reduce_gradients is given {} entries; it takes one for each of {} parameters",
                     gradients.size(), list.size());
     FP8COMM_REQUIRE(options.op == ReduceOp::sum || options.op == ReduceOp::avg,
-                    "op is {}; gradients take sum or avg", name(options.op));
+                    "op is {}; gradients take sum or avg", fp8comm::name(options.op));
     Footprint footprint("reduce_gradients");
     footprint.check_items(list.size(), [&](std::size_t i) {
       const Parameter& parameter = list[i];
@@ -224,9 +241,11 @@ Work Unit::reduce_gradients(std::span<const std::optional<ConstTensor>> gradient
   });
   const int divisor = options.op == ReduceOp::avg ? unit.communicator.transport().size() : 1;
   if (options.accumulate) absent.clear();
+  unit.reduced.await(stream);
   Work work =
       detail::scatter_gradients(unit.communicator, unit.gather.unit(), present, unit.recipes.grads,
                                 {static_cast<float>(divisor), options.accumulate, absent}, stream);
+  unit.reduced.record(stream);
   unit.parameters.note_use(stream);
   return work;
 }
@@ -252,13 +271,18 @@ void refresh_scales(std::span<Unit* const> units, Communicator& communicator, St
             "its amax_peers take one thread at a time; refresh it on its own communicator");
       }
     });
+    unit.loaded.await(stream);
     apart |= &unit.communicator != &group;
     shards.push_back({&unit.gather, unit.parameters.ends()});
     stores.push_back(&unit.refreshes);
   }
   const std::vector<detail::Snapshot> snapshots =
       detail::WeightGather::measure(shards, group, stream);
-  for (const Unit* unit : units) unit->impl().parameters.note_use(stream);
+  for (const Unit* given : units) {
+    Unit::Impl& unit = given->impl();
+    unit.parameters.note_use(stream);
+    if (&unit.communicator == &group && !unit.message_is_for) unit.drop_message();
+  }
   // So that unshards are held up only for the agreement.
   for (std::size_t i = 0; apart && i < snapshots.size(); ++i) snapshots[i]->measured.wait();
   detail::ScaleStore::publish(stores, snapshots, apart ? &group : nullptr, stream);

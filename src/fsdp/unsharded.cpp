@@ -44,16 +44,14 @@ void Unsharded::decode(const WeightGather& gather, const Message& message) {
   for (const Output& whole : wholes_) ends.push_back(end_of(whole));
   gather.finish(message, ends, stream);
   for (const Output& whole : wholes_) write_empty_scales(whole, stream, *allocator_);
-  const gpu::DeviceGuard guard(stream);
-  if (stream.is_cuda()) decoded_ = gpu::record(stream);
+  decoded_.record(stream);
   scales_ = message.scales;
 }
 
 const Output& Unsharded::read(std::size_t parameter, Stream reader) {
   if (reader.is_cuda() && reader != memory_->home() &&
       std::ranges::find(readers_, reader) == readers_.end()) {
-    const gpu::DeviceGuard guard(reader);
-    gpu::order_after(reader, decoded_);
+    decoded_.await(reader);
     readers_.push_back(reader);
   }
   return wholes_[parameter];

@@ -29,7 +29,7 @@ class Unsharded {
   std::unique_ptr<SharedMemory> memory_;
   std::vector<Output> wholes_;
   Snapshot scales_;
-  gpu::Event decoded_;
+  LastWrite decoded_;
   std::vector<Stream> readers_;
 };
 

@@ -80,16 +80,19 @@ WeightGather::WeightGather(Communicator::Impl& communicator, std::string unit,
 // Peers may hold other shapes, and so quantize other parameters. Each therefore has an entry, next
 // to those with the same peers.
 void WeightGather::number_entries(std::span<const Parameter> parameters) {
+  std::vector<std::vector<Communicator::Impl*>> groups;
   for (const Parameter& parameter : parameters) {
-    if (std::ranges::find(peers_, parameter.amax_peers, &Peers::groups) == peers_.end())
-      peers_.push_back({parameter.amax_peers});
+    auto& own = groups.emplace_back();
+    for (const Communicator* peer : parameter.amax_peers)
+      own.push_back(&Communicator::Impl::of(*peer));
+    if (std::ranges::find(peers_, own, &Peers::groups) == peers_.end()) peers_.push_back({own});
   }
   entries_.resize(parameters.size());
   std::int64_t next = 0;
   for (Peers& peers : peers_) {
     peers.first = next;
     for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (parameters[i].amax_peers == peers.groups) entries_[i] = next++;
+      if (groups[i] == peers.groups) entries_[i] = next++;
     }
     peers.count = next - peers.first;
   }
@@ -145,14 +148,13 @@ std::vector<Snapshot> WeightGather::measure(std::span<const Shards> units,
       if (!states[i].memory) continue;
       states[i].measured = work;
       for (const Peers& peers : units[i].gather->peers_) {
-        for (const Communicator* group : peers.groups) {
-          Communicator::Impl& other = Communicator::Impl::of(*group);
+        for (Communicator::Impl* group : peers.groups) {
           states[i].measured = run_into(
-              *memory, other, "share_scales",
+              *memory, *group, "share_scales",
               [&](Signature& signature) { signature.add({}, std::array{peers.count}); },
               [&](const Call& call, std::byte*) {
-                other.take_maximum(call, states[i].table + peers.first * sizeof(float),
-                                   peers.count * sizeof(float));
+                group->take_maximum(call, states[i].table + peers.first * sizeof(float),
+                                    peers.count * sizeof(float));
               });
         }
       }
@@ -206,7 +208,8 @@ void WeightGather::finish(const Message& message, std::span<const End> wholes,
 
 void WeightGather::require_own(const Snapshot& scales) const {
   FP8COMM_REQUIRE(scales && scales->owner == identity_,
-                  "unit '{}': the scales are not those of one of its unshards since the last load",
+                  "unit '{}': the scales are not those of one of its unshards since it was loaded "
+                  "or invalidated",
                   unit_);
 }
 

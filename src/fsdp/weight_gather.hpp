@@ -65,7 +65,7 @@ class WeightGather {
  private:
   /// Entries of the table that further groups share.
   struct Peers {
-    std::vector<Communicator*> groups;
+    std::vector<Communicator::Impl*> groups;
     std::int64_t first = 0;
     std::int64_t count = 0;
   };

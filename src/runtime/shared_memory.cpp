@@ -4,6 +4,19 @@
 
 namespace fp8comm::detail {
 
+void LastWrite::record(Stream stream) {
+  if (!stream.is_cuda()) return;
+  const gpu::DeviceGuard guard(stream);
+  event_ = gpu::record(stream);
+  stream_ = stream;
+}
+
+void LastWrite::await(Stream stream) const {
+  if (!event_ || stream == stream_) return;
+  const gpu::DeviceGuard guard(stream);
+  gpu::order_after(stream, event_);
+}
+
 SharedMemory::SharedMemory(std::shared_ptr<Allocator> allocator, std::size_t bytes, Stream home)
     : allocator_(std::move(allocator)), home_(home) {
   const gpu::DeviceGuard guard(home);

@@ -10,6 +10,17 @@
 
 namespace fp8comm::detail {
 
+/// Orders what follows a write on another stream.
+class LastWrite {
+ public:
+  void record(Stream stream);
+  void await(Stream stream) const;
+
+ private:
+  Stream stream_;
+  gpu::Event event_;
+};
+
 /// Memory that outlasts a call, and that several streams use. It is freed on the stream that it
 /// came from, after all of them.
 class SharedMemory {

@@ -35,6 +35,10 @@ Model one_matrix(Scaling scaling,
   return model;
 }
 
+void hold(Stream stream) {
+  if (stream.is_cuda()) stall(stream, std::chrono::milliseconds(10));
+}
+
 std::uint64_t collectives_of(const Communicator& communicator, const std::function<void()>& call) {
   const std::uint64_t before = communicator.stats().collectives;
   call();
@@ -43,12 +47,8 @@ std::uint64_t collectives_of(const Communicator& communicator, const std::functi
 
 TEST_P(UnitLifetimes, ReshardFreesNoScaleAndStreamsOutliveNoBuffer) {
   const auto body = [](Communicator& communicator, Stream stream) {
-    using namespace std::chrono_literals;
     const OwnStream side(stream.is_cuda());
     const OwnStream reader(stream.is_cuda());
-    const auto hold = [](Stream held) {
-      if (held.is_cuda()) stall(held, 10ms);
-    };
     for (const Scaling scaling : {Scaling::tile, Scaling::tensor}) {
       const Model model = one_matrix(scaling);
       fsdp::Unit unit = model.make_unit(communicator, stream);
@@ -120,6 +120,47 @@ TEST_P(UnitLifetimes, ARefreshServesOneUnshardAndNeverOutlastsALoad) {
     one_matrix(Scaling::tensor, Floats(26000, 4)).load(first, stream);
     first.unshard(stream);
     EXPECT_EQ(read(first.weight("0", stream), stream), Floats(26000, 4));
+  });
+}
+
+TEST_P(UnitLifetimes, ARefreshOrInvalidateOutdatesWhatSawTheOldShards) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    const Model model = one_matrix(Scaling::tensor, Floats(26000, 1));
+    fsdp::Unit unit = model.make_unit(communicator, stream);
+    const Shape shape = fsdp::shard_shape(model.parameters[0], communicator);
+    EXPECT_EQ(shape, unit.shard("0").shape);
+    const auto refresh = [&] { fsdp::refresh_scales(std::array{&unit}, communicator, stream); };
+    for (const float value : {4.0F, 16.0F}) {
+      value == 4 ? unit.prefetch(stream) : refresh();
+      write(unit.shard("0"), Floats(numel(shape), value), stream);
+      value == 4 ? refresh() : unit.invalidate();
+      EXPECT_FALSE(unit.is_unsharded());
+      unit.unshard(stream);
+      EXPECT_TRUE(unit.is_unsharded());
+      EXPECT_EQ(read(unit.weight("0", stream), stream), Floats(26000, value)) << unit.name();
+      unit.reshard();
+    }
+  });
+}
+
+TEST_P(UnitLifetimes, TheUnitOrdersItsOwnWritesAmongStreams) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    const OwnStream side(stream.is_cuda());
+    const Model model = one_matrix(Scaling::block, Floats(26000, 7));
+    fsdp::Unit unit(communicator, "layer", model.parameters, model.recipes, stream);
+    const Buffer sevens(stream, oracle::store(model.values[0], DType::f32));
+    const std::array<std::optional<ConstTensor>, 1> whole = {
+        ConstTensor{sevens.data(), DType::f32, {200, 130}}};
+    detail::finish(stream);
+    hold(side);
+    unit.load("0", *whole[0], side);
+    unit.unshard(stream);
+    model.check_weights(unit, stream);
+    hold(side);
+    unit.reduce_gradients(whole, {}, side);
+    unit.reduce_gradients(whole, {.accumulate = true}, stream);
+    detail::finish(side);
+    EXPECT_EQ(read(unit.gradient("0"), stream), Floats(numel(unit.gradient("0").shape), 14));
   });
 }
 
@@ -237,7 +278,7 @@ TEST(LocalUnit, MisuseNamesTheUnitAndLeavesItUsable) {
   model.check_weights(unit, {});
   unit.reshard();
   model.load(unit, {});
-  EXPECT_TRUE(refused("since the last load", [&] { unit.unshard(scales, {}); }));
+  EXPECT_TRUE(refused("since it was loaded", [&] { unit.unshard(scales, {}); }));
   unit.unshard({});
   model.check_weights(unit, {});
 }

@@ -1,0 +1,86 @@
+"""No scale outlives its weights, and no shard its parameter."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import fp8comm
+from fsdp_models import grid, line
+from fsdp_reference import local
+from samples import afresh, noise
+
+SPANNING = pytest.mark.parametrize("scaling", ["tensor", "tile"])
+
+
+def linear(mesh, **recipes):
+    model = nn.Linear(16, 16, bias=False, device=mesh.device_type)
+    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    fp8comm.fsdp.enable(model, **recipes)
+    return model
+
+
+def put(model, value):
+    model.reshard()
+    local(model.weight).fill_(value)
+
+
+@pytest.mark.ranks(2)
+@SPANNING
+def test_backward_never_takes_another_forwards_scales(group, device, scaling):
+    model = linear(line(group, device), weights=scaling)
+    x = torch.ones(1, 16, device=device, requires_grad=True)
+    put(model, 4)
+    loss = model(x).sum()
+    put(model, 1)
+    with torch.no_grad():
+        model(x)
+    put(model, 4)
+    loss.backward()
+    assert x.grad.unique().tolist() == [64]
+
+
+@pytest.mark.ranks(2)
+@SPANNING
+def test_a_forward_inside_another_backward_measures(group, device, scaling):
+    model = linear(line(group, device), weights=scaling)
+    seen = []
+    for value in (1, 4, 16):
+        put(model, value)
+        y = torch.ones(1, device=device, requires_grad=True) * 2
+        y.register_hook(lambda _: seen.append(model(torch.eye(16, device=device))[0, 0].item()))
+        y.backward()
+    assert seen == [1, 4, 16]
+
+
+@pytest.mark.ranks(2)
+def test_replaced_shards_are_freed_at_once(group, device):
+    model = linear(line(group, device))
+    model(torch.ones(1, 16, device=device)).sum().backward()
+    model.zero_grad()
+    old = StorageWeakRef(local(model.weight).untyped_storage())
+    model.to(torch.bfloat16)
+    gc.collect()
+    assert old.expired()
+
+
+def stochastic_gradient(mesh):
+    """Of one batch on every rank, with the count of calls that the group has made set back."""
+    model = linear(mesh, grads=fp8comm.Recipe(stochastic=True))
+    with afresh(mesh.get_group("inner")):
+        model(noise(1, 16, dtype=torch.float32).to(mesh.device_type)).sum().backward()
+    return local(model.weight.grad)
+
+
+@pytest.mark.ranks(4)
+def test_stochastic_draws_differ_only_among_replicas(group, device):
+    mesh = grid(device, 2, 2)
+    alone = stochastic_gradient(mesh["inner"])
+    copies = [torch.empty_like(alone) for _ in range(2)]
+    torch.distributed.all_gather(copies, alone, group=mesh.get_group("outer"))
+    assert torch.equal(*copies)
+    # Replicas that drew alike would average two equal gradients.
+    assert not torch.equal(stochastic_gradient(mesh), alone)
