@@ -73,6 +73,11 @@ fp8comm_library(
   src/transport/mailbox.cpp
   src/transport/threads.cpp
   src/transport/transport.cpp)
+# Most files take longer to parse their headers than to compile. The kernels gain nothing from it.
+get_target_property(sources fp8comm_core SOURCES)
+list(FILTER sources INCLUDE REGEX "^kernels/host")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(fp8comm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu

@@ -8,7 +8,7 @@ namespace fp8comm {
 namespace detail {
 namespace {
 
-constexpr std::string_view kName = "all_gather";
+constexpr std::string_view kAllGather = "all_gather";
 
 /// A whole of no dimensions is left for divide() to refuse.
 int dim_of(const GatherItem& item) {
@@ -36,7 +36,7 @@ Sharding check_item(const GatherItem& item, int rank, int size) {
 Gather check_items(std::span<const GatherItem> items, int rank, int size, std::size_t chunk_bytes) {
   Gather gather;
   HeaderMaker header(chunk_bytes);
-  Footprint footprint(kName);
+  Footprint footprint(kAllGather);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const GatherItem& item = items[i];
     const Sharding& sharding = gather.shardings.emplace_back(check_item(item, rank, size));
@@ -96,7 +96,7 @@ Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) 
     for (const GatherItem& item : items) write_empty_scales(item.whole, stream, *options.allocator);
     communicator.count_original(original);
   };
-  return communicator.run(kName, stream, plan.workspace_bytes(), sign, body);
+  return communicator.run(kAllGather, stream, plan.workspace_bytes(), sign, body);
 }
 
 }  // namespace fp8comm

@@ -12,7 +12,7 @@ namespace fp8comm {
 namespace detail {
 namespace {
 
-constexpr std::string_view kName = "all_to_all";
+constexpr std::string_view kAllToAll = "all_to_all";
 
 /// What this rank sends, or what it receives.
 struct Side {
@@ -163,7 +163,7 @@ Work Communicator::all_to_all(std::span<const AllToAllItem> items, Stream stream
   });
   HeaderMaker maker(*options.chunk_bytes);
   std::size_t original = 0;
-  Footprint footprint(kName);
+  Footprint footprint(kAllToAll);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const AllToAllItem& item = items[i];
     check_item(item, rank(), size(), sent, received);
@@ -207,7 +207,7 @@ Work Communicator::all_to_all(std::span<const AllToAllItem> items, Stream stream
       write_empty_scales(item.output, stream, *options.allocator);
     communicator.count_original(original);
   };
-  return communicator.run(kName, stream, exchanger.workspace_bytes(), sign, body);
+  return communicator.run(kAllToAll, stream, exchanger.workspace_bytes(), sign, body);
 }
 
 }  // namespace fp8comm

@@ -23,7 +23,7 @@ Fault* new_pinned_fault() {
 
 Fault read(const Fault* fault) { return {fault == nullptr ? 0 : fault->read()}; }
 
-std::string_view describe(Field field) {
+std::string_view topic_of(Field field) {
   switch (field) {
     case Field::sequence:
       return "the count of calls made";
@@ -91,7 +91,7 @@ void Health::poll() {
   const Call call{operations_[fault.sequence() % operations_.size()], fault.sequence()};
   failure_ = std::make_exception_ptr(
       Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_,
-                           fault.sender(), describe(fault.field()))));
+                           fault.sender(), topic_of(fault.field()))));
 }
 
 }  // namespace fp8comm::detail

@@ -8,13 +8,13 @@
 namespace fp8comm {
 namespace {
 
-struct Row {
+struct DTypeRow {
   std::string_view name;
   std::size_t size;
 };
 
 // In the order of the enumerators.
-constexpr auto kDTypes = std::to_array<Row>({
+constexpr auto kDTypes = std::to_array<DTypeRow>({
     {"f32", 4},
     {"bf16", 2},
     {"f16", 2},
@@ -31,7 +31,7 @@ constexpr auto kDTypes = std::to_array<Row>({
     {"f64", 8},
 });
 
-const Row& row(DType dtype) {
+const DTypeRow& row(DType dtype) {
   const auto index = static_cast<std::size_t>(dtype);
   FP8COMM_REQUIRE(index < kDTypes.size(), "{} is no DType", index);
   return kDTypes[index];
@@ -45,7 +45,7 @@ std::string_view name(DType dtype) { return row(dtype).name; }
 
 DType parse_dtype(std::string_view text) {
   std::array<std::string_view, kDTypes.size()> names;
-  std::transform(kDTypes.begin(), kDTypes.end(), names.begin(), [](Row r) { return r.name; });
+  std::transform(kDTypes.begin(), kDTypes.end(), names.begin(), [](DTypeRow r) { return r.name; });
   return static_cast<DType>(detail::parse_choice(text, names, "the dtype"));
 }
 
