@@ -110,10 +110,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_cons
     const Span span(job, abs(step));
     const Load<kSpanChunks> load(span.strided(), span.bytes(), job.read_limit);
     std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
-    if (step < 0) {
-      const Span next(job, -step - 1);
-      for (int at = 0; at < next.bytes(); at += kCacheLine) prefetch_line(next.strided() + at);
-    }
     load.finish();
     if (piece.element == Element::byte) return store<kSpanChunks>(span.codes(), span.count());
     if (piece.wire != Element::byte) {

@@ -14,6 +14,10 @@ constexpr int kVectors = kSumTask / kStride;
 /// evict each other.
 constexpr int kTermsAhead = 2;
 
+__device__ __forceinline__ void prefetch_line(const std::byte* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
 struct Vector {
   float value[kVector];
 };

@@ -21,12 +21,6 @@ __device__ __forceinline__ T& in_device_memory(T* pointer) {
   return *pointer;
 }
 
-constexpr int kCacheLine = 128;
-
-__device__ __forceinline__ void prefetch_line(const std::byte* data) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-}
-
 // Given an `if`, the compiler moves the loads that feed a store behind a branch, and then runs the
 // turns of a loop one after another.
 
