@@ -5,8 +5,8 @@
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
 #   step-defaults    the time of 2 ranks with NCCL's default settings
-#   loss             ten training runs in turn, over NCCL
-#   loss-gloo        the same runs, five at a time, over Gloo; only if named
+#   loss             ten training runs in turn, over NCCL; only if named
+#   loss-gloo        the same runs, five at a time, over Gloo
 #
 # --tiny only tries the scripts, on the CPU.
 set -uo pipefail
@@ -20,14 +20,14 @@ refuse() {
 results=$1
 python=$2
 here=$(dirname "$0")
-all=(unshard step-2 step-4 step-defaults loss)
+all=(unshard step-2 step-4 step-defaults loss-gloo)
 chosen=() tiny=() cprofile=() failed=()
 for word in "${@:3}"; do
   case $word in
     --tiny) tiny=(--tiny) ;;
     --cprofile) cprofile=(--cprofile) ;;
     unshard | step-2 | step-4 | step-defaults | loss | loss-gloo) chosen+=("$word") ;;
-    *) refuse "'$word' is none of ${all[*]} loss-gloo" ;;
+    *) refuse "'$word' is none of ${all[*]} loss" ;;
   esac
 done
 ((${#chosen[@]})) || chosen=("${all[@]}")
