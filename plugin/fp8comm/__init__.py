@@ -3,7 +3,9 @@
 import _fp8comm_entry
 from fp8comm import (
     _compatibility,  # noqa: F401  # Must come before the extension loads.
+    ddp,
     fsdp,
+    optim,
 )
 from fp8comm._all_gather import all_gather
 from fp8comm._all_to_all import all_to_all
@@ -24,8 +26,10 @@ __all__ = [
     "all_to_all",
     "broadcast",
     "cat",
+    "ddp",
     "fill_empty_",
     "fsdp",
+    "optim",
     "quantize",
     "reduce_scatter",
     "stats",

@@ -2,23 +2,12 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from fp8comm import _C
-from fp8comm._recipe import Recipe, as_recipe
+from fp8comm._enabling import check_device, log, optional_recipe
+from fp8comm._recipe import Recipe
 from fp8comm.fsdp import _report, _setters
 from fp8comm.fsdp._gradients import GradientScatter
 from fp8comm.fsdp._unit import Member, Unit, class_name, units_of
 from fp8comm.fsdp._weights import WeightGather
-
-
-def _recipe(direction: str, given: Recipe | str | None) -> Recipe | None:
-    if not isinstance(given, Recipe | str | None):
-        raise TypeError(
-            f"fsdp.enable: {direction} is {given!r}; it takes a Recipe, a scaling's name or None"
-        )
-    try:
-        return None if given is None else as_recipe("fsdp.enable", given)
-    except ValueError as error:
-        raise ValueError(f"fsdp.enable: {direction}: {error}") from None
 
 
 def _special(gather: object) -> list[Member]:
@@ -32,14 +21,8 @@ def _check(unit: Unit, gather: WeightGather | None, grads: bool) -> None:
             f"fsdp.enable: {unit.name} is in its forward or backward; call it between steps, "
             "and after a step that raised only once another has ended"
         )
-    if (gather or grads) and group.device.type != "cpu":
-        if group.device.type != "cuda":
-            raise ValueError(f"fsdp.enable: {unit.name} is on {group.device}; it takes cpu or cuda")
-        if not _C.BUILT_WITH_CUDA:
-            raise NotImplementedError(
-                f"fsdp.enable: {unit.name} is on {group.device}, but fp8comm was built without "
-                "CUDA; install it again with nvcc on the PATH"
-            )
+    if gather or grads:
+        check_device("fsdp.enable", unit.name, group.device.type)
     group.check_setters(weights=gather is not None, grads=grads)
     for member in _special(gather) + _special(group.gather):
         if member.parameter.has_unreduced_gradient:
@@ -66,7 +49,8 @@ def enable(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fsdp.enable: model is a {type(model).__name__}; it takes an nn.Module")
-    weights, grads = _recipe("weights", weights), _recipe("grads", grads)
+    weights = optional_recipe("fsdp.enable", "weights", weights)
+    grads = optional_recipe("fsdp.enable", "grads", grads)
     if weights and weights.stochastic:
         raise ValueError(
             "fsdp.enable: weights is stochastic, so backward would not see the weights that "
@@ -89,4 +73,4 @@ def enable(
         group.hook(gather, GradientScatter(unit, grads) if grads else None)
         for module in group.modules:
             _setters.guard(module, weights is not None, grads is not None)
-    _report.log(class_name(model), units, weights, grads)
+    log(lambda: _report.report(class_name(model), units, weights, grads))

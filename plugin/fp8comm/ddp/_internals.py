@@ -1,0 +1,49 @@
+"""All that fp8comm knows of DDP's private names."""
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+
+def ignored_parameters(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
+    names = wrapper.parameters_to_ignore
+    return {parameter for name, parameter in wrapper.module.named_parameters() if name in names}
+
+
+def check_reducer(wrapper: DistributedDataParallel) -> None:
+    """Refuses the settings under which gradients would not reach a hook in buckets."""
+    if wrapper._use_python_reducer:
+        raise ValueError(
+            "ddp.enable: model was wrapped under torch._dynamo.config.optimize_ddp = "
+            "'python_reducer', which has no buckets; any other setting works"
+        )
+    if wrapper._delay_all_reduce_params:
+        raise ValueError(
+            "ddp.enable: model has delay_all_reduce_named_params, whose gradients DDP shows to no "
+            "hook; leave that out"
+        )
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in wrapper.parameters()):
+        raise ValueError(
+            "ddp.enable: model has an optimizer that runs in backward, which needs DDP's only "
+            "communication hook; step after backward"
+        )
+
+
+def hook_name(wrapper: DistributedDataParallel) -> str | None:
+    """Of the communication hook, which may be one of those written in C++."""
+    name: str | None = wrapper._get_ddp_logging_data().get("comm_hook")
+    return name
+
+
+def hook_states(wrapper: DistributedDataParallel) -> list[object]:
+    # A wrapper that delays every all-reduce has no such list.
+    return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
+
+
+def averages_over_active_ranks(wrapper: DistributedDataParallel) -> bool:
+    """Under join(divide_by_initial_world_size=False), which DDP leaves to a hook to honour."""
+    return wrapper._join_config.enable and not wrapper._divide_by_initial_world_size
+
+
+def has_joined() -> bool:
+    """Within a hook: a rank that has run out of inputs calls it outside any backward."""
+    return torch._C._current_graph_task_id() == -1
