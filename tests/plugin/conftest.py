@@ -5,7 +5,7 @@ fixtures only those that are plain values. In it, assert after the last collecti
 
 Odd ranks run in PyTorch's deterministic mode, so that each such test covers both modes.
 With --deterministic, every process does. To save time, that pass leaves out the FSDP tests that
-run on ranks, except those of shapes.
+run on ranks, except those of shapes, and the files of ONCE.
 """
 
 import inspect
@@ -17,6 +17,7 @@ from pool import SIZE, Members, Pool
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 MOST_BREAKDOWNS = 3
+ONCE = {"test_clients.py", "test_package.py", "test_torch_suite.py"}
 
 
 def pytest_addoption(parser):
@@ -29,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
         name = item.path.name
         costly = name.startswith("test_fsdp_") and item.get_closest_marker("ranks")
-        return costly and name != "test_fsdp_shapes.py"
+        return name in ONCE or (costly and name != "test_fsdp_shapes.py")
 
     if config.getoption("deterministic"):
         config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
