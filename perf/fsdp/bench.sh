@@ -9,44 +9,10 @@
 #   loss-gloo        the same runs, five at a time, over Gloo
 #
 # --tiny only tries the scripts, on the CPU.
-set -uo pipefail
-
-refuse() {
-  echo "bench: $1; usage: $0 RESULTS PYTHON [--tiny] [--cprofile] [WHICH...]" >&2
-  exit 2
-}
-
-(($# >= 2)) || refuse "RESULTS or PYTHON is missing"
-results=$1
-python=$2
-here=$(dirname "$0")
-all=(unshard step-2 step-4 step-defaults loss-gloo)
-chosen=() tiny=() cprofile=() failed=()
-for word in "${@:3}"; do
-  case $word in
-    --tiny) tiny=(--tiny) ;;
-    --cprofile) cprofile=(--cprofile) ;;
-    unshard | step-2 | step-4 | step-defaults | loss | loss-gloo) chosen+=("$word") ;;
-    *) refuse "'$word' is none of ${all[*]} loss" ;;
-  esac
-done
-((${#chosen[@]})) || chosen=("${all[@]}")
-
-# All ranks on one GPU are wire-bound, whatever else the machine has.
-gpus=${CUDA_VISIBLE_DEVICES:-0}
-export CUDA_VISIBLE_DEVICES=${gpus%%,*} GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
-export PYTHONPATH=$here/../../plugin/examples${PYTHONPATH:+:$PYTHONPATH}
-
-# within SECONDS ARGUMENT...
-within() {
-  timeout --foreground --verbose --kill-after 35 "$1" "$python" "${@:2}" "${tiny[@]}"
-}
-
-# on_ranks SECONDS RANKS SCRIPT ARGUMENT...
-on_ranks() {
-  within "$1" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node "$2" \
-    "$here/$3" "${@:4}"
-}
+usual=(unshard step-2 step-4 step-defaults loss-gloo)
+others=(loss)
+switches=(--cprofile)
+source "$(dirname "$0")/../runner.sh"
 
 # losses STEM RANKS FLAG...
 # The runs that finished are judged even if others did not.
@@ -59,7 +25,7 @@ losses() {
 # run WHICH STEM
 run() {
   case $1 in
-    unshard) within 90 "$here/unshard.py" "$2.json" "${cprofile[@]}" ;;
+    unshard) within 90 "$here/unshard.py" "$2.json" "${given[@]}" ;;
     step-2) on_ranks 90 2 step.py "$2.json" ;;
     step-4) on_ranks 90 4 step.py "$2.json" --depths 1 ;;
     step-defaults) on_ranks 90 2 step.py "$2.json" --depths 0 --nccl-defaults ;;
@@ -68,17 +34,4 @@ run() {
   esac
 }
 
-mkdir -p "$results" || exit
-for which in "${chosen[@]}"; do
-  stem=$results/fsdp-$which
-  rm -f "$stem".{json,jsonl,svg,trace.json.gz}
-  SECONDS=0
-  echo "== fsdp-$which"
-  run "$which" "$stem" 2>&1 | tee "$stem.txt" || failed+=("$which")
-  echo "fsdp-$which took $SECONDS s."
-done
-
-if ((${#failed[@]})); then
-  echo "bench: failed: ${failed[*]}" >&2
-  exit 1
-fi
+run_chosen
