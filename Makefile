@@ -2,6 +2,7 @@
 #
 #   make demo            gather a synthetic checkpoint in FP8, then train a small model with FSDP
 #   make test            all tests; test-cpp and test-python are its halves
+#   make test-torch      test-python on PyTorch TORCH=2.11.0 or any other, in a venv of its own
 #   make bench           the benchmarks, into RESULTS
 #   make sanitize        the CUDA tests under compute-sanitizer
 #   make races           the tests of scale snapshots under ThreadSanitizer
@@ -28,6 +29,8 @@ export SKBUILD_BUILD_DIR := $(abspath $(VENV)/plugin-build)
 ARCHITECTURES := 80-real;86-real;89-real;90-real;100-real;120-real
 SANITIZERS := sanitize-memcheck sanitize-racecheck sanitize-initcheck
 SETUPS := setup-cpp setup-plugin setup-sanitizer
+# What pyproject.toml requires, with a torch that has been tested.
+PLUGIN_NEEDS := '[]'
 CLANG_TOOLS := clang-format==22.1.8 clang-tidy==22.1.8
 # A package that the venv reuses has no script in it.
 CLANG_FORMAT := $(VENV)/bin/python -c 'import clang_format; clang_format.clang_format()'
@@ -35,8 +38,8 @@ TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 60
   $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
 
-.PHONY: demo test test-cpp test-python gpu bench sanitize $(SANITIZERS) races lint format \
-        architectures build build-minimal builds plugin $(SETUPS)
+.PHONY: demo test test-cpp test-python test-torch gpu bench sanitize $(SANITIZERS) races lint \
+        format architectures build build-minimal builds plugin $(SETUPS)
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -54,6 +57,14 @@ test-cpp: build
 test-python: builds
 	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
 	$(VENV)/bin/python -m pytest --deterministic -q -rfE tests/plugin
+
+# Its venv borrows no package, so that no library of another torch can be loaded.
+test-torch: OWN_VENV = $(abspath $(VENV)-torch-$(TORCH))
+test-torch: setup-plugin
+	$(if $(TORCH),,$(error name a version of PyTorch, as in: make test-torch TORCH=2.11.0))
+	test -x $(OWN_VENV)/bin/pip || $(or $(PYTHON),python3) -m venv $(OWN_VENV)
+	@$(MAKE) --no-print-directory test-python VENV=$(OWN_VENV) PYTHON=$(OWN_VENV)/bin/python \
+	  PLUGIN_NEEDS='torch==$(TORCH) scikit-build-core'
 
 gpu: export FP8COMM_TEST_HUGE = 1
 gpu: test sanitize bench
@@ -111,7 +122,7 @@ build-minimal: setup-cpp
 
 # torch does not require NumPy, but warns without it, and its object collectives use it.
 plugin: setup-plugin
-	@cmake/setup.sh python '[]' numpy $(EXTRA:%='[%]')
+	@cmake/setup.sh python $(PLUGIN_NEEDS) numpy $(EXTRA:%='[%]')
 	$(VENV)/bin/python -m pip install --no-build-isolation --no-deps .
 
 # Side by side, so that neither a download of torch nor a link leaves cores idle.

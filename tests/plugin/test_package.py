@@ -1,8 +1,11 @@
 import copy
-import importlib
 import inspect
+import os
 import pickle
 import re
+import shutil
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 import torch
 
 import fp8comm
+from pool import LOOPBACK
 from samples import E4M3, E5M2
 
 
@@ -75,11 +79,39 @@ def test_entry_points(name):
     assert metadata.entry_points(group=name)["fp8"].value == "_fp8comm_entry:register"
 
 
-def test_another_pytorch_is_refused(monkeypatch):
-    built_with = str(torch.__version__)
-    monkeypatch.setattr(torch, "__version__", "2.3.4")
-    with pytest.raises(ImportError, match=re.escape(f"PyTorch {built_with}, but this is 2.3.4")):
-        importlib.reload(fp8comm._compatibility)
+USES_A_STALE_BUILD = """
+import torch.distributed as dist
+
+def use(backend):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.barrier()
+    dist.destroy_process_group()
+
+use("gloo")
+for attempt in (lambda: __import__("fp8comm"), lambda: use("fp8")):
+    try:
+        attempt()
+    except ImportError as error:
+        print(error)
+"""
+
+
+def test_a_build_for_another_pytorch_fails_only_those_who_use_it(tmp_path):
+    stale = tmp_path / "fp8comm"
+    shutil.copytree(Path(fp8comm.__file__).parent, stale, ignore=shutil.ignore_patterns("*.so"))
+    (stale / "_built.py").write_text('TORCH_VERSION = "2.3.4"')
+    (stale / "_C.py").write_text('raise SystemExit("the extension was loaded")')
+    printed = subprocess.check_output(
+        [sys.executable, "-c", USES_A_STALE_BUILD],
+        cwd=tmp_path,
+        env=os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""},
+        text=True,
+    )
+    refusal = (
+        f"fp8comm was built against PyTorch 2.3.4, but this is {torch.__version__}; rebuild it in "
+        "its source folder with `pip install --no-build-isolation --no-deps --force-reinstall .`"
+    )
+    assert printed.count(refusal) == 2, printed
 
 
 def test_the_extension_names_no_mpi_or_nccl_library():
