@@ -29,6 +29,7 @@ fp8comm_library(
   kernels/concat.cpp
   kernels/copy.cpp
   kernels/fill.cpp
+  kernels/host/adamw.cpp
   kernels/host/avx2.cpp
   kernels/host/kernels.cpp
   kernels/host/portable.cpp
@@ -57,6 +58,7 @@ fp8comm_library(
   src/collectives/transfers.cpp
   src/collectives/wire_table.cpp
   src/collectives/work.cpp
+  src/fsdp/adamw.cpp
   src/fsdp/gradients.cpp
   src/fsdp/layout.cpp
   src/fsdp/parameters.cpp
@@ -82,9 +84,10 @@ if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu
                          kernels/cuda/sum.cu kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
-  target_sources(fp8comm_core PRIVATE kernels/cuda/combine.cu kernels/cuda/copy.cu kernels/cuda/fill.cu)
+  target_sources(fp8comm_core PRIVATE kernels/cuda/adamw.cu kernels/cuda/combine.cu
+                                      kernels/cuda/copy.cu kernels/cuda/fill.cu)
   # The static runtime loads on a machine that has no driver.
-  target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static)
+  target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()
   target_sources(fp8comm_core PRIVATE src/runtime/gpu_absent.cpp)
 endif()

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/host/kernels.hpp"
+#include "src/runtime/gpu.hpp"
 #include "src/runtime/workspace.hpp"
 #if FP8COMM_HAS_CUDA
 #include "kernels/cuda/job.hpp"
@@ -28,6 +29,8 @@ void join_rows(Piece& piece) {
 
 void run(Kernel kernel, std::vector<Piece>& pieces, const Frame& frame,
          [[maybe_unused]] Stream stream) {
+  if (pieces.empty() && frame.header_slot == nullptr && frame.padding_bytes == 0) return;
+  const gpu::Range range(kernel == Kernel::unpack ? "decode" : "cast");
   for (Piece& piece : pieces) join_rows(piece);
 #if FP8COMM_HAS_CUDA
   if (stream.is_cuda()) return cuda::launch(kernel, pieces, frame, stream);
@@ -76,6 +79,7 @@ void run_quantize(std::vector<Piece> pieces, const Frame& frame, std::byte* tabl
 
 void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame,
              [[maybe_unused]] Stream stream) {
+  const gpu::Range range("decode");
   for (Sum& sum : sums) {
     sum.result.strides = dense_strides(sum.result.extent);
     join_rows(sum.result);
@@ -92,6 +96,7 @@ void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame,
 }
 
 void run_combine(std::span<const Sum> sums, const Terms& terms, [[maybe_unused]] Stream stream) {
+  const gpu::Range range("decode");
 #if FP8COMM_HAS_CUDA
   if (stream.is_cuda()) return cuda::launch(sums, terms, nullptr, stream);
 #endif

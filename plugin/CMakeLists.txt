@@ -9,6 +9,7 @@ Python_add_library(
   csrc/bind_copies.cpp
   csrc/bind_core.cpp
   csrc/bind_fsdp.cpp
+  csrc/bind_optim.cpp
   csrc/completion.cpp
   csrc/fsdp_unit.cpp
   csrc/group_communicator.cpp

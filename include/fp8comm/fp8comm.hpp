@@ -12,6 +12,7 @@
 #include "fp8comm/float8.hpp"
 #include "fp8comm/fsdp.hpp"
 #include "fp8comm/items.hpp"
+#include "fp8comm/optim.hpp"
 #include "fp8comm/recipe.hpp"
 #include "fp8comm/stream.hpp"
 #include "fp8comm/tensor.hpp"

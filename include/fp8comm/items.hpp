@@ -71,7 +71,8 @@ struct ReduceItem {
   ConstTensor input;
   /// May be the input, or in a reduce-scatter this rank's own slice of it.
   Tensor output;
-  /// Quantizes what crosses the wire; the dtypes are then f32, bf16 or f16, and may differ.
+  /// Quantizes what crosses the wire; the dtypes are then f32, bf16 or f16, and may differ. Items
+  /// of those types without one share the message of any that have one.
   std::optional<Recipe> recipe;
   /// Of a reduce-scatter: every rank's length along dimension 0. Empty where they are all equal.
   std::vector<std::int64_t> sizes;

@@ -1,4 +1,8 @@
+#include <algorithm>
+
 #include "kernels/cuda/fill.hpp"
+#include "kernels/cuda/upload.hpp"
+#include "kernels/layout.hpp"
 #include "src/runtime/cuda_check.hpp"
 
 namespace fp8comm::detail::cuda {
@@ -30,7 +34,29 @@ __global__ void __launch_bounds__(kFillThreads)
   }
 }
 
+struct Letter {
+  static constexpr std::size_t kRoom = 4000;
+
+  std::byte* to;
+  std::size_t count;
+  std::byte bytes[kRoom];
+};
+
+__global__ void deliver(const __grid_constant__ Letter letter) {
+  const std::size_t at = blockIdx.x * kFillThreads + threadIdx.x;
+  if (at < letter.count) letter.to[at] = letter.bytes[at];
+}
+
 }  // namespace
+
+void write_by_arguments(std::byte* to, std::span<const std::byte> bytes, Stream stream) {
+  for (std::size_t done = 0; done < bytes.size(); done += Letter::kRoom) {
+    Letter letter{to + done, std::min(std::size_t{Letter::kRoom}, bytes.size() - done)};
+    std::copy_n(bytes.data() + done, letter.count, letter.bytes);
+    start_kernel(reinterpret_cast<const void*>(&deliver),
+                 ceil_div<std::int64_t>(letter.count, kFillThreads), kFillThreads, &letter, stream);
+  }
+}
 
 void fill(std::byte* data, std::size_t bytes, std::uint64_t pattern, Stream stream) {
   auto count = static_cast<std::int64_t>(bytes);

@@ -11,6 +11,24 @@
 #include "src/runtime/workspace.hpp"
 
 namespace fp8comm::detail::cuda {
+namespace {
+
+/// A graph replays its arguments unchanged, so there the draws are offset on the device.
+class Replay {
+ public:
+  Replay(Frame& frame, bool draws, Stream stream)
+      : offset_(*default_allocator(), draws && gpu::is_capturing(stream) ? sizeof *frame.replay : 0,
+                stream) {
+    frame.replay = reinterpret_cast<const std::uint64_t*>(offset_.data());
+    if (frame.replay != nullptr)
+      start_kernel(replay_kernel(), 1, 1, static_cast<void*>(&frame.replay), stream);
+  }
+
+ private:
+  Workspace offset_;
+};
+
+}  // namespace
 
 void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, Stream stream) {
   std::int64_t tasks = 0;
@@ -28,13 +46,8 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
   if (tasks == 0) return;
   const Upload table(grid.jobs, jobs, stream);
 
-  // A graph replays its arguments unchanged, so there the draws are offset on the device.
   const bool draws = kernel == Kernel::pack && std::ranges::any_of(pieces, &Piece::stochastic);
-  const Workspace replay(*default_allocator(),
-                         draws && gpu::is_capturing(stream) ? sizeof(std::uint64_t) : 0, stream);
-  grid.frame.replay = reinterpret_cast<const std::uint64_t*>(replay.data());
-  if (grid.frame.replay != nullptr)
-    start_kernel(replay_kernel(), 1, 1, static_cast<void*>(&grid.frame.replay), stream);
+  const Replay replay(grid.frame, draws, stream);
   start_kernel(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(draws), tasks, kThreads,
                &grid, stream);
 }
@@ -54,6 +67,8 @@ void launch(std::span<const Sum> sums, const Terms& terms, const Frame* frame, S
   SumGrid grid{frame != nullptr ? *frame : Frame{}, terms.op, terms.divisor, terms.accumulates};
   const Upload term_table(grid.terms, terms.list, stream);
   const Upload job_table(grid.jobs, jobs, stream);
+  const auto draws = [](const Sum& sum) { return sum.result.codes && sum.result.stochastic; };
+  const Replay replay(grid.frame, std::ranges::any_of(sums, draws), stream);
   start_kernel(
       frame != nullptr ? sum_kernel(std::ranges::all_of(sums, is_regular)) : combine_kernel(),
       tasks, kSumThreads, &grid, stream);

@@ -228,7 +228,7 @@ class Totals {
 
   /// A group is the vectors of neighbouring lanes. What lies beyond the part is zero.
   template <bool kE5m2>
-  __device__ __forceinline__ void requantize() {
+  __device__ __forceinline__ void requantize(const Frame& frame) {
     const Piece& piece = job_.piece;
     const int lanes = (piece.scaling == Scaling::mx ? kMxBlock : kBlock) / kVector;
 #pragma unroll
@@ -243,10 +243,10 @@ class Totals {
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
       if (!kRegular && piece.stochastic) {
+        const std::uint64_t draw = piece.draw + (frame.replay != nullptr ? *frame.replay : 0);
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
-          totals_[v].value[i] =
-              dither(totals_[v].value[i], piece.draw + at(v) + i, fp8_format(kE5m2));
+          totals_[v].value[i] = dither(totals_[v].value[i], draw + at(v) + i, fp8_format(kE5m2));
         }
       }
       const auto pair = [&](int i) {
@@ -338,7 +338,8 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   if (piece.codes == nullptr || !scaled) {
     visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });
   } else {
-    e5m2 ? totals.template requantize<true>() : totals.template requantize<false>();
+    e5m2 ? totals.template requantize<true>(grid.frame)
+         : totals.template requantize<false>(grid.frame);
   }
 }
 

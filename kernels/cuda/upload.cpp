@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/cuda/fill.hpp"
 #include "src/runtime/cuda_check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
@@ -49,14 +50,9 @@ class Stages {
 
 }  // namespace
 
-std::size_t Upload::count_to_upload(std::size_t count, std::size_t room, Stream stream) {
-  if (count <= room) return 0;
-  if (!gpu::is_capturing(stream)) return count;
-  throw Unsupported(
-      fmt::format("a CUDA graph can capture a list of {} entries, but not of {}", room, count));
-}
-
 void Upload::send(std::span<const std::byte> bytes, Stream stream) {
+  // A graph would read a staging buffer again at each replay, but it keeps its kernels' arguments.
+  if (gpu::is_capturing(stream)) return write_by_arguments(memory_.data(), bytes, stream);
   static Stages& stages = *new Stages;  // CUDA may be gone before static destructors run.
   const std::size_t capacity = std::bit_ceil(bytes.size());
   std::shared_ptr<std::byte> pinned = stages.take(capacity);

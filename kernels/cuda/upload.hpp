@@ -19,8 +19,7 @@ class Upload {
  public:
   template <class T, std::size_t kInline>
   Upload(Table<T, kInline>& table, std::span<const std::type_identity_t<T>> items, Stream stream)
-      : memory_(*default_allocator(), count_to_upload(items.size(), kInline, stream) * sizeof(T),
-                stream) {
+      : memory_(*default_allocator(), items.size() > kInline ? items.size_bytes() : 0, stream) {
     table.count = items.size();
     table.uploaded = reinterpret_cast<const T*>(memory_.data());
     if (table.uploaded == nullptr) {
@@ -31,7 +30,6 @@ class Upload {
   }
 
  private:
-  static std::size_t count_to_upload(std::size_t count, std::size_t room, Stream stream);
   void send(std::span<const std::byte> bytes, Stream stream);
 
   Workspace memory_;

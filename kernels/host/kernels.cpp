@@ -63,12 +63,10 @@ void each_row(const Piece& piece, Visit visit) {
 }
 
 void narrow(const Piece& piece) {
-  visit_wide(piece.wire, [&]<class Narrow>(Narrow) {
-    auto* to = reinterpret_cast<typename Narrow::Storage*>(piece.codes);
-    each_row(piece, [&](const Span& row) {
-      const auto* from = reinterpret_cast<const float*>(row.wide);
-      to = std::transform(from, from + row.count, to, [](float x) { return Narrow::store(x); });
-    });
+  std::int64_t done = 0;
+  each_row(piece, [&](const Span& row) {
+    store_wide(piece.wire, piece.codes, done, row.count, reinterpret_cast<const float*>(row.wide));
+    done += row.count;
   });
 }
 

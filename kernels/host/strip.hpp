@@ -52,6 +52,33 @@ struct Strip {
   }
 };
 
+/// `count` elements of a wide type, from number `first` on.
+inline void load_wide(Element element, const std::byte* data, std::int64_t first,
+                      std::int64_t count, float* to) {
+  visit_wide(element, [&]<class Wide>(Wide) {
+    const auto* from = reinterpret_cast<const typename Wide::Storage*>(data) + first;
+    std::transform(from, from + count, to, [](auto x) { return Wide::load(x); });
+  });
+}
+
+inline void store_wide(Element element, std::byte* data, std::int64_t first, std::int64_t count,
+                       const float* from) {
+  visit_wide(element, [&]<class Wide>(Wide) {
+    auto* to = reinterpret_cast<typename Wide::Storage*>(data) + first;
+    std::transform(from, from + count, to, [](float x) { return Wide::store(x); });
+  });
+}
+
+/// Measures and encodes up to a strip of whole groups, and stores their scales in `piece`.
+inline void encode_groups(const SpanOps& ops, const Span& span, const Piece& piece,
+                          std::int64_t first_group) {
+  std::array<std::uint32_t, kStripGroups> amax{};
+  std::array<float, kStripGroups> scales;
+  ops.measure(span, amax.data());
+  ops.scale(piece, amax.data(), first_group, span.groups(), scales.data());
+  ops.encode(span, scales.data(), false);
+}
+
 /// Visits a row without columns too, since it may have a scale.
 template <class Visit>
 void each_strip(const Piece& piece, std::int64_t band, bool whole_rows, Visit visit) {

@@ -35,20 +35,11 @@ class Total {
   }
 
   void store() const {
-    visit_wide(sum_.result.element, [&]<class Wide>(Wide) {
-      auto* to = reinterpret_cast<typename Wide::Storage*>(sum_.result.strided) + first_;
-      std::transform(total_.begin(), total_.begin() + count_, to,
-                     [](float x) { return Wide::store(x); });
-    });
+    store_wide(sum_.result.element, sum_.result.strided, first_, count_, total_.data());
   }
 
   void requantize() {
-    const Span span = over(total_, sum_.result.codes);
-    std::array<std::uint32_t, kStripGroups> amax{};
-    std::array<float, kStripGroups> scales;
-    ops_.measure(span, amax.data());
-    ops_.scale(sum_.result, amax.data(), strip_.first_group, strip_.groups, scales.data());
-    ops_.encode(span, scales.data(), false);
+    encode_groups(ops_, over(total_, sum_.result.codes), sum_.result, strip_.first_group);
   }
 
  private:
@@ -73,10 +64,7 @@ class Total {
   }
 
   void load(Element element, const std::byte* values) {
-    visit_wide(element, [&]<class Wide>(Wide) {
-      const auto* from = reinterpret_cast<const typename Wide::Storage*>(values) + first_;
-      std::transform(from, from + count_, term_.begin(), [](auto x) { return Wide::load(x); });
-    });
+    load_wide(element, values, first_, count_, term_.data());
   }
 
   const Sum& sum_;

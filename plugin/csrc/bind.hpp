@@ -17,6 +17,9 @@ void bind_copies(py::module_& module);
 /// The data moves of FSDP2.
 void bind_fsdp(py::module_& module);
 
+/// The step of AdamW.
+void bind_optim(py::module_& module);
+
 /// Backend "fp8".
 void bind_backend(py::module_& module);
 

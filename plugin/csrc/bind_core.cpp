@@ -71,7 +71,8 @@ void bind_core(py::module_& module) {
       .def("broadcast", &GroupCommunicator::broadcast, WithoutGil())
       .def("all_to_all", &GroupCommunicator::all_to_all, WithoutGil())
       .def("reduce_scatter", &GroupCommunicator::reduce_scatter, WithoutGil())
-      .def("all_reduce", &GroupCommunicator::all_reduce, WithoutGil());
+      .def("all_reduce", &GroupCommunicator::all_reduce, WithoutGil())
+      .def("all_reduce_list", &GroupCommunicator::all_reduce_list, WithoutGil());
 }
 
 }  // namespace fp8comm::plugin

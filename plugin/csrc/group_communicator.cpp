@@ -104,4 +104,22 @@ Completion GroupCommunicator::all_reduce(const at::Tensor& x, const std::optiona
   });
 }
 
+Completion GroupCommunicator::all_reduce_list(const std::vector<at::Tensor>& tensors,
+                                              const std::vector<std::optional<Recipe>>& recipes,
+                                              std::string_view op) {
+  TORCH_CHECK_VALUE(!tensors.empty() && tensors.size() == recipes.size(), "all_reduce: there are ",
+                    tensors.size(), " tensors and ", recipes.size(), " recipes");
+  const at::Device device = tensors.front().device();
+  std::vector<ReduceItem> items;
+  items.reserve(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    TORCH_CHECK_VALUE(tensors[i].device() == device && tensors[i].is_contiguous(),
+                      "all_reduce: tensor ", i, " is not contiguous on ", device);
+    const Tensor view = view_of(tensors[i]);
+    items.push_back({view, view, recipes[i], {}});
+  }
+  const c10::DeviceGuard guard(device);
+  return {communicator_.all_reduce(items, parse_reduce_op(op), current_stream(device)), device};
+}
+
 }  // namespace fp8comm::plugin

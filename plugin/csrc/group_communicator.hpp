@@ -40,6 +40,10 @@ class GroupCommunicator {
                             const Sizes& sizes, bool async_op);
   Completion all_reduce(const at::Tensor& x, const std::optional<Recipe>& recipe,
                         std::string_view op, bool async_op);
+  /// In place and on the current stream, of contiguous tensors with a recipe each, or none.
+  Completion all_reduce_list(const std::vector<at::Tensor>& tensors,
+                             const std::vector<std::optional<Recipe>>& recipes,
+                             std::string_view op);
 
  private:
   /// Runs `collective(contiguous x, stream)`, which writes to `output` if there is one. An output

@@ -76,6 +76,11 @@ class GroupTransport final : public detail::Transport {
                                c10::Join(" and ", devices_)));
   }
 
+  bool can_be_captured() const override {
+    const std::string name = group_->getBackend(at::kCUDA)->getBackendName();
+    return name == "fp8" || name.starts_with("nccl");
+  }
+
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
     at::Tensor input = borrow(send, bytes_per_rank, at::kByte, call.stream);

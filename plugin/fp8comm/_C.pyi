@@ -76,6 +76,13 @@ class Communicator:
     def all_reduce(
         self, x: torch.Tensor, recipe: Recipe | None, op: str, async_op: bool, /
     ) -> Work: ...
+    def all_reduce_list(
+        self,
+        tensors: Sequence[torch.Tensor],
+        recipes: Sequence[Recipe | None],
+        op: str,
+        /,
+    ) -> Work: ...
 
 class Parameter:
     def __init__(
@@ -137,6 +144,24 @@ class GradientScatter:
     def run(
         self, output: torch.Tensor, x: torch.Tensor, present: Sequence[int], divisor: float, /
     ) -> None: ...
+
+def adamw_step(
+    parameters: Sequence[torch.Tensor],
+    gradients: Sequence[torch.Tensor],
+    moments: Sequence[torch.Tensor],
+    scales: Sequence[torch.Tensor | None],
+    squares: Sequence[torch.Tensor],
+    max_squares: Sequence[torch.Tensor],
+    steps: Sequence[int],
+    /,
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    maximize: bool,
+) -> None: ...
 
 class Backend(c10d.Backend):
     @property

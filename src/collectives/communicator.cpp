@@ -64,15 +64,17 @@ Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, cons
   health_->check();
   transport_->accept(call);
   const detail::gpu::DeviceGuard guard(call.stream);
-  if (call.stream.is_cuda() && detail::gpu::is_capturing(call.stream)) {
-    throw Unsupported(
-        fmt::format("{}: the stream is capturing a CUDA graph; make the call outside the capture",
-                    call.operation));
+  const bool captured = call.stream.is_cuda() && detail::gpu::is_capturing(call.stream);
+  if (captured && (*options_.check || !transport_->can_be_captured())) {
+    throw Unsupported(fmt::format(
+        "{}: the stream is capturing a CUDA graph, which cannot hold {}; make the call outside it",
+        call.operation, *options_.check ? "the wait of FP8COMM_CHECK" : "this group's transfers"));
   }
+  const detail::gpu::Range range(call.operation);
   detail::Workspace workspace(*options_.allocator, workspace_bytes, call.stream);
   if (*options_.deterministic)
     detail::set_bytes(workspace.data(), 0xFF, workspace_bytes, call.stream);
-  const auto state = std::make_shared<Work::State>(Work::State{health_});
+  const auto state = std::make_shared<Work::State>(Work::State{health_, nullptr, captured});
   try {
     body(call, workspace.data());
     if (call.stream.is_cuda()) state->done = detail::gpu::record(call.stream);

@@ -48,6 +48,7 @@ class Health {
 struct Work::State {
   std::shared_ptr<detail::Health> health;
   detail::gpu::Event done;  ///< Null on the host.
+  bool captured = false;
 };
 
 }  // namespace fp8comm

@@ -11,7 +11,7 @@
 namespace fp8comm::detail {
 
 /// Items of a reduction, checked. Without a header all are plain. With one they are summed in f32,
-/// and unless the result is shared some may be of a wide type that travels as it is.
+/// and some may be of a wide type that travels as it is.
 struct Slices {
   std::vector<Sharding> shardings;
   std::vector<End> inputs;

@@ -97,6 +97,8 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
   HeaderMaker header(hash_of(*communicator.options().chunk_bytes,
                              communicator.options().ranks_per_node.value_or(0), request.kind,
                              request.op));
+  const bool any_quantized =
+      std::ranges::any_of(items, [](const ReduceItem& item) { return item.recipe.has_value(); });
   Footprint footprint(request.name);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, recipe, sizes] = items[i];
@@ -118,7 +120,9 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
         (request.kind == Reduction::kAll ? count : count - own) * size_of(input.dtype);
     sorted.original_bytes += bytes;
     const bool even = std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
-    if (!recipe && size > 1 && count > 0 && even && may_reduce_natively(input.dtype, request.op) &&
+    const bool rides_along = any_quantized && is_wide(input.dtype);
+    if (!rides_along && size > 1 && count > 0 && even &&
+        may_reduce_natively(input.dtype, request.op) &&
         transport.reduces(input.dtype, request.op)) {
       sorted.native.push_back(
           {request.kind, input.data, receives ? output.data : nullptr,
@@ -127,7 +131,7 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
       sorted.native_bytes += bytes;
       return;
     }
-    Slices& slices = recipe ? sorted.quantized : sorted.plain;
+    Slices& slices = rides_along ? sorted.quantized : sorted.plain;
     slices.shardings.push_back(sharding);
     slices.inputs.push_back(from);
     slices.outputs.push_back(to);

@@ -13,6 +13,7 @@ Join Communicator::Impl::gather_bytes(const Call& call, const std::byte* send, s
     return {};
   }
   count_to_all(bytes_per_rank);
+  const detail::gpu::Range range("wire");
   return transport_->all_gather(call, send, receive, bytes_per_rank);
 }
 
@@ -22,6 +23,7 @@ Join Communicator::Impl::gather_slots(const Call& call, std::byte* buffer,
   const std::size_t bytes = layout.offsets[rank + 1] - layout.offsets[rank];
   if (layout.even) return gather_bytes(call, buffer + layout.offsets[rank], buffer, bytes);
   count_to_all(bytes);
+  const detail::gpu::Range range("wire");
   return transport_->all_gather_uneven(call, buffer, layout.offsets);
 }
 
@@ -29,6 +31,7 @@ Join Communicator::Impl::broadcast_bytes(const Call& call, std::byte* buffer, st
                                          int root) {
   if (transport_->size() == 1 || bytes == 0) return {};
   count_to_all(transport_->rank() == root ? bytes : 0);
+  const detail::gpu::Range range("wire");
   return transport_->broadcast(call, buffer, bytes, root);
 }
 
@@ -44,6 +47,7 @@ Join Communicator::Impl::exchange(const Call& call, const std::byte* send,
     if (is_remote(peer)) remote += part;
   }
   count(bytes, remote);
+  const detail::gpu::Range range("wire");
   return transport_->all_to_all(call, send, send_offsets, receive, receive_offsets);
 }
 
@@ -57,12 +61,14 @@ Join Communicator::Impl::transfer(const Call& call, std::span<const detail::Parc
     if (is_remote(parcel.peer)) remote += parcel.bytes;
   }
   count(bytes, remote);
+  const detail::gpu::Range range("wire");
   return transport_->transfer(call, sends, receives);
 }
 
 void Communicator::Impl::take_maximum(const Call& call, std::byte* int32s, std::size_t bytes) {
   if (transport_->size() == 1) return;
   count_to_all(bytes);
+  const detail::gpu::Range range("wire");
   transport_->all_reduce_max(call, reinterpret_cast<std::int32_t*>(int32s),
                              bytes / sizeof(std::int32_t));
 }
@@ -72,6 +78,7 @@ void Communicator::Impl::reduce_natively(const Call& call,
                                          std::size_t bytes) {
   if (reductions.empty()) return;
   count_to_all(bytes);
+  const detail::gpu::Range range("wire");
   transport_->reduce(call, reductions);
 }
 

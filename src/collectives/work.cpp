@@ -9,6 +9,9 @@ Work::Work(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 bool Work::is_completed() const {
   if (!state_) return true;
+  if (state_->captured) {
+    throw Unsupported("a CUDA graph captured this collective, so only a stream can wait for it");
+  }
   // In this order, so that a fault of the call's last kernel is seen.
   const bool done = !state_->done || detail::gpu::is_done(state_->done);
   state_->health->check();

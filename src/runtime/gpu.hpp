@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string_view>
 
 #include "fp8comm/stream.hpp"
 
@@ -30,6 +31,15 @@ class DeviceGuard {
  private:
   int device_;
   int previous_;
+};
+
+/// Names a scope for profilers, in NVTX's domain "fp8comm". Without CUDA it does nothing.
+class Range {
+ public:
+  explicit Range(std::string_view literal);
+  Range(const Range&) = delete;
+  Range& operator=(const Range&) = delete;
+  ~Range();  // NOLINT(performance-trivially-destructible)
 };
 
 /// A cudaEvent_t.

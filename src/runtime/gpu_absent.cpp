@@ -16,6 +16,9 @@ namespace {
 
 }  // namespace
 
+Range::Range(std::string_view) {}
+Range::~Range() = default;
+
 int exchange_device(int) { absent(); }
 Event record(Stream) { absent(); }
 bool is_done(const Event&) { absent(); }

@@ -1,3 +1,5 @@
+#include <nvtx3/nvToolsExt.h>
+
 #include <cstdint>
 #include <limits>
 #include <map>
@@ -24,6 +26,25 @@ namespace {
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
+/// Lets this thread set things up while it captures a graph.
+class OutsideCapture {
+ public:
+  OutsideCapture() {
+    check(cudaThreadExchangeStreamCaptureMode(&mode_), "setting the capture mode");
+  }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+nvtxDomainHandle_t domain() {
+  static auto* const handle = nvtxDomainCreateA("fp8comm");
+  return handle;
+}
+
 cudaMemPool_t pool_of(int device) {
   static std::mutex mutex;
   static std::map<int, cudaMemPool_t> pools;
@@ -31,6 +52,7 @@ cudaMemPool_t pool_of(int device) {
   cudaMemPool_t& pool = pools[device];
   if (pool != nullptr) return pool;
 
+  const OutsideCapture outside;
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location.type = cudaMemLocationTypeDevice;
@@ -55,6 +77,16 @@ void check(cudaError_t status, const char* call) {
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
   throw CudaError(message);
 }
+
+Range::Range(std::string_view literal) {
+  nvtxEventAttributes_t attributes{.version = NVTX_VERSION,
+                                   .size = NVTX_EVENT_ATTRIB_STRUCT_SIZE,
+                                   .messageType = NVTX_MESSAGE_TYPE_ASCII};
+  attributes.message.ascii = literal.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
+  nvtxDomainRangePushEx(domain(), &attributes);
+}
+
+Range::~Range() { nvtxDomainRangePop(domain()); }
 
 int exchange_device(int device) {
   require_cuda_device(device, "using a stream");
@@ -133,6 +165,7 @@ void* allocate(std::size_t bytes, Stream stream) {
 void deallocate(void* data, Stream stream) noexcept { cudaFreeAsync(data, native(stream)); }
 
 std::shared_ptr<std::byte> make_pinned(std::size_t bytes) {
+  const OutsideCapture outside;
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "cudaHostAlloc");
   return {static_cast<std::byte*>(data), cudaFreeHost};

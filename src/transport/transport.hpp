@@ -86,6 +86,9 @@ class Transport {
   /// Throws Unsupported if the call's device is not one that this transport serves.
   virtual void accept(const Call& /*call*/) const {}
 
+  /// Whether a CUDA graph can capture its transfers.
+  [[nodiscard]] virtual bool can_be_captured() const { return false; }
+
   /// A stream that it accepts, for calls that bring none.
   [[nodiscard]] virtual Stream own_stream() const { return Stream::host(); }
 

@@ -1,0 +1,175 @@
+#include "kernels/adamw.hpp"
+#include "kernels/cuda/convert.cuh"
+#include "kernels/cuda/span.cuh"
+#include "kernels/cuda/upload.hpp"
+#include "kernels/cuda/window.cuh"
+
+// A warp takes a scale group at a time, and each lane four neighbours.
+
+namespace fp8comm::detail::cuda {
+namespace {
+
+constexpr int kQuad = kBlock / kWarp;
+constexpr int kTurns = 4;
+constexpr int kTask = kThreads * kQuad * kTurns;
+
+struct AdamWGrid {
+  AdamWRule rule;
+  Table<AdamWJob, 48> jobs;
+};
+static_assert(sizeof(AdamWGrid) <= 4096, "what any driver takes");
+
+/// The bytes of four elements as memory holds them, so that all loads start before any is used.
+using Quad = Words<kChunk>;
+
+/// Calls `visit` with an unsigned type of `width` bytes.
+template <class Visit>
+__device__ __forceinline__ void visit_width(int width, Visit visit) {
+  width == 4 ? visit(std::uint32_t{}) : width == 2 ? visit(std::uint16_t{}) : visit(std::uint8_t{});
+}
+
+template <class Bits>
+__device__ __forceinline__ bool is_one_vector(const Bits* data, int count) {
+  return count == kQuad && reinterpret_cast<std::uintptr_t>(data) % (kQuad * sizeof(Bits)) == 0;
+}
+
+template <class Bits>
+using Vector = std::conditional_t<sizeof(Bits) == 4, uint4,
+                                  std::conditional_t<sizeof(Bits) == 2, uint2, std::uint32_t>>;
+
+/// What lies beyond `count` is zero.
+__device__ __forceinline__ Quad load_quad(const void* data, Element element, std::int64_t at,
+                                          int count) {
+  Quad quad{};
+  visit_width(width_of(element), [&]<class Bits>(Bits) {
+    const Bits* from = static_cast<const Bits*>(data) + at;
+    if (is_one_vector(from, count)) {
+      const Vector<Bits> vector = in_device_memory(reinterpret_cast<const Vector<Bits>*>(from));
+      memcpy(quad.word, &vector, sizeof vector);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const std::uint32_t bits = i < count ? in_device_memory(from + i) : 0;
+      quad.word[i * sizeof(Bits) / 4] |= bits << i * sizeof(Bits) % 4 * 8;
+    }
+  });
+  return quad;
+}
+
+__device__ __forceinline__ void store_quad(void* data, Element element, std::int64_t at, int count,
+                                           const Quad& quad) {
+  visit_width(width_of(element), [&]<class Bits>(Bits) {
+    Bits* to = static_cast<Bits*>(data) + at;
+    if (is_one_vector(to, count)) {
+      Vector<Bits> vector;
+      memcpy(&vector, quad.word, sizeof vector);
+      in_device_memory(reinterpret_cast<Vector<Bits>*>(to)) = vector;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if (i < count)
+        in_device_memory(to + i) = quad.word[i * sizeof(Bits) / 4] >> i * sizeof(Bits) % 4 * 8;
+    }
+  });
+}
+
+struct Floats {
+  float value[kQuad];
+};
+
+__device__ __forceinline__ Floats widen_quad(const Quad& quad, Element element) {
+  Floats floats;
+  visit_wide(element, [&]<class Wide>(Wide) {
+    const float2 low = get_pair<Wide>(quad, 0);
+    const float2 high = get_pair<Wide>(quad, 1);
+    floats = {low.x, low.y, high.x, high.y};
+  });
+  return floats;
+}
+
+__device__ __forceinline__ Quad narrow_quad(const Floats& floats, Element element) {
+  Quad quad{};
+  visit_wide(element, [&]<class Wide>(Wide) {
+    set_pair<Wide>(quad, 0, {floats.value[0], floats.value[1]});
+    set_pair<Wide>(quad, 1, {floats.value[2], floats.value[3]});
+  });
+  return quad;
+}
+
+__device__ __forceinline__ Floats decode_quad(const Quad& codes, float scale) {
+  const float2 low = from_codes<false>(codes.word[0]);
+  const float2 high = from_codes<false>(codes.word[0] >> 16);
+  return {decode<F32>(low.x, scale), decode<F32>(low.y, scale), decode<F32>(high.x, scale),
+          decode<F32>(high.y, scale)};
+}
+
+/// By a whole warp.
+__device__ __forceinline__ Quad encode_quad(const Floats& floats, int count, float* stored_scale) {
+  std::uint32_t amax = 0;
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) amax = max(amax, i < count ? magnitude_of(floats.value[i]) : 0);
+  const float scale = encoding_scale(__reduce_max_sync(kAllLanes, amax), fp8_format(false), true);
+  if (lane() == 0) in_device_memory(stored_scale) = decoding_scale(scale);
+  const auto pair = [&](int i) {
+    return to_codes<false>({floats.value[i] * scale, floats.value[i + 1] * scale});
+  };
+  return {pair(0) | pair(2) << 16};
+}
+
+__global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ AdamWGrid grid) {
+  const AdamWJob& job = fetch_job(grid.jobs);
+  std::int64_t at = std::int64_t{blockIdx.x - job.first_task} * kTask + threadIdx.x * kQuad;
+#pragma unroll 1
+  for (int turn = 0; turn < kTurns && at - lane() * kQuad < job.count;
+       ++turn, at += kThreads * kQuad) {
+    const int count = job.count - at < kQuad ? static_cast<int>(job.count - at) : kQuad;
+    const bool coded = job.scales != nullptr;
+    const bool amsgrad = job.max_square != nullptr;
+    const Quad parameter = load_quad(job.parameter, job.parameter_element, at, count);
+    const Quad gradient = load_quad(job.gradient, job.gradient_element, at, count);
+    const Quad mean = load_quad(job.mean, job.mean_element, at, count);
+    Quad square = load_quad(job.square, Element::f32, at, count);
+    Quad max_square = amsgrad ? load_quad(job.max_square, Element::f32, at, count) : Quad{};
+    const float scale = coded ? in_device_memory(job.scales + at / kBlock) : 0;
+
+    Floats parameters = widen_quad(parameter, job.parameter_element);
+    const Floats gradients = widen_quad(gradient, job.gradient_element);
+    Floats means = coded ? decode_quad(mean, scale) : widen_quad(mean, job.mean_element);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      AdamWValues x{parameters.value[i], means.value[i], float_of(square.word[i]),
+                    float_of(max_square.word[i])};
+      adamw_update(x, gradients.value[i], grid.rule, job);
+      parameters.value[i] = x.parameter;
+      means.value[i] = x.mean;
+      square.word[i] = bits_of(x.square);
+      max_square.word[i] = bits_of(x.max_square);
+    }
+
+    store_quad(job.parameter, job.parameter_element, at, count,
+               narrow_quad(parameters, job.parameter_element));
+    store_quad(job.square, Element::f32, at, count, square);
+    if (amsgrad) store_quad(job.max_square, Element::f32, at, count, max_square);
+    store_quad(job.mean, job.mean_element, at, count,
+               coded ? encode_quad(means, count, job.scales + at / kBlock)
+                     : narrow_quad(means, job.mean_element));
+  }
+}
+
+}  // namespace
+
+void run_adamw(std::span<AdamWJob> jobs, const AdamWRule& rule, Stream stream) {
+  std::int64_t tasks = 0;
+  for (AdamWJob& job : jobs) {
+    job.first_task = static_cast<std::uint32_t>(tasks);
+    tasks += ceil_div<std::int64_t>(job.count, kTask);
+  }
+  if (tasks == 0) return;
+  AdamWGrid grid{rule};
+  const Upload table(grid.jobs, jobs, stream);
+  start_kernel(reinterpret_cast<const void*>(&adamw), tasks, kThreads, &grid, stream);
+}
+
+}  // namespace fp8comm::detail::cuda

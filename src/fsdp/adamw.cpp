@@ -1,0 +1,104 @@
+#include "kernels/adamw.hpp"
+
+#include <vector>
+
+#include "fp8comm/optim.hpp"
+#include "kernels/kernels.hpp"
+#include "src/runtime/arguments.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/runtime/require.hpp"
+
+namespace fp8comm::optim {
+namespace {
+
+using detail::AdamWJob;
+using detail::Footprint;
+
+detail::AdamWRule rule_of(const AdamWOptions& options) {
+  for (const auto& [what, value] : {std::pair{"lr", options.lr}, std::pair{"eps", options.eps},
+                                    std::pair{"weight_decay", options.weight_decay}}) {
+    FP8COMM_REQUIRE(std::isfinite(value) && value >= 0,
+                    "adamw_step: {} is {}; it takes a finite value of at least 0", what, value);
+  }
+  for (const auto& [what, value] :
+       {std::pair{"beta1", options.beta1}, std::pair{"beta2", options.beta2}}) {
+    FP8COMM_REQUIRE(value >= 0 && value < 1, "adamw_step: {} is {}; it takes 0 to under 1", what,
+                    value);
+  }
+  return {options.maximize ? -1.0F : 1.0F,
+          static_cast<float>(1 - options.lr * options.weight_decay),
+          static_cast<float>(1 - options.beta1),
+          static_cast<float>(options.beta2),
+          static_cast<float>(1 - options.beta2),
+          static_cast<float>(options.eps)};
+}
+
+void check_moment(const AdamWItem& item, AdamWJob& job) {
+  if (const auto* coded = std::get_if<ScaledTensor>(&item.first_moment)) {
+    FP8COMM_REQUIRE(coded->recipe == kMomentRecipe && coded->shape == Shape{job.count},
+                    "first_moment is scaled, and so takes kMomentRecipe and shape [{}]", job.count);
+    job.mean = static_cast<std::byte*>(coded->data);
+    job.scales = static_cast<float*>(coded->scale);
+    job.mean_element = detail::Element::byte;
+    return;
+  }
+  const auto& wide = std::get<Tensor>(item.first_moment);
+  detail::require_wide(wide.dtype, "first_moment");
+  FP8COMM_REQUIRE(numel(wide.shape) == job.count, "first_moment has {} elements, and parameter {}",
+                  numel(wide.shape), job.count);
+  job.mean = static_cast<std::byte*>(wide.data);
+  job.mean_element = detail::element_of(wide.dtype);
+}
+
+AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, Footprint& footprint) {
+  const Shape& shape = item.parameter.shape;
+  detail::require_wide(item.parameter.dtype, "parameter");
+  detail::require_wide(item.gradient.dtype, "gradient");
+  FP8COMM_REQUIRE(item.gradient.shape == shape, "gradient has shape {}, and parameter {}",
+                  detail::describe(item.gradient.shape), detail::describe(shape));
+  FP8COMM_REQUIRE(item.step >= 1, "step is {}; it counts from 1", item.step);
+  const auto step = static_cast<double>(item.step);
+  AdamWJob job{
+      .parameter = static_cast<std::byte*>(item.parameter.data),
+      .gradient = static_cast<const std::byte*>(item.gradient.data),
+      .square = item.second_moment,
+      .max_square = item.max_second_moment,
+      .count = numel(shape),
+      .step_size = static_cast<float>(options.lr / (1 - std::pow(options.beta1, step))),
+      .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(options.beta2, step))),
+      .parameter_element = detail::element_of(item.parameter.dtype),
+      .gradient_element = detail::element_of(item.gradient.dtype)};
+  check_moment(item, job);
+  footprint.add(item.parameter, Footprint::kWrite, "parameter");
+  footprint.add(item.gradient, Footprint::kRead, "gradient");
+  footprint.add_either(item.first_moment, Footprint::kWrite, "first_moment");
+  footprint.add(ConstTensor{job.square, DType::f32, shape}, Footprint::kWrite, "second_moment");
+  if (job.max_square != nullptr) {
+    footprint.add(ConstTensor{job.max_square, DType::f32, shape}, Footprint::kWrite,
+                  "max_second_moment");
+  }
+  return job;
+}
+
+}  // namespace
+
+void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, Stream stream) {
+  const detail::AdamWRule rule = rule_of(options);
+  std::vector<AdamWJob> jobs;
+  jobs.reserve(items.size());
+  Footprint footprint("adamw_step");
+  footprint.check_items(items.size(), [&](std::size_t i) {
+    if (const AdamWJob job = job_of(items[i], options, footprint); job.count > 0)
+      jobs.push_back(job);
+  });
+  const detail::gpu::DeviceGuard guard(stream);
+  if (stream.is_cuda() && detail::gpu::is_capturing(stream)) {
+    throw Unsupported("adamw_step: a CUDA graph would replay one step's number; call it outside");
+  }
+#if FP8COMM_HAS_CUDA
+  if (stream.is_cuda()) return detail::cuda::run_adamw(jobs, rule, stream);
+#endif
+  detail::host::run_adamw(jobs, rule);
+}
+
+}  // namespace fp8comm::optim
