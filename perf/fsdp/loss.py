@@ -42,15 +42,24 @@ FULL = Plan(llama.SMALL, steps=500, batch=16, length=128)
 TINY = Plan(llama.Shape(64, 128, heads=2, kv_heads=2, depth=1), steps=10, batch=2, length=32)
 
 
+def text(tiny: bool) -> torch.Tensor:
+    return llama.tokenize(corpus.python_documentation()[: 20_000 if tiny else None])
+
+
 def run(
-    contender: Contender, seed: int, plan: Plan, data: corpus.Corpus, mesh: DeviceMesh
+    contender: Contender,
+    seed: int,
+    plan: Plan,
+    data: corpus.Corpus,
+    mesh: DeviceMesh,
+    adamw: training.AdamW = torch.optim.AdamW,
 ) -> dict[str, Any]:
     start, rank = time.perf_counter(), mesh.get_local_rank()
     torch.manual_seed(seed)
     model = llama.Llama(plan.shape, plan.length)
     # Collectives on a shared GPU are slow, and the cut into units changes no scale: one will do.
     contender.shard(model, [], mesh)
-    trainer = training.Trainer(model, mesh, plan.rate, plan.steps)
+    trainer = training.Trainer(model, mesh, plan.rate, plan.steps, adamw)
     batches = data.training(rank, seed)
     losses = [trainer.step(next(batches)) for _ in range(plan.steps)]
     held_out = data.held_out(rank)
@@ -61,7 +70,7 @@ def run(
         "losses": [round(loss, 4) for loss in trainer.over_ranks(losses).tolist()],
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "training_tokens": len(data.training_rows) * plan.length,
-        "held_out_tokens": RANKS * held_out[..., 1:].numel(),
+        "held_out_tokens": mesh.size() * held_out[..., 1:].numel(),
         "seconds": time.perf_counter() - start,
     }
 
@@ -86,8 +95,7 @@ def main() -> None:
         "tiny": arguments.tiny,
         "plan": asdict(plan),
     }
-    tokens = llama.tokenize(corpus.python_documentation()[: 20_000 if arguments.tiny else None])
-    data = corpus.Corpus(tokens.to(device), plan.length, plan.batch, RANKS)
+    data = corpus.Corpus(text(arguments.tiny).to(device), plan.length, plan.batch, RANKS)
     if dist.get_rank() == 0:
         arguments.output.write_text("")
     placement.over_ranks(0)

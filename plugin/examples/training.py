@@ -1,7 +1,7 @@
 """Ordinary FSDP2 training: fp32 shards, with bf16 compute, gathers and reductions."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 SCALINGS = ("tensor", "row", "block", "tile", "mx")
+# A class with the arguments of torch.optim.AdamW.
+AdamW = Callable[..., torch.optim.Optimizer]
 
 
 def world_mesh(device_type: str) -> DeviceMesh:
@@ -28,13 +30,20 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh) -> No
 class Trainer:
     """AdamW on a sharded language model. The rate warms up, and then falls along a cosine."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, rate: float, steps: int) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: DeviceMesh,
+        rate: float,
+        steps: int,
+        adamw: AdamW = torch.optim.AdamW,
+    ) -> None:
         def share(step: int) -> float:
             warm_up = min(1, (step + 1) / (0.1 * steps))
             return warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
         self.model, self.group = model, mesh.get_group()
-        self.optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), fused=True)
+        self.optimizer = adamw(model.parameters(), rate, (0.9, 0.95), fused=True)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, share)
 
     def loss(self, batch: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -15,6 +16,14 @@ _NAMES_SHOWN = 3
 _logger = logging.getLogger("fp8comm")
 if _logger.level == logging.NOTSET:
     _logger.setLevel(logging.INFO)
+
+
+class Wide(NamedTuple):
+    """A route that the core does not know of."""
+
+    fallback: str
+    original_bytes: int
+    wire_bytes: int
 
 
 def optional_recipe(operation: str, direction: str, given: Recipe | str | None) -> Recipe | None:
@@ -47,7 +56,9 @@ def _format(recipe: Recipe) -> str:
     return " ".join([recipe.scaling, str(recipe.dtype).removeprefix("torch.float8_"), *options])
 
 
-def summary(direction: str, recipe: Recipe, routes: Sequence[tuple[str, _C.Route]]) -> list[str]:
+def summary(
+    direction: str, recipe: Recipe, routes: Sequence[tuple[str, _C.Route | Wide]]
+) -> list[str]:
     """The log's lines on how the named tensors will travel."""
     names = defaultdict(list)
     for name, route in routes:

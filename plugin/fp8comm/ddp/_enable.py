@@ -17,12 +17,18 @@ _Names = dict[torch.Tensor, list[str]]
 def _names(wrapper: DistributedDataParallel, paths: dict[nn.Module, list[str]]) -> _Names:
     """Every name of each parameter that `wrapper` does not ignore."""
     ignored = _internals.ignored_parameters(wrapper)
-    names = defaultdict(list)
+    names: _Names = defaultdict(list)
     for module in wrapper.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if parameter not in ignored:
                 names[parameter] += [_exempt.join(path, name) for path in paths[module]]
     return names
+
+
+def _sparse(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
+    """DDP expects sparse gradients of these alone, and gives each a bucket of its own."""
+    tables = (m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return {p for table in tables if table.sparse for p in table.parameters(recurse=False)}
 
 
 def _check(wrapper: DistributedDataParallel) -> None:
@@ -75,6 +81,6 @@ def enable(
     plans: dict[DistributedDataParallel, Plan | None] = {}
     for wrapper, names in wrappers.items():
         exempted = {p for p, aliases in names.items() if not matched.isdisjoint(aliases)}
-        plans[wrapper] = Plan(recipe, exempted) if recipe else None
+        plans[wrapper] = Plan(recipe, exempted, _sparse(wrapper)) if recipe else None
         _hook.follow(wrapper, plans[wrapper])
     log(lambda: [line for w, names in wrappers.items() for line in _report(w, names, plans[w])])

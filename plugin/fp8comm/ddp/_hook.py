@@ -7,10 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+from torch._compile import _disable_dynamo
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _groups
+from fp8comm._arguments import WIDE
 from fp8comm.ddp import _internals
 from fp8comm.ddp._plan import Item, Plan
 
@@ -21,8 +24,8 @@ def _active_ranks(group: dist.ProcessGroup, device: torch.device) -> torch.Tenso
     return active
 
 
-def _average_in_fp8(
-    bucket: dist.GradBucket, items: Sequence[Item], group: dist.ProcessGroup, uneven: bool
+def _average_by_plan(
+    bucket: GradBucket, items: Sequence[Item], group: dist.ProcessGroup, uneven: bool
 ) -> Future[torch.Tensor]:
     buffer = bucket.buffer()
     gradients = [
@@ -39,10 +42,10 @@ def _average_in_fp8(
     return future
 
 
-def _average_wide(
+def _average_as_ddp(
     buffer: torch.Tensor, group: dist.ProcessGroup, uneven: bool
 ) -> Future[torch.Tensor]:
-    """With the roundings of DDP's own reduction."""
+    """With the same roundings."""
     if uneven:
         buffer.div_(_active_ranks(group, buffer.device))
     elif buffer.is_sparse:
@@ -83,25 +86,24 @@ class Hook:
         buffer.record_stream(side)
         return torch.cuda.stream(side)
 
-    def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    def average(self, bucket: GradBucket) -> Future[torch.Tensor]:
         wrapper, buffer = self.wrapper(), bucket.buffer()
         assert wrapper is not None
         group = wrapper.process_group
         items = []
         if self.plan is not None:
             items = [self.plan.item(parameter) for parameter in bucket.parameters()]
-            if buffer.is_sparse:
-                items = [Item(None, item.fallback or "sparse", None) for item in items]
             _count(group, items)
         uneven = _internals.averages_over_active_ranks(wrapper)
-        if not any(item.recipe for item in items):
-            return _average_wide(buffer, group, uneven)
+        # A bucket of exempt gradients goes to the core too, where compress() cannot quantize it.
+        if self.plan is None or buffer.is_sparse or buffer.dtype not in WIDE:
+            return _average_as_ddp(buffer, group, uneven)
         with self._beside_backward(buffer):
-            return _average_in_fp8(bucket, items, group, uneven)
+            return _average_by_plan(bucket, items, group, uneven)
 
 
-@torch._disable_dynamo
-def fp8comm_hook(hook: Hook, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+@_disable_dynamo
+def fp8comm_hook(hook: Hook, bucket: GradBucket) -> Future[torch.Tensor]:
     return hook.average(bucket)
 
 

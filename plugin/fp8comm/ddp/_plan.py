@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fp8comm import _C
+from fp8comm._enabling import Wide
 from fp8comm._recipe import Recipe, native
 
 
@@ -19,8 +20,10 @@ class Item(NamedTuple):
 class Plan:
     """It goes by parameter, since DDP deals them into new buckets after the first step."""
 
-    def __init__(self, recipe: Recipe, exempt: Collection[torch.Tensor]) -> None:
-        self.recipe, self._exempt = recipe, exempt
+    def __init__(
+        self, recipe: Recipe, exempt: Collection[torch.Tensor], sparse: Collection[torch.Tensor]
+    ) -> None:
+        self.recipe, self._exempt, self._sparse = recipe, exempt, sparse
         self._uses_rows = recipe.scaling in ("row", "tile")
         self._items: dict[torch.Tensor, Item] = {}
 
@@ -35,8 +38,10 @@ class Plan:
         # A bucket holds a gradient in its parameter's memory format.
         return [parameter.shape[dim] for dim in parameter.dim_order()]
 
-    def route(self, parameter: torch.Tensor) -> _C.Route:
+    def route(self, parameter: torch.Tensor) -> _C.Route | Wide:
         wide, exempt = torch.float32, parameter in self._exempt
+        if parameter in self._sparse and not exempt:
+            return Wide("sparse", parameter.nbytes, parameter.nbytes)
         described = _C.Parameter("", self._shape(parameter), 0, wide, wide, exempt=exempt)
         return _C.gradient_route(described, parameter.dtype, native(self.recipe))
 

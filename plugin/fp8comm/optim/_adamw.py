@@ -1,7 +1,9 @@
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from fp8comm.optim import _options, _state
@@ -82,7 +84,7 @@ class AdamW(Optimizer):
         self._update()
         return loss
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     @torch.no_grad()
     def _update(self) -> None:
         launches: list[Launch] = []
@@ -107,6 +109,23 @@ class AdamW(Optimizer):
         self.state.update(fresh)
         for launch in launches:
             launch.run()
+
+    @torch.no_grad()
+    def __getstate__(self) -> dict[str, Any]:
+        # The saved form outlasts a release, and pickle cannot load PyTorch's FP8 tensors.
+        states = {p: _state.saved(p, state) for p, state in self.state.items() if state}
+        return super().__getstate__() | {"state": defaultdict(dict, states)}
+
+    @torch.no_grad()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        states = defaultdict(dict, state["state"])
+        for group in state["param_groups"]:
+            _options.check_format("AdamW", group)
+            for p in filter(states.get, group["params"]):
+                states[p] = _state.restored(
+                    "AdamW: a pickled state", p, states[p], group["amsgrad"]
+                )
+        super().__setstate__(state | {"state": states})
 
     # Both conversions run as the innermost hook, so that the user's hooks see the saved form.
 
@@ -135,15 +154,15 @@ class AdamW(Optimizer):
         @torch.no_grad()
         def encode(_: Optimizer, given: StateDict) -> StateDict:
             """Takes the tensors out, since Optimizer would cast them to the parameters' dtypes."""
-            groups, states = self._restored_groups(given), dict(given["state"])
+            groups = self._restored_groups(given)
             for own, group in zip(self.param_groups, groups, strict=True):
                 for parameter, key in _keyed(own, group):
-                    if (state := states.pop(key, None)) and parameter.numel():
+                    if (state := given["state"].get(key)) and parameter.numel():
                         what = f"{_LOAD}: the state of parameter {key!r}"
                         loaded[parameter] = _state.restored(
                             what, parameter, state, group["amsgrad"]
                         )
-            return {"state": states, "param_groups": groups}
+            return {"state": {}, "param_groups": groups}
 
         with (
             self.register_load_state_dict_pre_hook(encode),

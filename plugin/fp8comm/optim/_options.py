@@ -41,18 +41,24 @@ def check(operation: str, group: Mapping[str, Any]) -> None:
             raise ValueError(f"{operation}: {name} is True, but {reason}; it takes False")
 
 
-def restored(operation: str, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options with which group `own` goes on. torch.optim.AdamW's have no format."""
-    found = given.get(FORMAT_KEY, FORMAT)
+def check_format(operation: str, group: Mapping[str, Any]) -> None:
+    # torch.optim.AdamW's groups have none, and format 1 differs from them only in dtypes.
+    found = group.get(FORMAT_KEY, FORMAT)
     if found != FORMAT:
         raise ValueError(
             f"{operation}: the state has format {found!r}, and this release reads format {FORMAT}; "
             "upgrade fp8comm"
         )
+
+
+def restored(operation: str, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with which group `own` goes on."""
+    check_format(operation, given)
     if missing := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"{operation}: a group has no {missing[0]!r}; it takes an AdamW's state")
     kept = {name: own[name] for name in _IMPLEMENTATION}
     fixed = {"decoupled_weight_decay": True, FORMAT_KEY: FORMAT}
     group = {"amsgrad": False, "maximize": False, **given, **kept, **fixed}
     check(operation, group)
-    return group
+    # A full state dict of distributed checkpoint turns the pair into a list.
+    return group | {"betas": tuple(group["betas"])}

@@ -1,0 +1,315 @@
+"""AdamW on plain parameters."""
+
+import copy
+import inspect
+import io
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from fp8comm.optim import AdamW
+from optim_reference import Twin, assert_same_state, stored
+from samples import WIDE, assert_same, noise
+
+SHAPES = [(3, 50), (130,), (), (0, 4), (2, 3, 43), (1, 1), (65, 129)]
+FORMAT_1 = Path(__file__).parent / "data" / "adamw_format_1.pt"
+
+
+def parameters(device, dtype=torch.float32, shapes=SHAPES):
+    return [
+        nn.Parameter(noise(*shape, dtype=dtype, seed=seed).to(device))
+        for seed, shape in enumerate(shapes)
+    ]
+
+
+def of(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def fill(optimizer, step):
+    for index, p in enumerate(of(optimizer)):
+        p.grad = noise(*p.shape, dtype=p.dtype, seed=100 * (step + 1) + index).to(p.device)
+
+
+def train(optimizer, steps, stepper=None):
+    for step in steps:
+        fill(optimizer, step)
+        (stepper or optimizer).step()
+    return optimizer
+
+
+def follow(optimizer, steps=3):
+    twin = Twin(optimizer)
+    train(optimizer, range(steps), twin)
+    twin.check()
+    return twin
+
+
+def assert_same_run(actual, expected):
+    assert_same_state(actual.state_dict(), expected.state_dict())
+    for ours, theirs in zip(of(actual), of(expected), strict=True):
+        assert_same(ours.detach(), theirs.detach())
+
+
+def test_it_has_torchs_arguments():
+    def described(optimizer):
+        arguments = inspect.signature(optimizer).parameters.values()
+        return [(argument.name, argument.kind, argument.default) for argument in arguments]
+
+    assert described(AdamW) == described(torch.optim.AdamW)
+
+
+@pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fused": True},
+        {"lr": 0.1, "betas": (0.8, 0.5), "eps": 1e-3, "weight_decay": 0.3, "amsgrad": True},
+        {"lr": torch.tensor(0.05), "betas": (torch.tensor(0.5), 0), "maximize": True},
+    ],
+    ids=["default", "amsgrad", "maximize"],
+)
+def test_steps_equal_the_oracle(device, dtype, options):
+    follow(AdamW(parameters(device, dtype), **options))
+
+
+def test_it_stays_close_to_torch(device):
+    ours, theirs = (
+        train(kind(parameters(device), lr=0.01, weight_decay=0.1), range(10))
+        for kind in (AdamW, torch.optim.AdamW)
+    )
+    start, ours, theirs = parameters(device)[-1], of(ours)[-1], of(theirs)[-1]
+    assert 0 < (ours - theirs).norm() < 0.05 * (theirs - start).norm()
+
+
+def test_the_state_takes_five_bytes_and_a_scale(device):
+    optimizer = train(AdamW(parameters(device, shapes=[(100, 128), (300,), (0, 4)])), range(1))
+    held = [
+        sum(x.nbytes for x in state.values() if torch.is_tensor(x))
+        for state in optimizer.state.values()
+    ]
+    assert held == [12800 * 5 + 100 * 4, 300 * 6]
+
+
+def test_groups_schedulers_and_missing_gradients(device):
+    first, second, third, fourth = parameters(device, shapes=[(3, 50)] * 4)
+    on_cpu, half = parameters("cpu")[0], parameters(device, torch.bfloat16)[0]
+    optimizer = AdamW([{"params": [first, second, on_cpu, half]}, {"params": third, "eps": 0.1}])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    twin = Twin(optimizer)
+    for step in range(3):
+        fill(optimizer, step)
+        if step == 1:
+            second.grad = None
+        twin.step()
+        schedule.step()
+    optimizer.add_param_group({"params": fourth, "amsgrad": True})
+    train(optimizer, range(3, 5), twin)
+    twin.check()
+    assert [optimizer.state[p]["step"] for p in (first, second, fourth)] == [5, 4, 2]
+
+
+def test_any_memory_format(device):
+    kernel, matrix, wide = (p.detach() for p in parameters(device, shapes=[(4, 20, 3, 3)] * 3))
+    strided = [kernel.to(memory_format=torch.channels_last), matrix.mT, wide[:, ::2]]
+    skipped = wide[:, 1::2].clone()
+    optimizer = AdamW([nn.Parameter(x) for x in strided])
+    twin = follow(optimizer)
+    for p in of(optimizer):
+        p.grad = torch.ones((), device=device).expand(p.shape)
+    twin.step()
+    twin.check()
+    assert [p.stride() for p in of(optimizer)] == [x.stride() for x in strided]
+    assert_same(wide[:, 1::2], skipped)
+
+
+def test_a_closure_and_version_counters(device):
+    [weight] = parameters(device, shapes=[(3, 50)])
+    optimizer, stale = AdamW([weight]), weight.square().sum()
+
+    def closure():
+        loss = weight.square().sum()
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        assert optimizer.step(closure) == stale
+    assert weight.square().sum() < stale
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_a_gradient_scaler(device):
+    scaled, plain = (AdamW(parameters(device), fused=True) for _ in range(2))
+    scaler = torch.amp.GradScaler(device, init_scale=8.0)
+    for step in range(3):
+        fill(scaled, step)
+        for p in of(scaled):
+            p.grad = scaler.scale(p.grad)
+        if step == 1:
+            of(scaled)[0].grad[1, 1] = math.inf
+        scaler.step(scaled)
+        scaler.update()
+    assert_same_run(scaled, train(plain, [0, 2]))
+
+
+def test_a_compiled_step_runs_eagerly():
+    compiled, plain = AdamW(parameters("cpu")), AdamW(parameters("cpu"))
+    fill(compiled, 0)
+    torch.compile(compiled.step, backend="eager")()
+    assert_same_run(compiled, train(plain, [0]))
+
+
+def reloaded(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    fresh = AdamW([nn.Parameter(p.detach().clone()) for p in of(optimizer)])
+    fresh.load_state_dict(torch.load(file, map_location="cpu"))
+    return fresh
+
+
+@pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.parametrize(
+    "copier",
+    [reloaded, copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))],
+    ids=["state_dict", "deepcopy", "pickle"],
+)
+def test_a_resume_is_identical(device, dtype, copier):
+    optimizer = train(AdamW(parameters(device, dtype), lr=0.1, amsgrad=True), range(2))
+    resumed = copier(optimizer)
+    assert_same_run(train(resumed, range(2, 4)), train(optimizer, range(2, 4)))
+
+
+def test_a_saved_moment_is_exact_at_any_magnitude(device):
+    optimizer = AdamW(parameters(device, shapes=[(100, 128)]))
+    fill(optimizer, 0)
+    of(optimizer)[0].grad *= torch.logspace(-24, 15, 100, device=device)[:, None]
+    twin = Twin(optimizer)
+    twin.step()
+    twin.check()
+    assert_same_run(train(reloaded(optimizer), [1]), train(optimizer, [1]))
+
+
+def test_state_passes_to_and_from_torchs_adamw(device):
+    theirs = train(torch.optim.AdamW(parameters(device), lr=0.1, fused=True), range(2))
+    ours, expected = AdamW(of(theirs)), copy.deepcopy(theirs.state_dict())
+    ours.load_state_dict(theirs.state_dict())
+    for index, state in expected["state"].items():
+        state["exp_avg"] = stored(state["exp_avg"].cpu(), len(SHAPES[index]) < 2)
+    expected["state"][3] = {}
+    expected["param_groups"][0] |= {"fused": None, "fp8comm_format": 1}
+    assert_same_state(ours.state_dict(), expected)
+
+    back = torch.optim.AdamW(parameters(device))
+    back.load_state_dict(ours.state_dict())
+    assert_same(back.state[of(back)[0]]["exp_avg"], expected["state"][0]["exp_avg"].float())
+    assert train(back, [2]).state[of(back)[0]]["step"] == 3
+
+
+def test_hooks_see_the_saved_form():
+    optimizer, seen = train(AdamW(parameters("cpu")), [0]), []
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"inner": saved}, prepend=True)
+    optimizer.register_load_state_dict_pre_hook(lambda _, given: given["inner"])
+    optimizer.register_load_state_dict_post_hook(lambda self: seen.append(len(self.state)), True)
+    saved = optimizer.state_dict()
+    optimizer.load_state_dict(saved)
+    assert saved["inner"]["state"][0]["exp_avg"].dtype == torch.bfloat16
+    assert seen == [len(SHAPES) - 1]
+
+
+def test_format_1_still_opens(device):
+    """The file holds a run after two steps, and a third. Never write it again."""
+    run = torch.load(FORMAT_1)
+    optimizer = AdamW([nn.Parameter(x.to(device)) for x in run["parameters"]])
+    optimizer.load_state_dict(run["optimizer"])
+    for p, gradient in zip(of(optimizer), run["gradients"], strict=True):
+        p.grad = gradient.to(device)
+    optimizer.step()
+    for p, expected in zip(of(optimizer), run["next_parameters"], strict=True):
+        assert_same(p.detach(), expected)
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "value", "error", "message"),
+    [
+        ("group", "fp8comm_format", 2, ValueError, "has format 2, and this release reads format 1"),
+        ("group", "betas", None, ValueError, "a group has no 'betas'"),
+        ("group", "eps", -1.0, ValueError, "eps is -1.0"),
+        ("group", "params", [0], ValueError, r"groups of \[1\] parameters.* of \[7\]"),
+        ("group", "amsgrad", True, ValueError, "has no 'max_exp_avg_sq'"),
+        ("state", "exp_avg", None, ValueError, "parameter 6 has no 'exp_avg'"),
+        ("state", "exp_avg", torch.ones(129, 65), ValueError, r"\[129, 65\].*\[65, 129\]"),
+        ("state", "exp_avg_sq", torch.ones(65, 129).int(), TypeError, "int32 as 'exp_avg_sq'"),
+        ("state", "step", 1.5, ValueError, "1.5 as 'step'"),
+    ],
+)
+def test_a_refused_load_changes_nothing(part, key, value, error, message):
+    optimizer, untouched = (train(AdamW(parameters("cpu")), [0]) for _ in range(2))
+    saved = train(AdamW(parameters("cpu"), lr=0.5), [1, 2]).state_dict()
+    entries = saved["param_groups"][0] if part == "group" else saved["state"][6]
+    entries[key] = value
+    if value is None:
+        del entries[key]
+    with pytest.raises(error, match=f"AdamW.load_state_dict: .*{message}"):
+        optimizer.load_state_dict(saved)
+    assert_same_run(train(optimizer, [1]), train(untouched, [1]))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"capturable": True}, ValueError, "capturable is True"),
+        ({"differentiable": True}, ValueError, "differentiable is True"),
+        ({"lr": -1}, ValueError, "lr is -1"),
+        ({"lr": torch.ones(2)}, TypeError, "lr is tensor"),
+        ({"weight_decay": math.nan}, ValueError, "weight_decay is nan"),
+        ({"betas": (0.9, 1.0)}, ValueError, r"betas\[1\] is 1.0"),
+        ({"betas": 0.9}, TypeError, "betas is 0.9"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=f"AdamW: {message}"):
+        AdamW(parameters("cpu"), **options)
+    optimizer = AdamW(parameters("cpu"))
+    with pytest.raises(error, match=f"AdamW: {message}"):
+        optimizer.add_param_group({"params": parameters("cpu"), **options})
+    assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice():
+    with pytest.raises(ValueError, match=r"twice|duplicate"):
+        AdamW(parameters("cpu") * 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "gradient", "error", "message"),
+    [
+        (torch.ones(2, 2).double(), torch.clone, TypeError, "is torch.float64"),
+        (torch.ones(2, 2), torch.Tensor.to_sparse, TypeError, "is torch.sparse_coo"),
+        (torch.ones(2, 2, device="meta"), torch.clone, ValueError, "is on meta"),
+    ],
+)
+def test_a_refused_step_changes_nothing(value, gradient, error, message):
+    optimizer = AdamW(parameters("cpu"))
+    fill(optimizer, 0)
+    bad = nn.Parameter(value)
+    bad.grad = gradient(value)
+    optimizer.add_param_group({"params": bad})
+    with pytest.raises(error, match=f"AdamW: .*{message}"):
+        optimizer.step()
+    assert not optimizer.state
+    assert_same(of(optimizer)[0].detach(), parameters("cpu")[0].detach())
+
+
+def test_capture_is_refused(gpu):
+    optimizer = train(AdamW(parameters(gpu)), [0])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.ones(1, device=gpu)
+        with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+            optimizer.step()
