@@ -5,20 +5,30 @@ Python_add_library(
   csrc/account.cpp
   csrc/backend.cpp
   csrc/backend_calls.cpp
+  csrc/backend_moves.cpp
+  csrc/backend_reductions.cpp
   csrc/bind_backend.cpp
   csrc/bind_copies.cpp
   csrc/bind_core.cpp
   csrc/bind_fsdp.cpp
   csrc/bind_optim.cpp
   csrc/completion.cpp
+  csrc/compression.cpp
+  csrc/core_side.cpp
+  csrc/done_work.cpp
   csrc/fsdp_unit.cpp
   csrc/group_communicator.cpp
   csrc/group_transport.cpp
   csrc/joint_work.cpp
   csrc/module.cpp
+  csrc/nccl_group.cpp
   csrc/nodes.cpp
   csrc/operand.cpp
+  csrc/parts.cpp
+  csrc/policy.cpp
+  csrc/request.cpp
   csrc/retyped_work.cpp
+  csrc/run_request.cpp
   csrc/streams.cpp
   csrc/torch_allocator.cpp
   csrc/views.cpp)

@@ -37,12 +37,19 @@ if(NOT EXISTS ${torch_root}/include/pybind11)
   target_link_libraries(fp8comm_torch INTERFACE pybind11::headers)
 endif()
 
-# Virtual methods that c10d::Backend gained after 2.11.
-file(READ ${torch_root}/include/torch/csrc/distributed/c10d/Backend.hpp header)
-foreach(method addEphemeralTimeout all_gather_single all_to_all_single collectivesTimingEnabled
-               gather_into_tensor isInitialized new_window startTimeEstimate supportsAbortHooks
-               suspend)
-  if(header MATCHES "virtual [^(;]* ${method}\\(")
-    target_compile_definitions(fp8comm_torch INTERFACE FP8COMM_C10D_HAS_${method})
-  endif()
-endforeach()
+# Defines FP8COMM_<prefix>_HAS_<method> for each of the methods that the header declares.
+function(detect_methods prefix file)
+  file(READ ${torch_root}/include/torch/csrc/distributed/c10d/${file} header)
+  foreach(method ${ARGN})
+    if(header MATCHES "\n  [a-z][^(;/\n]* ${method}\\(")
+      target_compile_definitions(fp8comm_torch INTERFACE FP8COMM_${prefix}_HAS_${method})
+    endif()
+  endforeach()
+endfunction()
+
+# What c10d gained after 2.11.
+detect_methods(
+  C10D Backend.hpp addEphemeralTimeout all_gather_single all_to_all_single collectivesTimingEnabled
+  gather_into_tensor isInitialized new_window startTimeEstimate supportsAbortHooks suspend)
+detect_methods(C10D Work.hpp getTimeout hasFutureResult)
+detect_methods(GLOO ProcessGroupGloo.hpp alltoall)

@@ -28,20 +28,47 @@ Backend::Backend(StorePtr store, const Members& members, MakeGloo make_gloo, Bac
 
 // A parent's weak pointer delays the destructor, and must not keep threads and sockets.
 void Backend::release_resources() {
+  cores_.clear();
   cpu_.reset();
   cuda_.reset();
   store_.reset();
   last_child_store_.reset();
 }
 
-const BackendPtr& Backend::nccl() {
-  // The setters of these two are not virtual, and PyTorch calls them before any use of the group.
-  std::call_once(nccl_described_, [this] {
-    if (!cuda_) return;
-    cuda_->setGroupDesc(getGroupDesc());
-    if (const auto gpu = bound_gpu()) cuda_->setBoundDeviceId(gpu);
+// The setters of these two are not virtual, and PyTorch calls them before any use of the group.
+void Backend::describe_sides() {
+  std::call_once(described_, [this] {
+    for (const auto& side : sides()) side->setGroupDesc(getGroupDesc());
+    if (const auto gpu = bound_gpu(); gpu && cuda_) cuda_->setBoundDeviceId(gpu);
   });
+}
+
+const BackendPtr& Backend::nccl() {
+  describe_sides();
   return cuda_;
+}
+
+const BackendPtr& Backend::side_for(const at::Tensor& tensor) {
+  describe_sides();
+  if (tensor.is_cpu()) return cpu_;
+  TORCH_CHECK_VALUE(tensor.is_cuda() && cuda_, "backend \"fp8\": a tensor is on ", tensor.device(),
+                    "; this group takes ", cuda_ ? "cpu and cuda" : "only cpu, as it has no NCCL");
+  return cuda_;
+}
+
+CoreSide& Backend::core_for(const at::Tensor& tensor) {
+  const BackendPtr& side = side_for(tensor);
+  const c10::DeviceType type = tensor.device().type();
+  const std::lock_guard lock(cores_mutex_);
+  if (const auto known = cores_.find(type); known != cores_.end()) return *known->second;
+  const auto connect = [this, name = c10::str("votes/", type)] {
+    const Members members{getRank(), getSize(), global_ranks_, getGroupUid() + "/" + name,
+                          cpu_->getBackendOptions()->timeout};
+    BackendPtr gloo = make_gloo_(under(name, store_), members);
+    gloo->setGroupUid(members.name);
+    return gloo;
+  };
+  return *cores_.emplace(type, std::make_shared<CoreSide>(side, nodes_, connect)).first->second;
 }
 
 std::vector<BackendPtr> Backend::sides() const {
@@ -49,17 +76,24 @@ std::vector<BackendPtr> Backend::sides() const {
   return {cpu_};
 }
 
+std::vector<BackendPtr> Backend::connections() const {
+  std::vector<BackendPtr> all = sides();
+  const std::lock_guard lock(cores_mutex_);
+  for (const auto& [type, core] : cores_) {
+    if (BackendPtr voters = core->voters()) all.push_back(std::move(voters));
+  }
+  return all;
+}
+
 std::optional<at::Device> Backend::bound_gpu() const {
   return bound_device_id_ && bound_device_id_->is_cuda() ? bound_device_id_ : parents_gpu_;
 }
 
 Stats Backend::stats() const {
-  const bool one_node = std::ranges::count(nodes_, nodes_.front()) == getSize();
-  const std::uint64_t bytes = gathered_bytes_;
-  return {.collectives = gathers_,
-          .original_bytes = bytes,
-          .wire_bytes = bytes,
-          .internode_bytes = one_node ? 0 : bytes};
+  Stats total;
+  const std::lock_guard lock(cores_mutex_);
+  for (const auto& [type, core] : cores_) total += core->stats();
+  return total;
 }
 
 template <typename Make>
@@ -120,7 +154,7 @@ void Backend::setGroupUid(const std::string& name) {
 }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
-  for (const auto& side : sides()) side->setTimeout(timeout);
+  for (const auto& side : connections()) side->setTimeout(timeout);
 }
 
 void Backend::setSequenceNumberForGroup() {
@@ -145,11 +179,11 @@ void Backend::registerOnCompletionHook(
 }
 
 void Backend::abort() {
-  for (const auto& side : sides()) side->abort();
+  for (const auto& side : connections()) side->abort();
 }
 
 void Backend::shutdown() {
-  for (const auto& side : sides()) side->shutdown();
+  for (const auto& side : connections()) side->shutdown();
 }
 
 }  // namespace fp8comm::plugin

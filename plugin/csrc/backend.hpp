@@ -1,27 +1,28 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "plugin/csrc/account.hpp"
+#include "plugin/csrc/core_side.hpp"
 #include "plugin/csrc/joint_work.hpp"
 
 namespace fp8comm::plugin {
 
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-/// Backend "fp8": Gloo for CPU tensors and NCCL for CUDA tensors. One-byte floats are gathered as
-/// bytes, and every other call passes through as it is.
+/// Backend "fp8": Gloo for CPU tensors and NCCL for CUDA tensors. One-byte floats are moved as
+/// bytes. Their reductions, and what fp8comm.compress quantizes, go to the core. Every other call
+/// passes through as it is.
 class Backend final : public c10d::Backend {
  public:
-  using Tensors = std::vector<at::Tensor>;
-  using TensorLists = std::vector<Tensors>;
   using OptionsPtr = c10::intrusive_ptr<Options>;
 
   /// Who is in a group, and how long its calls may take.
@@ -45,7 +46,7 @@ class Backend final : public c10d::Backend {
   /// NCCL if there is one, or else Gloo.
   const BackendPtr& primary() { return cuda_ ? nccl() : cpu_; }
   const std::vector<std::uint64_t>& nodes() const { return nodes_; }
-  /// Counts the gathers of one-byte floats.
+  /// Of both sides.
   Stats stats() const;
 
   // The calls that move data, under their older names: newer PyTorch forwards to those.
@@ -167,16 +168,40 @@ class Backend final : public c10d::Backend {
 
  private:
   std::vector<BackendPtr> sides() const;
+  /// With the connections of CoreSide::poll().
+  std::vector<BackendPtr> connections() const;
+  void describe_sides();
   std::optional<at::Device> bound_gpu() const;
   bool coalescing() const { return coalescing_thread_ == std::this_thread::get_id(); }
 
+  const BackendPtr& side_for(const at::Tensor& tensor);
+  CoreSide& core_for(const at::Tensor& tensor);
+
   /// Runs `call` on the side that serves the device of `tensor`.
   template <typename Call>
-  WorkPtr pass(const at::Tensor& tensor, Call call);
+  WorkPtr pass(const at::Tensor& tensor, Call call) {
+    WorkPtr work = call(*side_for(tensor));
+    if (tensor.is_cpu() && coalescing()) coalesced_on_cpu_.push_back(work);
+    return work;
+  }
+
+  /// Gives the request to the core if any of it needs that, and otherwise runs `exactly`.
+  WorkPtr route(Request request, c10::function_ref<WorkPtr()> exactly);
+
+  // `call` is for a side. The other functions run only where FP8 is at stake, so that a call which
+  // passes through pays nothing for them.
+
   template <typename Call>
-  WorkPtr pass_p2p(const Tensors& tensors, Call call);
-  /// Counts a gather that has been started, and gives FP8 outputs their own dtype in its handle.
-  WorkPtr gathered(WorkPtr work, const TensorLists& outputs, const Tensors& inputs);
+  WorkPtr reduce_by(const Tensors& inputs, c10::function_ref<Request()> describe, Call call);
+  /// `own` are tensors that every rank gives. `call` has one-byte floats as bytes.
+  template <typename Call>
+  WorkPtr move_by(const Tensors& own, const Tensors& outputs,
+                  c10::function_ref<std::vector<Sent>()> sent, Call call);
+  template <typename Call>
+  WorkPtr gather_by(const Tensors& inputs, const Tensors& outputs,
+                    c10::function_ref<Request()> describe, Call call);
+  template <typename Call>
+  WorkPtr transfer_by(const Tensors& tensors, std::optional<int> destination, Call call);
 
   /// PyTorch 2.11 asks for a child once for each device type, and keeps only the first.
   template <typename Make>
@@ -189,7 +214,7 @@ class Backend final : public c10d::Backend {
   BackendPtr cuda_;
   std::vector<std::uint64_t> nodes_;
 
-  std::once_flag nccl_described_;
+  std::once_flag described_;
   /// PyTorch binds the group that it splits off to a device, but not that group's backend.
   std::optional<at::Device> parents_gpu_;
 
@@ -200,9 +225,9 @@ class Backend final : public c10d::Backend {
   std::atomic<std::thread::id> coalescing_thread_;
   std::vector<WorkPtr> coalesced_on_cpu_;
 
-  std::atomic<std::uint64_t> gathers_ = 0;
-  std::atomic<std::uint64_t> gathered_bytes_ = 0;
-  Account account_{[this] { return stats(); }};
+  /// By device type, from their first use.
+  std::map<c10::DeviceType, std::shared_ptr<CoreSide>> cores_;
+  mutable std::mutex cores_mutex_;
 };
 
 }  // namespace fp8comm::plugin

@@ -3,6 +3,7 @@
 
 #include "plugin/csrc/backend.hpp"
 #include "plugin/csrc/bind.hpp"
+#include "plugin/csrc/compression.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -39,6 +40,12 @@ void convert_to(const py::type& nccl_class) {
 void bind_backend(py::module_& module) {
   module.def("make_backend", &make_backend, WithoutGil());
   module.def("convert_backend_to", &convert_to);
+
+  py::class_<Compression, std::shared_ptr<Compression>>(module, "Compression")
+      .def(py::init<Recipe, decltype(Compression::collectives), std::size_t,
+                    decltype(Compression::backends)>())
+      .def("begin", &begin_compression)
+      .def("end", &end_compression);
 
   // The destructor joins threads that may need the GIL to free tensors.
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(

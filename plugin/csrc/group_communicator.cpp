@@ -7,16 +7,9 @@
 
 #include "plugin/csrc/group_transport.hpp"
 #include "plugin/csrc/streams.hpp"
-#include "plugin/csrc/torch_allocator.hpp"
-#include "src/collectives/make_communicator.hpp"
 
 namespace fp8comm::plugin {
 namespace {
-
-Communicator connect(c10::intrusive_ptr<c10d::ProcessGroup> group) {
-  const Options options = detail::resolve({.allocator = torch_allocator()});
-  return detail::make_communicator(make_group_transport(std::move(group)), options);
-}
 
 void lend_all(const Operand& operand, c10::Stream side) {
   for (const at::Tensor& tensor : tensors_of(operand)) lend(tensor, side);
@@ -25,7 +18,7 @@ void lend_all(const Operand& operand, c10::Stream side) {
 }  // namespace
 
 GroupCommunicator::GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group)
-    : communicator_(connect(std::move(group))) {}
+    : communicator_(communicator_on(std::move(group))) {}
 
 c10::Stream GroupCommunicator::side_stream(at::Device device) {
   const auto known = side_streams_.find(device.index());

@@ -1,14 +1,19 @@
 #include "plugin/csrc/group_transport.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "fp8comm/error.hpp"
 #include "plugin/csrc/backend.hpp"
 #include "plugin/csrc/joint_work.hpp"
+#include "plugin/csrc/nccl_group.hpp"
 #include "plugin/csrc/nodes.hpp"
 #include "plugin/csrc/streams.hpp"
+#include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
+#include "src/collectives/make_communicator.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -30,8 +35,12 @@ struct Splits {
   std::vector<std::int64_t> sizes;
 };
 
+thread_local bool sends_own_traffic = false;
+
 template <typename Step>
 auto on_behalf_of(const Call& call, Step step) {
+  const auto restore = c10::make_scope_exit(
+      [before = std::exchange(sends_own_traffic, true)] { sends_own_traffic = before; });
   try {
     return step();
   } catch (const c10::Error& error) {
@@ -61,23 +70,38 @@ std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group) {
   return exchange_nodes(*group.getStore(), group.getRank(), group.getSize());
 }
 
+// A group and a backend have the same collectives, and differ only in these.
+
+c10d::Backend& cuda_backend(c10d::ProcessGroup& group) { return *group.getBackend(at::kCUDA); }
+c10d::Backend& cuda_backend(c10d::Backend& side) { return side; }
+
+void require_device(c10d::ProcessGroup& group, const Call& call) {
+  const std::vector<at::Device> devices = group.getDeviceTypes();
+  const at::Device kind = device_of(call.stream).type();
+  if (std::ranges::find(devices, kind) != devices.end()) return;
+  throw Unsupported(c10::str(call.operation, ": x is on ", kind, "; the group's backend takes ",
+                             c10::Join(" and ", devices)));
+}
+void require_device(c10d::Backend& /*side*/, const Call& /*call*/) {}
+
+template <typename Group>
 class GroupTransport final : public detail::Transport {
  public:
-  explicit GroupTransport(c10::intrusive_ptr<c10d::ProcessGroup> group)
-      : group_(std::move(group)), devices_(group_->getDeviceTypes()), nodes_(nodes_of(*group_)) {}
+  GroupTransport(c10::intrusive_ptr<Group> group, std::vector<std::uint64_t> nodes)
+      : group_(std::move(group)), nodes_(std::move(nodes)) {}
 
   int rank() const override { return group_->getRank(); }
   const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
 
   void accept(const Call& call) const override {
-    const at::Device kind = device_of(call.stream).type();
-    if (std::ranges::find(devices_, kind) != devices_.end()) return;
-    throw Unsupported(c10::str(call.operation, ": x is on ", kind, "; the group's backend takes ",
-                               c10::Join(" and ", devices_)));
+    require_device(*group_, call);
+    if (!call.stream.is_cuda() || !in_nccl_group()) return;
+    throw Unsupported(c10::str(call.operation, ": NCCL is coalescing calls on this thread; ",
+                               "make the call outside _coalescing_manager"));
   }
 
   bool can_be_captured() const override {
-    const std::string name = group_->getBackend(at::kCUDA)->getBackendName();
+    const std::string name = cuda_backend(*group_).getBackendName();
     return name == "fp8" || name.starts_with("nccl");
   }
 
@@ -99,10 +123,9 @@ class GroupTransport final : public detail::Transport {
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
     const auto start = [&] {
-      const bool fuse =
-          call.stream.is_cuda() && group_->getBackend(at::kCUDA)->supportsCoalescing();
+      const bool fuse = call.stream.is_cuda() && cuda_backend(*group_).supportsCoalescing();
       std::vector<WorkPtr> works;
-      if (fuse) group_->startCoalescing(at::kCUDA);
+      if (fuse) cuda_backend(*group_).startCoalescing();
       try {
         for (int root = 0; root < size(); ++root) {
           const std::size_t bytes = offsets[root + 1] - offsets[root];
@@ -116,10 +139,10 @@ class GroupTransport final : public detail::Transport {
         }
       } catch (...) {
         // An open NCCL group would swallow this thread's later calls.
-        if (fuse) group_->endCoalescing(at::kCUDA);
+        if (fuse) cuda_backend(*group_).endCoalescing();
         throw;
       }
-      return fuse ? group_->endCoalescing(at::kCUDA) : join_works(std::move(works));
+      return fuse ? cuda_backend(*group_).endCoalescing() : join_works(std::move(works));
     };
     return join_for(call, on_behalf_of(call, start));
   }
@@ -162,16 +185,28 @@ class GroupTransport final : public detail::Transport {
   }
 
  private:
-  c10::intrusive_ptr<c10d::ProcessGroup> group_;
-  std::vector<at::Device> devices_;
+  c10::intrusive_ptr<Group> group_;
   std::vector<std::uint64_t> nodes_;
 };
 
+Options torch_options() { return detail::resolve({.allocator = torch_allocator()}); }
+
 }  // namespace
 
-std::unique_ptr<detail::Transport> make_group_transport(
-    c10::intrusive_ptr<c10d::ProcessGroup> group) {
-  return std::make_unique<GroupTransport>(std::move(group));
+Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
+  const Options options = torch_options();
+  std::vector<std::uint64_t> nodes = nodes_of(*group);
+  return detail::make_communicator(
+      std::make_unique<GroupTransport<c10d::ProcessGroup>>(std::move(group), std::move(nodes)),
+      options);
 }
+
+Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes) {
+  return detail::make_communicator(
+      std::make_unique<GroupTransport<c10d::Backend>>(std::move(side), std::move(nodes)),
+      torch_options());
+}
+
+bool is_own_traffic() { return sends_own_traffic; }
 
 }  // namespace fp8comm::plugin

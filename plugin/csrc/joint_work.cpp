@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <iterator>
 #include <utility>
 
 namespace fp8comm::plugin {
@@ -20,9 +21,14 @@ class JointWork final : public c10d::Work {
   // even after another has failed, since the caller may free the buffers next.
   bool wait(std::chrono::milliseconds timeout) override {
     std::exception_ptr failure = exception();
-    for (const WorkPtr& part : std::exchange(parts_, {})) {
+    const bool again = std::exchange(waited_, true);
+    for (const WorkPtr& part : parts_) {
       try {
-        part->wait(timeout);
+        if (again) {
+          part->synchronize();
+        } else {
+          part->wait(timeout);
+        }
       } catch (...) {
         if (!failure) failure = std::current_exception();
       }
@@ -31,8 +37,34 @@ class JointWork final : public c10d::Work {
     return true;
   }
 
+  std::vector<at::Tensor> result() override {
+    std::vector<at::Tensor> all;
+    for (const WorkPtr& part : parts_) std::ranges::move(part->result(), std::back_inserter(all));
+    return all;
+  }
+
+  // CUDA's parts come last, so the future that this one follows knows of any device.
+  FuturePtr getFuture() override {
+    std::vector<FuturePtr> futures;
+    futures.reserve(parts_.size());
+    for (const WorkPtr& part : parts_) futures.push_back(part->getFuture());
+    return futures.back()->then(
+        [earlier = std::vector(futures.begin(), futures.end() - 1)](c10::ivalue::Future& last) {
+          c10::List<at::Tensor> all;
+          const auto add = [&](c10::ivalue::Future& future) {
+            future.waitAndThrow();
+            if (future.value().isTensorList()) all.append(future.value().toTensorList());
+          };
+          for (const FuturePtr& future : earlier) add(*future);
+          add(last);
+          return c10::IValue(all);
+        },
+        c10::ListType::ofTensors());
+  }
+
  private:
   std::vector<WorkPtr> parts_;
+  bool waited_ = false;
 };
 
 }  // namespace

@@ -7,22 +7,35 @@ namespace {
 
 class RetypedWork final : public c10d::Work {
  public:
-  RetypedWork(WorkPtr work, std::vector<at::Tensor> outputs)
-      : c10d::Work(-1, work->retrieveOpType()),
-        work_(std::move(work)),
-        outputs_(std::move(outputs)) {}
+  RetypedWork(WorkPtr work, std::vector<at::Tensor> outputs, c10d::OpType type)
+      : c10d::Work(-1, type), work_(std::move(work)), outputs_(std::move(outputs)) {}
 
   bool isCompleted() override { return work_->isCompleted(); }
   bool isSuccess() const override { return work_->isSuccess(); }
   std::exception_ptr exception() const override { return work_->exception(); }
-  void synchronize() override { work_->synchronize(); }
-  bool wait(std::chrono::milliseconds timeout) override { return work_->wait(timeout); }
+  int sourceRank() const override { return work_->sourceRank(); }
   void blockCurrentStream() override { work_->blockCurrentStream(); }
   void abort() override { work_->abort(); }
   float getDuration() const override { return work_->getDuration(); }
   std::uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
-    return work_->getFutureResult();
+  FuturePtr getFutureResult() override { return work_->getFutureResult(); }
+#ifdef FP8COMM_C10D_HAS_hasFutureResult
+  bool hasFutureResult() const override { return work_->hasFutureResult(); }
+#endif
+#ifdef FP8COMM_C10D_HAS_getTimeout
+  std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
+#endif
+
+  // The base class takes this handle out of PyTorch's registry of calls in flight.
+  void synchronize() override {
+    work_->synchronize();
+    c10d::Work::synchronize();
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    const bool done = work_->wait(timeout);
+    c10d::Work::synchronize();
+    return done;
   }
 
   std::vector<at::Tensor> result() override {
@@ -30,7 +43,7 @@ class RetypedWork final : public c10d::Work {
     return outputs_;
   }
 
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+  FuturePtr getFuture() override {
     return work_->getFuture()->then(
         [outputs = outputs_](c10::ivalue::Future& done) {
           done.value();
@@ -46,9 +59,10 @@ class RetypedWork final : public c10d::Work {
 
 }  // namespace
 
-WorkPtr retype(WorkPtr work, std::vector<at::Tensor> outputs) {
+WorkPtr retype(WorkPtr work, std::vector<at::Tensor> outputs, std::optional<c10d::OpType> type) {
   if (!work) return nullptr;
-  return c10::make_intrusive<RetypedWork>(std::move(work), std::move(outputs));
+  const c10d::OpType named = type.value_or(work->retrieveOpType());
+  return c10::make_intrusive<RetypedWork>(std::move(work), std::move(outputs), named);
 }
 
 }  // namespace fp8comm::plugin

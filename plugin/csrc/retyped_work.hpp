@@ -1,13 +1,15 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "plugin/csrc/joint_work.hpp"
 
 namespace fp8comm::plugin {
 
-/// The handle of a call that was made on byte views of `outputs`. Its result and its future hold
-/// the outputs themselves, whose bytes would otherwise be taken for integers. Null stays null.
-WorkPtr retype(WorkPtr work, std::vector<at::Tensor> outputs);
+/// A handle that ends with `work`, but whose result and future hold `outputs`, where the call was
+/// made on byte views of them or on other buffers. Null stays null.
+WorkPtr retype(WorkPtr work, std::vector<at::Tensor> outputs,
+               std::optional<c10d::OpType> type = std::nullopt);
 
 }  // namespace fp8comm::plugin

@@ -26,6 +26,7 @@ DType dtype_of(at::ScalarType dtype) {
       {at::kBFloat16, DType::bf16},
       {at::kHalf, DType::f16},
       {at::kByte, DType::u8},
+      {at::kChar, DType::i8},
       {at::kFloat8_e4m3fn, DType::e4m3fn},
       {at::kFloat8_e5m2, DType::e5m2},
       {at::kFloat8_e4m3fnuz, DType::e4m3fnuz},

@@ -90,7 +90,7 @@ def differences(actual: torch.Tensor, expected: torch.Tensor) -> int:
             f"got {actual.dtype} {list(actual.shape)} for {expected.dtype} {list(expected.shape)}"
         )
     actual, expected = actual.cpu(), expected.cpu()
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[actual.element_size()]
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
     differ = actual.view(bits) != expected.view(bits)
     if actual.element_size() > 1:
         differ &= ~(actual.isnan() & expected.isnan())

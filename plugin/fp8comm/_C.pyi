@@ -168,6 +168,18 @@ class Backend(c10d.Backend):
     def nccl(self) -> c10d.ProcessGroupNCCL | None: ...
     def stats(self) -> Stats: ...
 
+class Compression:
+    def __init__(
+        self,
+        recipe: Recipe,
+        collectives: Sequence[str],
+        min_bytes: int,
+        backends: Sequence[Backend] | None,
+        /,
+    ) -> None: ...
+    def begin(self) -> None: ...
+    def end(self) -> None: ...
+
 def make_backend(
     store: c10d.Store,
     rank: int,

@@ -79,3 +79,7 @@ def backend_of(group: dist.ProcessGroup) -> _C.Backend | None:
         if isinstance(backend, _C.Backend):
             return backend
     return None
+
+
+def any_group_is_ours() -> bool:
+    return any(backend_of(group) is not None for group in c10d._world.pg_map)

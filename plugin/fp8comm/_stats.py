@@ -22,7 +22,7 @@ def _of_group(group: dist.ProcessGroup) -> _C.Stats:
 def stats(group: dist.ProcessGroup | None = None) -> Stats:
     """This rank's totals on `group`, or on every group that this process has had.
 
-    They count fp8comm's own collectives, and backend "fp8"'s gathers of FP8 tensors.
+    They count fp8comm's own collectives, and those of backend "fp8" that carry FP8.
     """
     totals = _C.process_stats() if group is None else _of_group(_groups.resolve("stats", group))
     return Stats(

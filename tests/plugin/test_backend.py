@@ -134,10 +134,9 @@ def test_all_to_all(group, device):
 
 
 @pytest.mark.ranks(3)
-def test_all_to_all_of_lists(group, gpu):
-    """Gloo lacks it in PyTorch 2.11."""
-    rank, received = group.rank(), torch.zeros(3, device=gpu)
-    dist.all_to_all(list(received.chunk(3)), list(tens(group, gpu).chunk(3)), group)
+def test_all_to_all_of_lists(group, device):
+    rank, received = group.rank(), torch.zeros(3, device=device)
+    dist.all_to_all(list(received.chunk(3)), list(tens(group, device).chunk(3)), group)
     assert received.tolist() == [rank, 10 + rank, 20 + rank]
 
 

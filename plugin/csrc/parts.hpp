@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <vector>
+
+// One end of a c10d call: a tensor, or a list of them with one for each rank.
+
+namespace fp8comm::plugin {
+
+using Tensors = std::vector<at::Tensor>;
+using TensorLists = std::vector<Tensors>;
+
+/// Refuses an empty list.
+const at::Tensor& first(const Tensors& tensors);
+Tensors flatten(const TensorLists& lists);
+std::vector<std::int64_t> element_counts(const Tensors& tensors);
+
+/// FP8 or packed FP4, which neither Gloo nor NCCL before sm90 takes.
+inline bool is_byte_float(at::ScalarType dtype) {
+  return c10::isFloat8Type(dtype) || dtype == at::kFloat4_e2m1fn_x2;
+}
+
+/// Views one-byte floats as bytes, and leaves the others.
+at::Tensor as_bytes(const at::Tensor& tensor);
+
+template <typename Item>
+std::vector<Item> as_bytes(std::vector<Item> list) {
+  for (Item& item : list) item = as_bytes(item);
+  return list;
+}
+
+/// A side would refuse two dtypes, had as_bytes() not made them equal.
+void check_same_format(const char* operation, std::span<const at::Tensor> outputs,
+                       std::span<const at::Tensor> inputs);
+
+// These three work on the current stream, and on as_bytes() of the parts.
+
+/// The elements of the parts in order, as a contiguous vector. A view where it can be.
+at::Tensor joined(const Tensors& parts);
+/// The same, for a result: nothing is copied.
+at::Tensor room_for(const Tensors& parts);
+/// Copies what room_for() gave into the parts, unless it is their own memory.
+void hand_out(const at::Tensor& room, const Tensors& parts);
+
+}  // namespace fp8comm::plugin
