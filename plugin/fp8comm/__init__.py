@@ -3,14 +3,17 @@
 import _fp8comm_entry
 from fp8comm import (
     _compatibility,  # noqa: F401  # Must come before the extension loads.
+    _gradients,  # noqa: F401  # Registers the backward of the operators.
     ddp,
     fsdp,
     optim,
+    tp,
 )
 from fp8comm._all_gather import all_gather
 from fp8comm._all_to_all import all_to_all
 from fp8comm._broadcast import broadcast
 from fp8comm._cat import cat
+from fp8comm._compress import compress
 from fp8comm._fill import fill_empty_
 from fp8comm._quantize import quantize
 from fp8comm._recipe import Recipe
@@ -26,6 +29,7 @@ __all__ = [
     "all_to_all",
     "broadcast",
     "cat",
+    "compress",
     "ddp",
     "fill_empty_",
     "fsdp",
@@ -33,6 +37,7 @@ __all__ = [
     "quantize",
     "reduce_scatter",
     "stats",
+    "tp",
 ]
 
 # PyTorch skips the entry point under TORCH_DEVICE_BACKEND_AUTOLOAD=0.

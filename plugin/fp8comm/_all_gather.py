@@ -4,12 +4,21 @@ from typing import Literal, overload
 import torch
 import torch.distributed as dist
 
-from fp8comm import _groups
+from fp8comm import _C, _groups
 from fp8comm._arguments import as_lengths
-from fp8comm._moves import destination_for, source_of
+from fp8comm._moves import (
+    Destination,
+    Source,
+    call_move,
+    define_move,
+    destination_for,
+    result_dtype,
+    source_of,
+)
+from fp8comm._operators import is_traced, needs_gradient
 from fp8comm._recipe import Recipe
 from fp8comm._scaled_tensor import ScaledTensor
-from fp8comm._work import Work
+from fp8comm._work import Work, work_of_operator
 
 
 def _whole_shape(shard: torch.Size, dim: int, lengths: list[int], ranks: int) -> list[int]:
@@ -20,6 +29,22 @@ def _whole_shape(shard: torch.Size, dim: int, lengths: list[int], ranks: int) ->
         raise ValueError(f"all_gather: dim is {dim}, but x has {len(shape)} dimensions")
     shape[dim] = sum(lengths) if lengths else shape[dim] * ranks
     return shape
+
+
+def _launch(
+    source: Source,
+    whole: Destination,
+    dim: int,
+    lengths: list[int],
+    group: dist.ProcessGroup,
+    async_op: bool,
+) -> _C.Work:
+    return _groups.communicator(group).all_gather(
+        whole.operand, source.operand, whole.round_trip, dim, lengths, async_op
+    )
+
+
+ALL_GATHER, _KEEP_FP8 = define_move("all_gather", "int dim, SymInt[] sizes", _launch)
 
 
 @overload
@@ -97,19 +122,25 @@ def all_gather(
 
     A wide `x` is quantized, and the result equals the whole tensor quantized in one process. A
     ScaledTensor, or a tensor of a one-byte dtype, is sent as it is, whatever `recipe` says.
+    The backward is a reduce_scatter with the same recipe.
 
     sizes: every rank's length along `dim`, where they differ. Any may be zero.
     out_dtype: by default x's, or bf16 for a ScaledTensor.
-    keep_fp8: return a ScaledTensor.
+    keep_fp8: return a ScaledTensor, which has no backward.
     async_op: return (result, work), and on CUDA run on a side stream. Until work.wait(), neither
-        read the result nor write to `x`. Either may be dropped at any time.
+        read the result nor write to `x`. Either may be dropped at any time. A call that is
+        compiled or needs a gradient stays on the current stream.
     """
     source = source_of("all_gather", x, recipe)
     group = _groups.resolve("all_gather", group)
     lengths = as_lengths("all_gather: sizes", sizes, group.size())
     shape = _whole_shape(source.data.shape, dim, lengths, group.size())
-    result, whole, round_trip = destination_for("all_gather", source, shape, out_dtype, keep_fp8)
-    work = _groups.communicator(group).all_gather(
-        whole, source.operand, round_trip, dim, lengths, async_op
-    )
-    return (result, Work(work)) if async_op else result
+    dtype = result_dtype("all_gather", source, out_dtype, keep_fp8)
+    if is_traced() or needs_gradient(source.data):
+        result = call_move(
+            ALL_GATHER, _KEEP_FP8, source, shape, dtype, dim, lengths, group.group_name
+        )
+        return (result, work_of_operator(source.data)) if async_op else result
+    whole = destination_for(source, shape, dtype)
+    work = _launch(source, whole, dim, lengths, group, async_op)
+    return (whole.result, Work(work)) if async_op else whole.result

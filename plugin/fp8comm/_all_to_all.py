@@ -4,12 +4,37 @@ from typing import Literal, overload
 import torch
 import torch.distributed as dist
 
-from fp8comm import _groups
+from fp8comm import _C, _groups
 from fp8comm._arguments import as_lengths, check_has_rows
-from fp8comm._moves import destination_for, source_of
+from fp8comm._moves import (
+    Destination,
+    Source,
+    call_move,
+    define_move,
+    destination_for,
+    result_dtype,
+    source_of,
+)
+from fp8comm._operators import is_traced, needs_gradient
 from fp8comm._recipe import Recipe
 from fp8comm._scaled_tensor import ScaledTensor
-from fp8comm._work import Work
+from fp8comm._work import Work, work_of_operator
+
+
+def _launch(
+    source: Source,
+    output: Destination,
+    incoming: list[int],
+    outgoing: list[int],
+    group: dist.ProcessGroup,
+    async_op: bool,
+) -> _C.Work:
+    return _groups.communicator(group).all_to_all(
+        output.operand, source.operand, output.round_trip, incoming, outgoing, async_op
+    )
+
+
+ALL_TO_ALL, _KEEP_FP8 = define_move("all_to_all", "SymInt[] incoming, SymInt[] outgoing", _launch)
 
 
 @overload
@@ -87,7 +112,8 @@ def all_to_all(
     arrive in rank order.
 
     Each slice of a wide `x`, this rank's own included, is quantized by itself. A ScaledTensor, or a
-    tensor of a one-byte dtype, is sent as it is, whatever `recipe` says.
+    tensor of a one-byte dtype, is sent as it is, whatever `recipe` says. The backward sends the
+    gradient back with the same recipe.
 
     output_split_sizes, input_split_sizes: the length of the slice from each rank, and for each,
         where they differ. Any may be zero. All ranks give sizes, or none does.
@@ -101,13 +127,17 @@ def all_to_all(
     shape = list(source.data.shape)
     if incoming:
         shape[0] = sum(incoming)
-    elif len(set(outgoing)) > 1:
+    elif any(length != outgoing[0] for length in outgoing):
         raise ValueError(
             f"all_to_all: output_split_sizes is None; with input_split_sizes of {outgoing} it "
             "takes the length of the slice from each rank"
         )
-    result, output, round_trip = destination_for("all_to_all", source, shape, out_dtype, keep_fp8)
-    work = _groups.communicator(group).all_to_all(
-        output, source.operand, round_trip, incoming, outgoing, async_op
-    )
-    return (result, Work(work)) if async_op else result
+    dtype = result_dtype("all_to_all", source, out_dtype, keep_fp8)
+    if is_traced() or needs_gradient(source.data):
+        result = call_move(
+            ALL_TO_ALL, _KEEP_FP8, source, shape, dtype, incoming, outgoing, group.group_name
+        )
+        return (result, work_of_operator(source.data)) if async_op else result
+    output = destination_for(source, shape, dtype)
+    work = _launch(source, output, incoming, outgoing, group, async_op)
+    return (output.result, Work(work)) if async_op else output.result

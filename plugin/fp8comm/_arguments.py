@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8comm import _C
+from fp8comm._operators import is_stand_in, is_traced
 
 WIDE = (torch.float32, torch.bfloat16, torch.float16)
 FP8 = (
@@ -15,26 +16,25 @@ FP8 = (
     torch.float8_e5m2fnuz,
     torch.float8_e8m0fnu,
 )
+# operator.index() would tie a traced graph to one value.
+_INTS = (int, torch.SymInt)
 
 
 def _check_class(what: str, value: object) -> None:
     name = type(value).__name__
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{what} is a {name}; it takes a torch.Tensor")
+    if type(value) is torch.nn.Parameter or is_stand_in(value):
+        return
     # Such a subclass has no memory of its own for the kernels to read.
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         hint = ", such as its to_local()" if hasattr(value, "to_local") else ""
         raise TypeError(f"{what} is a {name}; it takes a plain tensor{hint}")
 
 
-def check_tensor(what: str, value: torch.Tensor) -> None:
+def check_plain(what: str, value: torch.Tensor) -> None:
     if type(value) is not torch.Tensor:
         _check_class(what, value)
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{what} requires grad, and fp8comm has no backward; "
-            "detach() it, or call under torch.no_grad()"
-        )
     if value.layout is not torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{what} is {kind}; it takes a dense tensor")
@@ -46,6 +46,15 @@ def check_tensor(what: str, value: torch.Tensor) -> None:
             )
     elif not value.is_cpu:
         raise ValueError(f"{what} is on {value.device}; it takes cpu or cuda")
+
+
+def check_tensor(what: str, value: torch.Tensor) -> None:
+    """For an argument that gets no gradient."""
+    check_plain(what, value)
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{what} requires grad, but would get none; detach() it, or call under torch.no_grad()"
+        )
 
 
 def check_wide(what: str, dtype: object) -> None:
@@ -63,10 +72,11 @@ def as_lengths(what: str, sizes: Sequence[int] | None, ranks: int) -> list[int]:
     if sizes is None:
         return []
     try:
-        lengths = [operator.index(size) for size in sizes]
+        lengths = [size if isinstance(size, _INTS) else operator.index(size) for size in sizes]
     except TypeError:
         raise TypeError(f"{what} is {sizes!r}; it takes a list of ints") from None
-    if len(lengths) != ranks or min(lengths) < 0:
+    # A traced length may come from data. The extension checks it when it is known.
+    if len(lengths) != ranks or (not is_traced() and min(lengths) < 0):
         raise ValueError(
             f"{what} is {lengths}; it takes {ranks} lengths, one a rank, of at least 0"
         )

@@ -4,6 +4,7 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import FP8, WIDE, check_tensor
+from fp8comm._operators import define, is_traced
 
 
 def _fill_float(tensor: torch.Tensor) -> None:
@@ -19,6 +20,9 @@ def _fill_float(tensor: torch.Tensor) -> None:
     tensor.view(bits).fill_(value.view(bits))
 
 
+_FILL_FLOAT = define("fill_empty_(Tensor(a!) tensor) -> ()", _fill_float, lambda tensor: None)
+
+
 def fill_empty_(tensor: torch.Tensor) -> torch.Tensor:
     """Fills with the dtype's own NaN, or an integer's maximum, and returns `tensor`.
 
@@ -27,7 +31,7 @@ def fill_empty_(tensor: torch.Tensor) -> torch.Tensor:
     check_tensor("fill_empty_: tensor", tensor)
     dtype = tensor.dtype
     if dtype in FP8 or dtype in WIDE:
-        _fill_float(tensor)
+        (_FILL_FLOAT if is_traced() else _fill_float)(tensor)
     elif dtype == torch.float4_e2m1fn_x2:
         raise TypeError(f"fill_empty_: {dtype} has no NaN; fill its view(torch.uint8) instead")
     elif dtype.is_floating_point or dtype.is_complex:

@@ -15,6 +15,21 @@ def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch
     return like.new_empty(shape, dtype=torch.uint8).view(dtype)
 
 
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    # PyTorch cannot copy every one-byte dtype.
+    is_byte_float = tensor.dtype.itemsize == 1 and tensor.dtype.is_floating_point
+    return tensor.view(torch.uint8) if is_byte_float else tensor
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    _copyable(tensor).copy_(_copyable(values))
+    return tensor
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return empty(tensor, tensor.shape, tensor.dtype)
+
+
 def check_writable(what: str, tensor: torch.Tensor) -> None:
     if tensor.is_contiguous():
         return

@@ -2,29 +2,54 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import check_tensor, check_wide
-from fp8comm._recipe import Recipe, as_recipe
-from fp8comm._scaled_tensor import ScaledTensor, allocate
+from fp8comm._operators import define, is_traced
+from fp8comm._recipe import Recipe, as_recipe, name_of, native, recipe_named, scale_shape
+from fp8comm._scaled_tensor import ScaledTensor, allocate, wrap
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def _per_group(amax: torch.Tensor | float, scale: torch.Tensor) -> torch.Tensor:
-    if isinstance(amax, int | float):
+def _per_group(amax: torch.Tensor | float, x: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    shape = scale_shape(x.shape, recipe)
+    if isinstance(amax, (int, float)):
         if not 0 <= amax <= _LARGEST:
             raise ValueError(f"quantize: amax is {amax}; it takes a finite fp32 of at least 0")
-        return scale.new_full(scale.shape, amax, dtype=torch.float32)
+        return x.new_full(shape, amax, dtype=torch.float32)
     check_tensor("quantize: amax", amax)
     check_wide("quantize: the dtype of amax", amax.dtype)
-    if amax.device != scale.device:
-        raise ValueError(f"quantize: amax is on {amax.device} and x on {scale.device}")
-    if amax.shape != scale.shape:
+    if amax.device != x.device:
+        raise ValueError(f"quantize: amax is on {amax.device} and x on {x.device}")
+    if list(amax.shape) != shape:
         if amax.numel() != 1:
             raise ValueError(
                 f"quantize: amax has shape {list(amax.shape)}; "
-                f"it takes one value, or the scales' shape, {list(scale.shape)}"
+                f"it takes one value, or the scales' shape, {shape}"
             )
-        amax = amax.reshape(()).expand(scale.shape)
-    return amax.float().contiguous()
+        amax = amax.reshape(()).expand(shape)
+    return amax.float()
+
+
+def _quantize(x: torch.Tensor, recipe: Recipe, amax: torch.Tensor | None) -> ScaledTensor:
+    output = allocate(x, x.shape, recipe)
+    parts = output.data, output.scale, native(recipe)
+    _C.quantize(parts, x.contiguous(), None if amax is None else amax.contiguous())
+    return output
+
+
+def _kernel(x: torch.Tensor, recipe: str, amax: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    output = _quantize(x, recipe_named(recipe), amax)
+    return output.data, output.scale
+
+
+def _fake(x: torch.Tensor, recipe: str, amax: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    output = allocate(x, x.shape, recipe_named(recipe))
+    return output.data, output.scale
+
+
+_SIGNATURE = "(Tensor x, str recipe, Tensor? amax) -> (Tensor, Tensor)"
+_TO_NEAREST = define(f"quantize{_SIGNATURE}", _kernel, _fake)
+# Its draws depend on how many calls came before.
+_STOCHASTIC = define(f"quantize_stochastic{_SIGNATURE}", _kernel, _fake, ordered=True)
 
 
 def quantize(
@@ -37,6 +62,9 @@ def quantize(
     """
     check_tensor("quantize: x", x)
     check_wide("quantize: the dtype of x", x.dtype)
-    output, parts = allocate(x, x.shape, as_recipe("quantize", recipe))
-    _C.quantize(parts, x.contiguous(), None if amax is None else _per_group(amax, output.scale))
-    return output
+    recipe = as_recipe("quantize", recipe)
+    per_group = None if amax is None else _per_group(amax, x, recipe)
+    if not is_traced():
+        return _quantize(x, recipe, per_group)
+    data, scale = (_STOCHASTIC if recipe.stochastic else _TO_NEAREST)(x, name_of(recipe), per_group)
+    return wrap(data, scale, recipe)

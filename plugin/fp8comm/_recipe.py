@@ -1,9 +1,12 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fp8comm import _C
+from fp8comm._operators import is_traced
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Recipe:
             )
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"Recipe: seed is {self.seed}; it takes 0 to 2**64 - 1")
+        # Dynamo cannot enter the extension. An operator makes the recipe again, from its name.
+        if is_dynamo_compiling():
+            return
         try:
             native(self)
         except ValueError as error:
@@ -54,8 +60,39 @@ def as_recipe(operation: str, recipe: Recipe | str) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if isinstance(recipe, str):
-        return _named(recipe)
+        return Recipe(recipe) if is_dynamo_compiling() else _named(recipe)
     raise TypeError(f"{operation}: recipe is {recipe!r}; it takes a Recipe or a scaling's name")
+
+
+def name_of(recipe: Recipe | None) -> str | None:
+    """The form in which an operator takes it."""
+    if recipe is None:
+        return None
+    dtype = "e4m3fn" if recipe.dtype == torch.float8_e4m3fn else "e5m2"
+    return f"{recipe.scaling},{dtype},{recipe.pow2},{recipe.stochastic},{int(recipe.seed)}"
+
+
+@lru_cache
+def recipe_named(name: str) -> Recipe:
+    scaling, dtype, pow2, stochastic, seed = name.rsplit(",", 4)
+    return Recipe(
+        scaling, getattr(torch, f"float8_{dtype}"), pow2 == "True", stochastic == "True", int(seed)
+    )
+
+
+def scale_shape(shape: Sequence[int], recipe: Recipe) -> list[int]:
+    if not is_traced():
+        return _C.scale_shape(shape, native(recipe))
+    # The extension takes no symbolic lengths.
+    if recipe.scaling == "tile" and len(shape) < 2:
+        raise ValueError(f"tile scaling needs two dimensions, but has {len(shape)}; use block")
+    counts = [] if recipe.scaling == "tensor" else list(shape)
+    if counts:
+        width = 32 if recipe.scaling == "mx" else 128
+        counts[-1] = 1 if recipe.scaling == "row" else (counts[-1] + width - 1) // width
+        if recipe.scaling == "tile":
+            counts[-2] = (counts[-2] + width - 1) // width
+    return counts
 
 
 def scale_dtype(recipe: Recipe) -> torch.dtype:

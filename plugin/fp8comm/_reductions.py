@@ -6,20 +6,26 @@ import torch.distributed as dist
 from torch.autograd.graph import increment_version
 
 from fp8comm import _C, _groups
-from fp8comm._arguments import WIDE, as_lengths, check_has_rows, check_tensor, check_wide
-from fp8comm._outputs import check_writable, empty
-from fp8comm._recipe import Recipe, as_recipe, native
-from fp8comm._work import Work
+from fp8comm._arguments import (
+    WIDE,
+    as_lengths,
+    check_has_rows,
+    check_plain,
+    check_tensor,
+    check_wide,
+)
+from fp8comm._operators import define, group_named, is_traced, needs_gradient
+from fp8comm._outputs import check_writable, empty, empty_like, overwrite
+from fp8comm._recipe import Recipe, as_recipe, name_of, native, recipe_named
+from fp8comm._work import Work, work_of_operator
 
 
-def _wire_recipe(
-    operation: str, x: torch.Tensor, recipe: Recipe | str, op: str
-) -> _C.Recipe | None:
+def _wire_recipe(operation: str, x: torch.Tensor, recipe: Recipe | str, op: str) -> Recipe | None:
     """Checks what both reductions take. None for plain FP8, which travels as it is."""
     recipe = as_recipe(operation, recipe)
-    check_tensor(f"{operation}: x", x)
+    check_plain(f"{operation}: x", x)
     wide = x.dtype in WIDE
-    if not wide and not (x.itemsize == 1 and x.dtype.is_floating_point):
+    if not wide and not (x.dtype.itemsize == 1 and x.dtype.is_floating_point):
         raise TypeError(
             f"{operation}: the dtype of x is {x.dtype}; "
             f"it takes {', '.join(map(str, WIDE))} or an FP8 dtype"
@@ -29,7 +35,50 @@ def _wire_recipe(
     ops = ("sum", "avg") if wide else ("sum", "avg", "min", "max")
     if op not in ops:
         raise ValueError(f"{operation}: op is {op!r}; {x.dtype} takes one of {', '.join(ops)}")
-    return native(recipe) if wide else None
+    return recipe if wide else None
+
+
+def _native(recipe: Recipe | str | None) -> _C.Recipe | None:
+    """A str is an operator's argument."""
+    if recipe is None:
+        return None
+    return native(recipe_named(recipe) if isinstance(recipe, str) else recipe)
+
+
+def _reduce_scatter_kernel(
+    x: torch.Tensor,
+    recipe: str | None,
+    shape: list[int],
+    dtype: torch.dtype,
+    op: str,
+    sizes: list[int],
+    group: str,
+) -> torch.Tensor:
+    result = empty(x, shape, dtype)
+    communicator = _groups.communicator(group_named(group))
+    communicator.reduce_scatter(result, x, _native(recipe), op, sizes, False)
+    return result
+
+
+def _all_reduce_kernel(x: torch.Tensor, recipe: str | None, op: str, group: str) -> torch.Tensor:
+    result = overwrite(empty_like(x), x)
+    _groups.communicator(group_named(group)).all_reduce(result, _native(recipe), op, False)
+    return result
+
+
+REDUCE_SCATTER = define(
+    "reduce_scatter(Tensor x, str? recipe, SymInt[] shape, ScalarType dtype, str op, "
+    "SymInt[] sizes, str group) -> Tensor",
+    _reduce_scatter_kernel,
+    lambda x, recipe, shape, dtype, *_: empty(x, shape, dtype),
+    ordered=True,
+)
+_ALL_REDUCE = define(
+    "all_reduce(Tensor x, str? recipe, str op, str group) -> Tensor",
+    _all_reduce_kernel,
+    lambda x, *_: empty_like(x),
+    ordered=True,
+)
 
 
 @overload
@@ -78,7 +127,8 @@ def reduce_scatter(
     """Collective. Returns this rank's slice, along dimension 0, of the sum of every rank's `x`.
 
     What crosses the wire is quantized, and the sum is taken in fp32. A plain FP8 `x` is sent as it
-    is, whatever `recipe` says, and its result is rounded once.
+    is, whatever `recipe` says, and its result is rounded once. The backward is an all_gather with
+    the same recipe.
 
     op: "sum" or "avg"; for plain FP8 also "min" or "max".
     sizes: the length of every rank's slice, where they differ. Any may be zero.
@@ -86,6 +136,8 @@ def reduce_scatter(
     async_op: as for all_gather.
     """
     wire = _wire_recipe("reduce_scatter", x, recipe, op)
+    if wire is None:
+        check_tensor("reduce_scatter: x", x)
     check_has_rows("reduce_scatter: x", x)
     if out_dtype is None:
         out_dtype = x.dtype
@@ -97,9 +149,16 @@ def reduce_scatter(
         )
     group = _groups.resolve("reduce_scatter", group)
     lengths = as_lengths("reduce_scatter: sizes", sizes, group.size())
-    rows = lengths[group.rank()] if lengths else len(x) // group.size()
-    result = empty(x, (rows, *x.shape[1:]), out_dtype)
-    work = _groups.communicator(group).reduce_scatter(result, x, wire, op, lengths, async_op)
+    shape = [lengths[group.rank()] if lengths else x.shape[0] // group.size(), *x.shape[1:]]
+    if is_traced() or needs_gradient(x):
+        result: torch.Tensor = REDUCE_SCATTER(
+            x, name_of(wire), shape, out_dtype, op, lengths, group.group_name
+        )
+        return (result, work_of_operator(x)) if async_op else result
+    result = empty(x, shape, out_dtype)
+    work = _groups.communicator(group).reduce_scatter(
+        result, x, _native(wire), op, lengths, async_op
+    )
     return (result, Work(work)) if async_op else result
 
 
@@ -146,8 +205,12 @@ def all_reduce(
     async_op: return (x, work), and on CUDA run on a side stream. Leave `x` alone until work.wait().
     """
     wire = _wire_recipe("all_reduce", x, recipe, op)
+    check_tensor("all_reduce: x", x)
     check_writable("all_reduce: x", x)
     group = _groups.resolve("all_reduce", group)
-    work = _groups.communicator(group).all_reduce(x, wire, op, async_op)
+    if is_traced():
+        overwrite(x, _ALL_REDUCE(x, name_of(wire), op, group.group_name))
+        return (x, work_of_operator(x)) if async_op else x
+    work = _groups.communicator(group).all_reduce(x, _native(wire), op, async_op)
     increment_version(x)
     return (x, Work(work)) if async_op else x

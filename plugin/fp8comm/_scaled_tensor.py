@@ -4,7 +4,16 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import check_tensor, check_wide
-from fp8comm._recipe import Recipe, as_recipe, native, scale_dtype
+from fp8comm._operators import define, is_traced
+from fp8comm._recipe import (
+    Recipe,
+    as_recipe,
+    name_of,
+    native,
+    recipe_named,
+    scale_dtype,
+    scale_shape,
+)
 
 Parts = tuple[torch.Tensor, torch.Tensor, _C.Recipe]
 
@@ -25,7 +34,7 @@ class ScaledTensor:
                 f"ScaledTensor: scale is {scale.dtype}; "
                 f"'{recipe.scaling}' takes {scale_dtype(recipe)}"
             )
-        shape = _C.scale_shape(data.shape, native(recipe))
+        shape = scale_shape(data.shape, recipe)
         if list(scale.shape) != shape:
             raise ValueError(
                 f"ScaledTensor: scale has shape {list(scale.shape)}; "
@@ -50,8 +59,10 @@ class ScaledTensor:
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """A new tensor of code x scale. Finite values saturate at the largest of `dtype`."""
         check_wide("dequantize: dtype", dtype)
-        output = self._data.new_empty(self._data.shape, dtype=dtype)
-        _C.dequantize(output, parts("dequantize", self))
+        check_parts("dequantize", self)
+        if not is_traced():
+            return _dequantize(self._data, self._scale, self._recipe, dtype)
+        output: torch.Tensor = _DEQUANTIZE(self._data, self._scale, name_of(self._recipe), dtype)
         return output
 
     def __repr__(self) -> str:
@@ -59,28 +70,36 @@ class ScaledTensor:
         return f"ScaledTensor(shape={shape}, device={device}, recipe={self._recipe})"
 
 
-def strided_parts(operation: str, x: ScaledTensor) -> Parts:
-    """Its own tensors, for the calls of the extension that take any strides."""
+def _dequantize(
+    data: torch.Tensor, scale: torch.Tensor, recipe: Recipe, dtype: torch.dtype
+) -> torch.Tensor:
+    output = data.new_empty(data.shape, dtype=dtype)
+    _C.dequantize(output, (data.contiguous(), scale.contiguous(), native(recipe)))
+    return output
+
+
+_DEQUANTIZE = define(
+    "dequantize(Tensor data, Tensor scale, str recipe, ScalarType dtype) -> Tensor",
+    lambda data, scale, recipe, dtype: _dequantize(data, scale, recipe_named(recipe), dtype),
+    lambda data, scale, recipe, dtype: data.new_empty(data.shape, dtype=dtype),
+)
+
+
+def check_parts(operation: str, x: ScaledTensor) -> None:
     # A ScaledTensor made under no_grad may be used outside it.
     if x._data.requires_grad or x._scale.requires_grad:
         check_tensor(f"{operation}: data", x._data)
         check_tensor(f"{operation}: scale", x._scale)
-    return x._data, x._scale, native(x._recipe)
 
 
-def parts(operation: str, x: ScaledTensor) -> Parts:
-    """A contiguous input, as the extension takes it."""
-    data, scale, recipe = strided_parts(operation, x)
-    return data.contiguous(), scale.contiguous(), recipe
+def wrap(data: torch.Tensor, scale: torch.Tensor, recipe: Recipe) -> ScaledTensor:
+    """For an output, which is right by construction and so skips the checks."""
+    output = object.__new__(ScaledTensor)
+    output._data, output._scale, output._recipe = data, scale, recipe
+    return output
 
 
-def allocate(
-    like: torch.Tensor, shape: Sequence[int], recipe: Recipe
-) -> tuple[ScaledTensor, Parts]:
-    """An output on the device of `like`. It is right by construction, and so skips the checks."""
-    handle = native(recipe)
-    output = ScaledTensor.__new__(ScaledTensor)
-    output._scale = like.new_empty(_C.scale_shape(shape, handle), dtype=scale_dtype(recipe))
-    output._data = like.new_empty(shape, dtype=recipe.dtype)
-    output._recipe = recipe
-    return output, (output._data, output._scale, handle)
+def allocate(like: torch.Tensor, shape: Sequence[int], recipe: Recipe) -> ScaledTensor:
+    """An output on the device of `like`."""
+    scale = like.new_empty(scale_shape(shape, recipe), dtype=scale_dtype(recipe))
+    return wrap(like.new_empty(shape, dtype=recipe.dtype), scale, recipe)

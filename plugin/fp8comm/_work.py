@@ -1,4 +1,21 @@
+import torch
+
 from fp8comm import _C
+from fp8comm._operators import is_traced
+
+
+class _Queued:
+    """What the current stream of a GPU holds by now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event = torch.cuda.current_stream(device).record_event()
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self._device).wait_event(self._event)
+
+    def is_completed(self) -> bool:
+        return bool(self._event.query())
 
 
 class Work:
@@ -6,13 +23,19 @@ class Work:
 
     __slots__ = ("_work",)
 
-    def __init__(self, work: _C.Work) -> None:
+    def __init__(self, work: _C.Work | _Queued | None) -> None:
         self._work = work
 
     def wait(self) -> bool:
         """Orders the current stream after the call, without blocking the host."""
-        self._work.wait()
+        if self._work is not None:
+            self._work.wait()
         return True
 
     def is_completed(self) -> bool:
-        return self._work.is_completed()
+        return self._work is None or self._work.is_completed()
+
+
+def work_of_operator(x: torch.Tensor) -> Work:
+    """An operator runs on the current stream, and a traced one leaves nothing to wait for."""
+    return Work(_Queued(x.device) if x.is_cuda and not is_traced() else None)

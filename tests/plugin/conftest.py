@@ -17,7 +17,13 @@ from pool import SIZE, Members, Pool
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 MOST_BREAKDOWNS = 3
-ONCE = {"test_clients.py", "test_package.py", "test_torch_suite.py"}
+ONCE = {
+    "test_clients.py",
+    "test_ddp.py",
+    "test_optim_sharded.py",
+    "test_package.py",
+    "test_torch_suite.py",
+}
 
 
 def pytest_addoption(parser):

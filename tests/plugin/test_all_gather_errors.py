@@ -15,7 +15,7 @@ def test_a_refusal_sends_nothing_and_spares_the_group(group, device):
     refusals = [
         (x.long(), {}, TypeError, "dtype of x is torch.int64"),
         ([x], {}, TypeError, "x is a list"),
-        (x.clone().requires_grad_(), {}, ValueError, "x requires grad"),
+        (x.clone().requires_grad_(), {"keep_fp8": True}, ValueError, "x requires grad"),
         (x[0, 0], {}, ValueError, "x has 0 dimensions"),
         (x, {"dim": 2}, ValueError, "dim is 2, but x has 2 dimensions"),
         (x, {"dim": None}, TypeError, "dim is None"),

@@ -173,14 +173,16 @@ def test_fill_refusals():
         fp8comm.fill_empty_(torch.ones(2, requires_grad=True))
 
 
-def test_a_graph_captures_a_short_list(gpu):
+@pytest.mark.parametrize("count", [32, 33, 1000])
+def test_a_graph_captures_a_list_of_any_length(gpu, count):
     x = torch.zeros(3, 5, dtype=torch.uint8, device=gpu)
     fp8comm.cat([x, x], 1)  # Loads the kernel.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        result = fp8comm.cat([x] * 32, 1)
-        with pytest.raises(NotImplementedError, match="can capture a list of 32 entries"):
-            fp8comm.cat([x] * 33, 1)
-    x.copy_(random_bytes(3, 5))
-    graph.replay()
-    assert torch.equal(result, x.repeat(1, 32))
+        result = fp8comm.cat([x] * count, 1)
+    for shift in range(2):
+        x.copy_(random_bytes(3, 5).roll(shift))
+        # Another long list must not take the place of the captured one.
+        fp8comm.cat([x[:1]] * count)
+        graph.replay()
+        assert torch.equal(result, x.repeat(1, count))

@@ -225,7 +225,8 @@ def test_hooks_see_the_saved_form():
 def test_format_1_still_opens(device):
     """The file holds a run after two steps, and a third. Never write it again."""
     run = torch.load(FORMAT_1)
-    optimizer = AdamW([nn.Parameter(x.to(device)) for x in run["parameters"]])
+    weights = [nn.Parameter(x.to(device)) for x in run["parameters"]]
+    optimizer = AdamW([{"params": weights[:3]}, {"params": weights[3:]}])
     optimizer.load_state_dict(run["optimizer"])
     for p, gradient in zip(of(optimizer), run["gradients"], strict=True):
         p.grad = gradient.to(device)

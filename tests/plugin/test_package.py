@@ -28,6 +28,7 @@ def test_public_names():
         "all_to_all",
         "broadcast",
         "cat",
+        "compress",
         "ddp",
         "fill_empty_",
         "fsdp",
@@ -35,6 +36,7 @@ def test_public_names():
         "quantize",
         "reduce_scatter",
         "stats",
+        "tp",
     ]
     assert [name for name in vars(fp8comm.fsdp) if not name.startswith("_")] == ["enable"]
 

@@ -243,7 +243,6 @@ def test_a_refusal_sends_nothing_and_spares_the_group(group, device):
             "e2m1fn_x2",
         ),
         (fp8comm.quantize(x), {}, TypeError, "x is a ScaledTensor"),
-        (x.clone().requires_grad_(), {}, ValueError, "x requires grad"),
         (x, {"op": "max"}, ValueError, "op is 'max'; torch.bfloat16 takes one of sum, avg$"),
         (codes, {"op": "prod"}, ValueError, "op is 'prod'; .* sum, avg, min, max"),
         (x, {"op": dist.ReduceOp.SUM}, TypeError, "it takes a name"),
@@ -259,6 +258,7 @@ def test_a_refusal_sends_nothing_and_spares_the_group(group, device):
         (codes, {"out_dtype": torch.half}, ValueError, "without scales"),
     ]
     expanded = (x[0].expand(4, 16), {}, ValueError, "x is expanded")
+    trained = (x.clone().requires_grad_(), {}, ValueError, "x requires grad")
     assert_refused(fp8comm.reduce_scatter, common + scatter_only, group)
-    assert_refused(fp8comm.all_reduce, [*common, expanded], group)
+    assert_refused(fp8comm.all_reduce, [*common, expanded, trained], group)
     assert_same(fp8comm.all_reduce(x, group=group), pattern(4, 16) * 2)

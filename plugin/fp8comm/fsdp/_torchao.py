@@ -1,27 +1,17 @@
-"""What fp8comm knows of torchao. It is never imported here: a model that uses it has done so."""
+"""Hands a unit's weights to torchao's Float8Linear."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fp8comm import _torchao
 from fp8comm._recipe import Recipe
+from fp8comm._torchao import is_wrapped as is_wrapped
 from fp8comm.fsdp._internals import Parameter
 
 # cuBLAS and compiled kernels expect each scale at a multiple of 16 bytes.
 _SCALE_STRIDE = 4
-_SMALLEST_AMAX = 1e-12
-_SIGN_AND_EXPONENT = -(1 << 23)
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(f"torchao.float8.{module}"), name, ()))
-
-
-def is_wrapped(weight: torch.Tensor) -> bool:
-    """Whether it is of the subclass that torchao's own FP8 all-gather needs."""
-    return _is_a(weight, "fsdp_utils", "WeightWithDynamicFloat8CastTensor")
 
 
 def unwrap(weight: Any) -> torch.Tensor:  # noqa: ANN401
@@ -30,14 +20,10 @@ def unwrap(weight: Any) -> torch.Tensor:  # noqa: ANN401
 
 
 def _multiplies_with(linear: Any, recipe: Recipe) -> bool:  # noqa: ANN401
-    if not _is_a(linear, "float8_linear", "Float8Linear"):
+    if not _torchao.is_linear(linear):
         return False
     casts = (linear.config.cast_config_weight, linear.config.cast_config_weight_for_grad_input)
-    return all(
-        (cast.scaling_type.name, cast.scaling_granularity.name, cast.target_dtype)
-        == ("DYNAMIC", "TENSORWISE", recipe.dtype)
-        for cast in casts
-    )
+    return all(_torchao.has_one_scale(cast) and cast.target_dtype == recipe.dtype for cast in casts)
 
 
 def takes_codes(parameter: Parameter, recipe: Recipe) -> bool:
@@ -55,28 +41,14 @@ class Scales:
     """
 
     def __init__(self, slots: Sequence[int], recipe: Recipe, device: torch.device) -> None:
-        largest = torch.finfo(recipe.dtype).max
-        self._count, self._pow2 = max(slots) + 1, recipe.pow2
-        self._largest = torch.full((), largest, dtype=torch.float32, device=device)
-        self._ceiling = largest / _SMALLEST_AMAX
+        self._count, self._rule = max(slots) + 1, _torchao.ScaleRule(recipe, device)
         self._table = torch.ones(self._count, _SCALE_STRIDE, dtype=torch.float32, device=device)
         # Through .data, so that a write does not bump the version of what autograd has saved.
         self._scales = self._table.data[:, 0]
 
     def update(self, magnitudes: torch.Tensor) -> None:
-        # A quotient that is clamped afterwards has the bits of one whose divisor was, in fp64.
-        torch.div(self._largest, magnitudes[: self._count], out=self._scales)
-        self._scales.clamp_(max=self._ceiling)
-        if self._pow2:
-            self._scales.view(torch.int32).bitwise_and_(_SIGN_AND_EXPONENT)
+        self._rule.write(self._scales, magnitudes[: self._count])
 
     def weight(self, parameter: Parameter, slot: int, codes: torch.Tensor) -> torch.Tensor:
-        ao = sys.modules["torchao.float8.float8_training_tensor"]
-        weight: torch.Tensor = ao.Float8TrainingTensor(
-            codes,
-            self._table[slot, 0].detach(),
-            parameter.unsharded_dtype,
-            parameter.holders[0][0].linear_mm_config,
-            ao.GemmInputRole.WEIGHT,
-        )
-        return weight
+        scale, mm_config = self._table[slot, 0].detach(), parameter.holders[0][0].linear_mm_config
+        return _torchao.operand(codes, scale, parameter.unsharded_dtype, mm_config, "WEIGHT")

@@ -1,0 +1,76 @@
+"""Sends the collectives of unmodified code in FP8."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from fp8comm import _C, _groups
+from fp8comm._backend import any_group_is_ours, backend_of
+from fp8comm._recipe import Recipe, as_recipe, native
+
+_COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+
+
+def _as_names(collectives: Iterable[str]) -> list[str]:
+    if isinstance(collectives, str) or not isinstance(collectives, Iterable):
+        raise TypeError(f"compress: collectives is {collectives!r}; it takes a list of names")
+    names = list(collectives)
+    for name in names:
+        if name not in _COLLECTIVES:
+            raise ValueError(
+                f"compress: collectives holds {name!r}; it takes {', '.join(_COLLECTIVES)}"
+            )
+    return names
+
+
+def _as_count(min_bytes: int) -> int:
+    try:
+        count = operator.index(min_bytes)
+    except TypeError:
+        raise TypeError(f"compress: min_bytes is {min_bytes!r}; it takes an int") from None
+    if not 0 <= count < 2**64:
+        raise ValueError(f"compress: min_bytes is {count}; it takes 0 to 2**64 - 1")
+    return count
+
+
+def _covered(group: dist.ProcessGroup | None) -> list[_C.Backend] | None:
+    if group is None:
+        if not any_group_is_ours():
+            raise ValueError(
+                'compress: no group has backend "fp8"; call init_process_group("fp8") first'
+            )
+        return None
+    backend = backend_of(_groups.resolve("compress", group))
+    if backend is None:
+        raise ValueError(f'compress: group has backend "{group.name()}"; it takes one with "fp8"')
+    return [backend]
+
+
+@contextmanager
+def compress(
+    recipe: Recipe | str = "block",
+    *,
+    collectives: Iterable[str] = ("all_reduce", "reduce_scatter"),
+    group: dist.ProcessGroup | None = None,
+    min_bytes: int = 1 << 20,
+) -> Iterator[None]:
+    """Within the block, torch.distributed's own calls on backend "fp8" travel in FP8.
+
+    It acts on every thread of the process. All ranks enter and leave it between the same calls.
+    Where blocks nest, a group follows the innermost one that covers it. What stays exact is
+    counted in stats()["fallbacks"].
+
+    collectives: any of "all_reduce", "reduce_scatter", "all_gather" and "all_to_all".
+    group: None stands for every group, those made within the block included.
+    min_bytes: a tensor of fewer bytes, with all ranks' parts, stays exact.
+    """
+    chosen = native(as_recipe("compress", recipe))
+    names, count, backends = _as_names(collectives), _as_count(min_bytes), _covered(group)
+    block = _C.Compression(chosen, names, count, backends)
+    block.begin()
+    try:
+        yield
+    finally:
+        block.end()

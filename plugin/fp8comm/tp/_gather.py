@@ -1,0 +1,125 @@
+"""Gathers a sharded DTensor in FP8. Dynamo leaves these functions to AOTAutograd."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from fp8comm import _C, _groups, _torchao
+from fp8comm._all_gather import all_gather
+from fp8comm._arguments import check_plain
+from fp8comm._operators import define, group_named
+from fp8comm._recipe import Recipe, native, recipe_named
+from fp8comm._scaled_tensor import wrap
+
+
+def _allocate(
+    x: torch.Tensor, recipe: str, shape: list[int], *_: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = x.new_empty(shape, dtype=recipe_named(recipe).dtype)
+    return codes, x.new_empty((), dtype=torch.float32)
+
+
+def _gather_for_torchao(
+    x: torch.Tensor, recipe: str, shape: list[int], dim: int, group: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, scale = _allocate(x, recipe, shape)
+    if codes.numel() == 0:
+        return codes, scale.fill_(1)
+    # Unlike all_gather, a unit's gather tells the largest magnitude.
+    whole = _C.Parameter("input", shape, dim, x.dtype, x.dtype, keep_fp8=True)
+    communicator = _groups.communicator(group_named(group))
+    plan = _C.WeightGather(communicator, "PrepareFp8Input", [whole], native(recipe_named(recipe)))
+    shard = x.contiguous()
+    message = plan.start([shard], None, None)
+    plan.finish(message, [codes])
+    magnitude = plan.magnitudes(message)[plan.magnitude_index(0)]
+    _torchao.ScaleRule(recipe_named(recipe), x.device).write(scale, magnitude)
+    return codes, scale
+
+
+def _count(x: torch.Tensor, reason: str, group: str) -> None:
+    _groups.communicator(group_named(group)).count_fallbacks(reason, 1)
+
+
+_GATHER_FOR_TORCHAO = define(
+    "all_gather_for_torchao(Tensor x, str recipe, SymInt[] shape, int dim, str group) "
+    "-> (Tensor, Tensor)",
+    _gather_for_torchao,
+    _allocate,
+    ordered=True,
+)
+_COUNT = define(
+    "count_fallback(Tensor x, str reason, str group) -> ()", _count, lambda *_: None, ordered=True
+)
+
+
+def _chunk_sizes(length: int, ranks: int) -> list[int] | None:
+    if length % ranks == 0:
+        return None
+    step = (length + ranks - 1) // ranks
+    ends = [torch.sym_min(rank * step, length) for rank in range(ranks + 1)]
+    return [ends[rank + 1] - ends[rank] for rank in range(ranks)]
+
+
+def _local(x: DTensor) -> torch.Tensor:
+    local = x.to_local()
+    # A parallel layer leaves its output in flight, as an AsyncCollectiveTensor.
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def _like(x: DTensor, local: torch.Tensor, placements: Any) -> DTensor:  # noqa: ANN401
+    return DTensor.from_local(local, x.device_mesh, placements, run_check=False)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, name: str, mm_config: object) -> DTensor:  # noqa: ANN401
+        (placement,) = ctx.placements = x.placements
+        assert isinstance(placement, Shard)
+        local, dim, group = _local(x), placement.dim, x.device_mesh.get_group()
+        check_plain("PrepareFp8Input: the input's shard", local)
+        if mm_config is None:
+            sizes = _chunk_sizes(x.shape[dim], group.size())
+            whole = all_gather(local, recipe_named(name), dim=dim, sizes=sizes, group=group)
+        else:
+            codes, scale = _GATHER_FOR_TORCHAO(local, name, list(x.shape), dim, group.group_name)
+            whole = _torchao.operand(codes, scale, x.dtype, mm_config, "INPUT")
+        return _like(x, whole, [Replicate()])
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None, None]:  # noqa: ANN401
+        # Autograd has added up the consumers' partial sums, so this is one reduce-scatter.
+        return grad.redistribute(placements=ctx.placements), None, None
+
+
+class _Decode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:  # noqa: ANN401
+        parts = _torchao.parts_of(_local(x) if isinstance(x, DTensor) else x)
+        assert parts is not None
+        codes, scale = parts
+        values = wrap(codes, scale.reciprocal(), Recipe("tensor", codes.dtype)).dequantize(x.dtype)
+        return _like(x, values, x.placements) if isinstance(x, DTensor) else values
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:  # noqa: ANN401
+        return grad
+
+
+@torch.compiler.allow_in_graph
+def gather(x: DTensor, recipe: str, mm_config: object) -> DTensor:
+    """Decoded, or with a Float8Linear's `mm_config` as its operand. `recipe` is a name_of()."""
+    whole: DTensor = _Gather.apply(x, recipe, mm_config)
+    return whole
+
+
+@torch.compiler.allow_in_graph
+def decoded(x: torch.Tensor) -> torch.Tensor:
+    """`x` itself, unless it is a Float8Linear's operand."""
+    parts = _torchao.parts_of(x._local_tensor if isinstance(x, DTensor) else x)
+    return x if parts is None else _Decode.apply(x)
+
+
+def count_fallback(x: DTensor, reason: str) -> None:
+    _COUNT(x.to_local().detach(), reason, x.device_mesh.get_group().group_name)

@@ -1,0 +1,144 @@
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor.parallel import PrepareModuleInput
+
+from fp8comm import _torchao
+from fp8comm._arguments import WIDE
+from fp8comm._recipe import Recipe, as_recipe, name_of
+from fp8comm.tp._gather import count_fallback, decoded, gather
+
+Layouts = Placement | tuple[Placement | None, ...] | None
+
+
+def _float8_linears(module: nn.Module, chosen: str | None) -> dict[str, Any]:
+    try:
+        root = module.get_submodule(chosen or "")
+    except AttributeError as error:
+        raise ValueError(
+            f"PrepareFp8Input: fwd_config_submodule_fqn is {chosen!r}, but {error}"
+        ) from None
+    found = {n: m for n, m in root.named_modules(prefix=chosen or "") if _torchao.is_linear(m)}
+    if chosen is not None and not found:
+        raise ValueError(
+            f"PrepareFp8Input: fwd_config_submodule_fqn is {chosen!r}, a {type(root).__name__}; "
+            "it takes the name of a Float8Linear"
+        )
+    return found
+
+
+def _mm_config(linears: dict[str, Any], recipe: Recipe) -> object:
+    if not linears:
+        return None
+    first = next(iter(linears))
+    for name, linear in linears.items():
+        casts = linear.config.cast_config_input, linear.config.cast_config_input_for_grad_weight
+        if not all(map(_torchao.has_one_scale, casts)):
+            raise ValueError(
+                f"PrepareFp8Input: Float8Linear {name!r} does not cast its input with one scale, "
+                "and so cannot share a cast; use PrepareModuleInput"
+            )
+        if linear.linear_mm_config != linears[first].linear_mm_config:
+            raise ValueError(
+                f"PrepareFp8Input: Float8Linears {first!r} and {name!r} differ in their matmul "
+                "config; name one that takes the input in fwd_config_submodule_fqn"
+            )
+    if recipe.scaling != "tensor" or recipe.stochastic:
+        raise ValueError(
+            f"PrepareFp8Input: recipe is {recipe}; "
+            f"Float8Linear {first!r} takes 'tensor' scaling, rounded to nearest"
+        )
+    return linears[first].linear_mm_config
+
+
+def _decode_input(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(decoded(x) for x in inputs)
+
+
+class PrepareFp8Input(PrepareModuleInput):
+    """PrepareModuleInput, whose gathers of fp32, bf16 and fp16 inputs travel in FP8.
+
+    An input is cast and gathered once for all its consumers. torchao's Float8Linears get it in
+    FP8, and ordinary linears dequantized. Gradients are reduced exactly, as by PrepareModuleInput.
+
+    recipe: a Recipe or a scaling's name. Float8Linears need "tensor".
+    fwd_config_submodule_fqn: the Float8Linear whose matmul config to use, where they differ.
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Layouts = None,
+        desired_input_layouts: Layouts = None,
+        input_kwarg_layouts: dict[str, Placement] | None = None,
+        desired_input_kwarg_layouts: dict[str, Placement] | None = None,
+        use_local_output: bool = False,
+        recipe: Recipe | str = "tensor",
+        fwd_config_submodule_fqn: str | None = None,
+    ) -> None:
+        super().__init__(
+            input_layouts=input_layouts,
+            desired_input_layouts=desired_input_layouts,
+            input_kwarg_layouts=input_kwarg_layouts,
+            desired_input_kwarg_layouts=desired_input_kwarg_layouts,
+            use_local_output=use_local_output,
+        )
+        if not isinstance(fwd_config_submodule_fqn, str | None):
+            raise TypeError(
+                f"PrepareFp8Input: fwd_config_submodule_fqn is {fwd_config_submodule_fqn!r}; "
+                "it takes a submodule's name"
+            )
+        self._recipe = as_recipe("PrepareFp8Input", recipe)
+        self._recipe_name = name_of(self._recipe)
+        self._chosen = fwd_config_submodule_fqn
+        self._mm_config: object = None
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        # One plan may be applied to many modules, each with a config of its own.
+        bound = copy.copy(self)
+        bound._mm_config = _mm_config(_float8_linears(module, self._chosen), self._recipe)
+        if bound._mm_config is not None:
+            for linear in module.modules():
+                if isinstance(linear, nn.Linear) and not _torchao.is_linear(linear):
+                    linear.register_forward_pre_hook(_decode_input)
+        return PrepareModuleInput._apply(bound, module, device_mesh)
+
+    def _prepare_input_arg(
+        self,
+        input: Any,  # noqa: ANN401
+        mesh: DeviceMesh,
+        input_layout: Placement | None,
+        desired_layout: Placement | None,
+    ) -> Any:  # noqa: ANN401
+        if input_layout is None:
+            return input
+        if not isinstance(input, torch.Tensor):
+            raise TypeError(
+                f"PrepareFp8Input: an input with a layout is a {type(input).__name__}; "
+                "it takes a tensor, or None as its layout"
+            )
+        x = input
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, mesh, (input_layout,), run_check=False)
+        if desired_layout is not None and desired_layout != input_layout:
+            x = self._move(x, desired_layout)
+        return x.to_local() if self.use_local_output else x
+
+    def _move(self, x: DTensor, desired: Placement) -> DTensor:
+        if len(x.placements) != 1:
+            raise ValueError(
+                f"PrepareFp8Input: an input is on a mesh of {len(x.placements)} dimensions; "
+                "it takes one, that of tensor parallelism"
+            )
+        (current,) = x.placements
+        is_gather = isinstance(current, Shard) and desired.is_replicate()
+        if is_gather and x.dtype in WIDE:
+            whole: DTensor = gather(x, self._recipe_name, self._mm_config)
+            return whole
+        if not current.is_replicate() and current != desired:
+            count_fallback(x, "dtype" if is_gather else "not_a_gather")
+        return x.redistribute(placements=(desired,))
