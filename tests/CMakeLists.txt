@@ -16,6 +16,7 @@ add_executable(
   collectives/reduce_check.cpp
   collectives/reductions_test.cpp
   collectives/streams_test.cpp
+  fsdp/adamw_test.cpp
   fsdp/gradients_test.cpp
   fsdp/lifetimes_test.cpp
   fsdp/model.cpp
@@ -28,6 +29,7 @@ add_executable(
   kernels/stochastic_test.cpp
   kernels/values_test.cpp
   runtime/parse_test.cpp
+  runtime/ranges_test.cpp
   support/buffer.cpp
   support/group.cpp
   support/main.cpp
@@ -38,7 +40,7 @@ add_executable(
 target_link_libraries(fp8comm-tests PRIVATE fp8comm_internal fp8comm::mpi GTest::gtest)
 target_compile_definitions(fp8comm-tests PRIVATE FP8COMM_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # GoogleTest's headers take longer to parse than most files, and test bodies gain little from -O3.
-set_target_properties(fp8comm-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+set_target_properties(fp8comm-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
 target_compile_options(fp8comm-tests PRIVATE -O1 -Wno-sign-compare)
 if(FP8COMM_HAS_CUDA)
   target_link_libraries(fp8comm-tests PRIVATE CUDA::cudart_static)

@@ -131,6 +131,19 @@ TEST_P(AllGather, AListIsOneCollectiveAndOneMoreForSharedScales) {
   });
 }
 
+TEST_P(AllGather, AnActivationIsCastAndGatheredOnceAlongItsSequence) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    const std::int64_t length = 4 * std::int64_t{communicator.size()};
+    GatherCase c{.shape = {2, length, 16}, .dim = 1, .form = Form::quantize};
+    for (std::int64_t i = 0; i < numel(c.shape); ++i)
+      c.values.push_back(i / 16 % length < 4 ? 1 : 4);
+    c.sizes = chunked(length, communicator.size());
+    const std::uint64_t before = communicator.stats().collectives;
+    check_gather(c, communicator, stream);
+    EXPECT_EQ(communicator.stats().collectives - before, communicator.size() > 1);
+  });
+}
+
 TEST_P(AllGather, InPlace) {
   const auto body = [](Communicator& communicator, Stream stream) {
     const Shape shape{150 * communicator.size(), 200};

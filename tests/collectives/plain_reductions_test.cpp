@@ -113,6 +113,28 @@ TEST_P(PlainReductions, WideFloatsKeepTheirNansBesideAQuantizedItem) {
       kSmallChunk);
 }
 
+TEST_P(PlainReductions, WideFloatsShareTheTwoMessagesOfAQuantizedAllReduce) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    std::vector cases = {
+        reduce_case(communicator, {3, 128}, Recipe{}, [](int) { return Floats(384, 7); })};
+    for (const DType dtype : kWideTypes) {
+      cases.push_back(
+          reduce_case(communicator, {301}, {}, [](int rank) { return Sampler(rank).normal(301); }));
+      cases.back().input = cases.back().output = dtype;
+      for (Floats& input : cases.back().inputs)
+        input = oracle::load(oracle::store(input, dtype), dtype);
+    }
+    const std::uint64_t before = communicator.stats().collectives;
+    const std::vector<Floats> results = run_reductions(cases, Kind::all, sum, communicator, stream);
+    EXPECT_EQ(communicator.stats().collectives - before, communicator.size() > 1 ? 2 : 0);
+    EXPECT_EQ(results[0], Floats(384, 7 * communicator.size()));
+    for (std::size_t i = 1; i < cases.size(); ++i) {
+      EXPECT_TRUE(same(oracle::store(results[i], cases[i].output),
+                       oracle::store(reduce_in_f32(cases[i], sum), cases[i].output)));
+    }
+  });
+}
+
 template <class Value>
 void check_native_type(DType dtype, std::initializer_list<ReduceOp> ops, Communicator& communicator,
                        Stream stream) {

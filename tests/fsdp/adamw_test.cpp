@@ -1,0 +1,169 @@
+#include <cmath>
+
+#include "tests/support/buffer.hpp"
+#include "tests/support/samples.hpp"
+
+namespace fp8comm::test {
+namespace {
+
+class AdamW : public OnEachDevice {};
+FP8COMM_ON_EACH_DEVICE(AdamW);
+
+/// One parameter on a device, beside the values that it should have.
+class Trained {
+ public:
+  Trained(Sampler& sampler, std::int64_t count, Stream stream)
+      : shape_{count},
+        dtype_(sampler.pick(kWideTypes)),
+        gradient_dtype_(sampler.pick(kWideTypes)),
+        coded_(sampler.below(4) > 0),
+        amsgrad_(sampler.below(3) == 0),
+        values_(rounded(sampler.normal(count), dtype_)),
+        mean_(count),
+        square_(count),
+        max_square_(count),
+        parameter_(stream, oracle::store(values_, dtype_), sampler.offset(dtype_)),
+        gradient_(stream, std::size_t{0}),
+        moment_(stream, Bytes(count * (coded_ ? 1 : 2)), sampler.offset(DType::bf16)),
+        scales_(stream, Bytes((count + 127) / 128 * 4)),
+        second_(stream, Bytes(count * 4), sampler.offset(DType::f32)),
+        most_(stream, Bytes(count * 4)) {}
+
+  /// Draws a gradient, and works out what the step should give.
+  optim::AdamWItem prepare(Sampler& sampler, const optim::AdamWOptions& options, int step,
+                           Stream stream) {
+    const Floats gradient = rounded(sampler.normal(shape_[0]), gradient_dtype_);
+    gradient_ =
+        Buffer(stream, oracle::store(gradient, gradient_dtype_), sampler.offset(gradient_dtype_));
+    const auto single = [](double value) { return static_cast<float>(value); };
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
+      const float g = options.maximize ? -gradient[i] : gradient[i];
+      mean_[i] += single(1 - options.beta1) * (g - mean_[i]);
+      square_[i] = single(options.beta2) * square_[i] + single(1 - options.beta2) * g * g;
+      if (amsgrad_) max_square_[i] = std::max(max_square_[i], square_[i]);
+      const float root = std::sqrt(amsgrad_ ? max_square_[i] : square_[i]) *
+                         single(1 / std::sqrt(1 - std::pow(options.beta2, step)));
+      values_[i] = values_[i] * single(1 - options.lr * options.weight_decay) -
+                   single(options.lr / (1 - std::pow(options.beta1, step))) *
+                       (mean_[i] / (root + single(options.eps)));
+    }
+    values_ = rounded(values_, dtype_);
+    stored_ = coded_ ? oracle::quantize(mean_, shape_, optim::kMomentRecipe)
+                     : Quantized{oracle::store(mean_, DType::bf16)};
+    mean_ =
+        coded_ ? oracle::load(oracle::dequantize(stored_, shape_, optim::kMomentRecipe, DType::f32),
+                              DType::f32)
+               : rounded(mean_, DType::bf16);
+
+    optim::AdamWItem item{
+        {parameter_.data(), dtype_, shape_},
+        {gradient_.data(), gradient_dtype_, shape_},
+        ScaledTensor{moment_.data(), scales_.data(), shape_, optim::kMomentRecipe},
+        reinterpret_cast<float*>(second_.data()),
+        amsgrad_ ? reinterpret_cast<float*>(most_.data()) : nullptr,
+        step};
+    if (!coded_) item.first_moment = Tensor{moment_.data(), DType::bf16, shape_};
+    return item;
+  }
+
+  void check() const {
+    SCOPED_TRACE(std::to_string(shape_[0]) + " elements");
+    EXPECT_TRUE(same(parameter_.read(), oracle::store(values_, dtype_)));
+    EXPECT_TRUE(same(moment_.read(), stored_.codes));
+    EXPECT_TRUE(!coded_ || same(scales_.read(), stored_.scales));
+    EXPECT_TRUE(same(second_.read(), oracle::store(square_, DType::f32)));
+    EXPECT_TRUE(same(most_.read(), oracle::store(max_square_, DType::f32)));
+    EXPECT_EQ(rounded(mean_, DType::bf16), mean_);
+  }
+
+ private:
+  static Floats rounded(const Floats& values, DType dtype) {
+    return oracle::load(oracle::store(values, dtype), dtype);
+  }
+
+  Shape shape_;
+  DType dtype_;
+  DType gradient_dtype_;
+  bool coded_;
+  bool amsgrad_;
+  Floats values_;
+  Floats mean_;
+  Floats square_;
+  Floats max_square_;
+  Quantized stored_;
+  Buffer parameter_;
+  Buffer gradient_;
+  Buffer moment_;
+  Buffer scales_;
+  Buffer second_;
+  Buffer most_;
+};
+
+TEST_P(AdamW, ListsOfAnyLengthsAndDtypesEqualTheOracle) {
+  Sampler sampler(51);
+  for (const int rounds : {1, 6}) {  // The second list is too long for a kernel's arguments.
+    std::vector<Trained> trained;
+    for (int round = 0; round < rounds; ++round) {
+      for (const int count : {0, 1, 3, 127, 128, 129, 515, 2048, 2051, 4097})
+        trained.emplace_back(sampler, count, stream);
+    }
+    const optim::AdamWOptions options{.lr = 0.05, .beta2 = 0.6, .maximize = rounds == 1};
+    for (int step = 1; step <= 3; ++step) {
+      std::vector<optim::AdamWItem> items;
+      items.reserve(trained.size());
+      for (Trained& one : trained) items.push_back(one.prepare(sampler, options, step, stream));
+      optim::adamw_step(items, options, stream);
+      for (const Trained& one : trained) one.check();
+    }
+  }
+}
+
+TEST_P(AdamW, AnInfiniteGradientSpoilsItsOwnBlockAlone) {
+  Floats gradient(256, 1);
+  gradient[200] = INFINITY;
+  const Buffer gradients(stream, oracle::store(gradient, DType::f32));
+  const Buffer state(stream, Bytes(2312));
+  const optim::AdamWItem item{
+      {state.data(), DType::f32, {256}},
+      {gradients.data(), DType::f32, {256}},
+      ScaledTensor{state.data() + 2048, state.data() + 2304, {256}, optim::kMomentRecipe},
+      reinterpret_cast<float*>(state.data() + 1024)};
+  optim::adamw_step(std::span(&item, 1), {}, stream);
+  const Bytes after = state.read();
+  Bytes codes(128, 0x7D);
+  codes.resize(256, 0x7F);
+  EXPECT_TRUE(same(Bytes(after.begin() + 2048, after.begin() + 2304), codes));
+  EXPECT_TRUE(std::isnan(oracle::load(after, DType::f32)[200]));
+}
+
+TEST(LocalAdamW, BadArgumentsAreRefusedBeforeAnythingIsWritten) {
+  Floats memory(16, 1);
+  const optim::AdamWItem good{{memory.data(), DType::f32, {4}},
+                              {memory.data() + 4, DType::f32, {4}},
+                              Tensor{memory.data() + 8, DType::f32, {4}},
+                              memory.data() + 12};
+  const auto refused = [&](const std::string& text, const auto& spoil) {
+    optim::AdamWItem item = good;
+    optim::AdamWOptions options;
+    spoil(item, options);
+    return throws<InvalidArgument>(text,
+                                   [&] { optim::adamw_step(std::span(&item, 1), options, {}); });
+  };
+  EXPECT_TRUE(refused("lr is -1", [](auto&, auto& options) { options.lr = -1; }));
+  EXPECT_TRUE(refused("eps is nan", [](auto&, auto& options) { options.eps = NAN; }));
+  EXPECT_TRUE(refused("beta2 is 1", [](auto&, auto& options) { options.beta2 = 1; }));
+  EXPECT_TRUE(refused("step is 0", [](auto& item, auto&) { item.step = 0; }));
+  EXPECT_TRUE(refused("shape [2, 2]", [](auto& item, auto&) { item.gradient.shape = {2, 2}; }));
+  EXPECT_TRUE(refused("i32", [](auto& item, auto&) { item.parameter.dtype = DType::i32; }));
+  EXPECT_TRUE(refused("is null", [](auto& item, auto&) { item.second_moment = nullptr; }));
+  EXPECT_TRUE(
+      refused("overlaps", [](auto& item, auto&) { item.max_second_moment = item.second_moment; }));
+  EXPECT_TRUE(refused("kMomentRecipe",
+                      [](auto& item, auto&) { item.first_moment = ScaledTensor{.shape = {4}}; }));
+  EXPECT_TRUE(refused("has 0 elements",
+                      [](auto& item, auto&) { item.first_moment = Tensor{.shape = {0}}; }));
+  EXPECT_EQ(memory, Floats(16, 1));
+}
+
+}  // namespace
+}  // namespace fp8comm::test
