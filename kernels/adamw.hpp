@@ -42,6 +42,14 @@ struct AdamWValues {
   float max_square;
 };
 
+/// The value that the stored mean must not keep, or NaN if it may.
+///
+/// Rounding to nearest can undo a small decay at every step. The second moment would still go to
+/// zero, and an idle weight would then move without bound. So such a mean is stored one lower.
+FP8COMM_BOTH float outdated_mean(float mean, float gradient) {
+  return 2 * fabsf(gradient) < fabsf(mean) ? mean : float_of(kNanBits);
+}
+
 FP8COMM_BOTH void adamw_update(AdamWValues& x, float gradient, const AdamWRule& rule,
                                const AdamWJob& job) {
   gradient *= rule.sign;

@@ -37,6 +37,9 @@ struct AdamWItem {
 /// Updates the parameters and their state in one launch. It works in f32, and rounds each result
 /// once; host and GPU give the same bits. A gradient that is not finite turns its whole block of an
 /// FP8 moment into NaN. Bad arguments throw before anything is written.
+///
+/// A narrow moment that rounds back to its old value, though the gradient is under half of that, is
+/// stored one step nearer to zero. So it decays, as the second moment does.
 void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, Stream stream);
 
 }  // namespace fp8comm::optim

@@ -105,17 +105,37 @@ __device__ __forceinline__ Floats decode_quad(const Quad& codes, float scale) {
           decode<F32>(high.y, scale)};
 }
 
+/// Takes one off each element of `kBits` bits whose value is the outdated one, which is not zero.
+template <int kBits>
+__device__ __forceinline__ Quad lower_quad(Quad quad, const Floats& values,
+                                           const Floats& outdated) {
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (values.value[i] == outdated.value[i]) quad.word[i * kBits / 32] -= 1U << i * kBits % 32;
+  }
+  return quad;
+}
+
+__device__ __forceinline__ Quad narrow_means(const Floats& floats, const Floats& outdated,
+                                             Element element) {
+  const Quad quad = narrow_quad(floats, element);
+  return element == Element::f32 ? quad : lower_quad<16>(quad, widen_quad(quad, element), outdated);
+}
+
 /// By a whole warp.
-__device__ __forceinline__ Quad encode_quad(const Floats& floats, int count, float* stored_scale) {
+__device__ __forceinline__ Quad encode_means(const Floats& floats, const Floats& outdated,
+                                             int count, float* stored_scale) {
   std::uint32_t amax = 0;
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) amax = max(amax, i < count ? magnitude_of(floats.value[i]) : 0);
   const float scale = encoding_scale(__reduce_max_sync(kAllLanes, amax), fp8_format(false), true);
-  if (lane() == 0) in_device_memory(stored_scale) = decoding_scale(scale);
+  const float inverse = decoding_scale(scale);
+  if (lane() == 0) in_device_memory(stored_scale) = inverse;
   const auto pair = [&](int i) {
     return to_codes<false>({floats.value[i] * scale, floats.value[i + 1] * scale});
   };
-  return {pair(0) | pair(2) << 16};
+  const Quad codes{pair(0) | pair(2) << 16};
+  return lower_quad<8>(codes, decode_quad(codes, inverse), outdated);
 }
 
 __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ AdamWGrid grid) {
@@ -137,10 +157,12 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
     Floats parameters = widen_quad(parameter, job.parameter_element);
     const Floats gradients = widen_quad(gradient, job.gradient_element);
     Floats means = coded ? decode_quad(mean, scale) : widen_quad(mean, job.mean_element);
+    Floats outdated;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       AdamWValues x{parameters.value[i], means.value[i], float_of(square.word[i]),
                     float_of(max_square.word[i])};
+      outdated.value[i] = outdated_mean(x.mean, gradients.value[i]);
       adamw_update(x, gradients.value[i], grid.rule, job);
       parameters.value[i] = x.parameter;
       means.value[i] = x.mean;
@@ -153,8 +175,8 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
     store_quad(job.square, Element::f32, at, count, square);
     if (amsgrad) store_quad(job.max_square, Element::f32, at, count, max_square);
     store_quad(job.mean, job.mean_element, at, count,
-               coded ? encode_quad(means, count, job.scales + at / kBlock)
-                     : narrow_quad(means, job.mean_element));
+               coded ? encode_means(means, outdated, count, job.scales + at / kBlock)
+                     : narrow_means(means, outdated, job.mean_element));
   }
 }
 

@@ -13,6 +13,7 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
   std::array<float, kStripColumns> parameters;
   std::array<float, kStripColumns> gradients;
   std::array<float, kStripColumns> means;
+  std::array<float, kStripColumns> outdated;
   const SpanOps ops = chosen_ops(Element::f32);
   const Span span{.wide = reinterpret_cast<std::byte*>(means.data()),
                   .codes = reinterpret_cast<std::uint8_t*>(job.mean) + first,
@@ -20,15 +21,16 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
                   .group = kBlock};
   load_wide(job.parameter_element, job.parameter, first, count, parameters.data());
   load_wide(job.gradient_element, job.gradient, first, count, gradients.data());
-  if (job.scales != nullptr) {
-    ops.decode(span, job.scales + first / kBlock);
-  } else {
+  const auto load_means = [&] {
+    if (job.scales != nullptr) return ops.decode(span, job.scales + first / kBlock);
     load_wide(job.mean_element, job.mean, first, count, means.data());
-  }
+  };
+  load_means();
 
   for (std::int64_t i = 0; i < count; ++i) {
     AdamWValues x{parameters[i], means[i], job.square[first + i],
                   job.max_square != nullptr ? job.max_square[first + i] : 0};
+    outdated[i] = outdated_mean(x.mean, gradients[i]);
     adamw_update(x, gradients[i], rule, job);
     parameters[i] = x.parameter;
     means[i] = x.mean;
@@ -37,11 +39,21 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
   }
 
   store_wide(job.parameter_element, job.parameter, first, count, parameters.data());
-  if (job.scales == nullptr)
-    return store_wide(job.mean_element, job.mean, first, count, means.data());
-  Piece piece = kMomentPiece;
-  piece.scales = reinterpret_cast<std::byte*>(job.scales);
-  encode_groups(ops, span, piece, first / kBlock);
+  if (job.scales == nullptr) {
+    store_wide(job.mean_element, job.mean, first, count, means.data());
+    if (job.mean_element == Element::f32) return;
+  } else {
+    Piece piece = kMomentPiece;
+    piece.scales = reinterpret_cast<std::byte*>(job.scales);
+    encode_groups(ops, span, piece, first / kBlock);
+  }
+
+  load_means();
+  for (std::int64_t i = 0; i < count; ++i) {
+    if (means[i] != outdated[i]) continue;
+    job.scales != nullptr ? --span.codes[i]
+                          : --reinterpret_cast<std::uint16_t*>(job.mean)[first + i];
+  }
 }
 
 }  // namespace

@@ -35,6 +35,7 @@ class Trained {
     const Floats gradient = rounded(sampler.normal(shape_[0]), gradient_dtype_);
     gradient_ =
         Buffer(stream, oracle::store(gradient, gradient_dtype_), sampler.offset(gradient_dtype_));
+    const Floats before = mean_;
     const auto single = [](double value) { return static_cast<float>(value); };
     for (std::size_t i = 0; i < gradient.size(); ++i) {
       const float g = options.maximize ? -gradient[i] : gradient[i];
@@ -50,10 +51,13 @@ class Trained {
     values_ = rounded(values_, dtype_);
     stored_ = coded_ ? oracle::quantize(mean_, shape_, optim::kMomentRecipe)
                      : Quantized{oracle::store(mean_, DType::bf16)};
-    mean_ =
-        coded_ ? oracle::load(oracle::dequantize(stored_, shape_, optim::kMomentRecipe, DType::f32),
-                              DType::f32)
-               : rounded(mean_, DType::bf16);
+    mean_ = stored_mean();
+    for (std::size_t i = 0; i < mean_.size(); ++i) {
+      if (mean_[i] != before[i] || std::abs(gradient[i]) >= std::abs(before[i]) / 2) continue;
+      if (!coded_ && stored_.codes[2 * i] == 0) --stored_.codes[2 * i + 1];
+      --stored_.codes[coded_ ? i : 2 * i];
+    }
+    mean_ = stored_mean();
 
     optim::AdamWItem item{
         {parameter_.data(), dtype_, shape_},
@@ -77,6 +81,12 @@ class Trained {
   }
 
  private:
+  [[nodiscard]] Floats stored_mean() const {
+    if (!coded_) return oracle::load(stored_.codes, DType::bf16);
+    return oracle::load(oracle::dequantize(stored_, shape_, optim::kMomentRecipe, DType::f32),
+                        DType::f32);
+  }
+
   static Floats rounded(const Floats& values, DType dtype) {
     return oracle::load(oracle::store(values, dtype), dtype);
   }
@@ -98,6 +108,52 @@ class Trained {
   Buffer second_;
   Buffer most_;
 };
+
+TEST_P(AdamW, AMomentThatRoundingWouldHoldStillEqualsTheOracle) {
+  Sampler sampler(52);
+  std::vector<Trained> trained;
+  for (int i = 0; i < 12; ++i) trained.emplace_back(sampler, 515, stream);
+  for (int step = 1; step <= 4; ++step) {
+    const optim::AdamWOptions options{.beta1 = step == 1 ? 0 : 0.999};
+    std::vector<optim::AdamWItem> items;
+    items.reserve(trained.size());
+    for (Trained& each : trained) items.push_back(each.prepare(sampler, options, step, stream));
+    optim::adamw_step(items, options, stream);
+    for (const Trained& each : trained) each.check();
+  }
+}
+
+TEST_P(AdamW, AWeightWithoutGradientsComesToRest) {
+  constexpr double kRate = 1e-3;
+  const Shape shape{256};
+  // The first block keeps one busy element, and so its scale. The second is idle as a whole.
+  Floats busy(256);
+  busy[0] = 1;
+  const Buffer later(stream, oracle::store(busy, DType::f32));
+  const Buffer first(stream, oracle::store(Floats(256, 1), DType::f32));
+  for (const double beta1 : {0.9, 0.95}) {
+    const Buffer weights(stream, Bytes(1024));
+    const Buffer codes(stream, Bytes(256));
+    const Buffer scales(stream, Bytes(8));
+    const Buffer squares(stream, Bytes(1024));
+    for (int step = 1; step <= 1000; ++step) {
+      const optim::AdamWItem item{
+          {weights.data(), DType::f32, shape},
+          {(step == 1 ? first : later).data(), DType::f32, shape},
+          ScaledTensor{codes.data(), scales.data(), shape, optim::kMomentRecipe},
+          reinterpret_cast<float*>(squares.data()),
+          nullptr,
+          step};
+      optim::adamw_step({&item, 1}, {.lr = kRate, .beta1 = beta1, .beta2 = 0.95}, stream);
+    }
+    // With an exact moment they move by 6.8 and 12.6 times the rate.
+    const Floats moved = oracle::load(weights.read(), DType::f32);
+    for (const int idle : {1, 255}) {
+      EXPECT_LT(moved[idle], -5 * kRate);
+      EXPECT_GT(moved[idle], -14 * kRate);
+    }
+  }
+}
 
 TEST_P(AdamW, ListsOfAnyLengthsAndDtypesEqualTheOracle) {
   Sampler sampler(51);
