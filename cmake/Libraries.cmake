@@ -37,6 +37,7 @@ fp8comm_library(
   kernels/host/sum.cpp
   kernels/kernels.cpp
   kernels/layout.cpp
+  kernels/seal.cpp
   src/collectives/all_gather.cpp
   src/collectives/all_to_all.cpp
   src/collectives/broadcast.cpp
@@ -49,6 +50,7 @@ fp8comm_library(
   src/collectives/moves.cpp
   src/collectives/options.cpp
   src/collectives/part.cpp
+  src/collectives/peers.cpp
   src/collectives/reducer.cpp
   src/collectives/reductions.cpp
   src/collectives/rooted.cpp
@@ -73,19 +75,36 @@ fp8comm_library(
   src/runtime/shared_memory.cpp
   src/runtime/workspace.cpp
   src/transport/mailbox.cpp
+  src/transport/peer/board.cpp
+  src/transport/peer/connect.cpp
+  src/transport/peer/link.cpp
+  src/transport/peer/segment.cpp
+  src/transport/peer/warden.cpp
   src/transport/threads.cpp
   src/transport/transport.cpp)
 # Most files take longer to parse their headers than to compile. The kernels gain nothing from it.
 get_target_property(sources fp8comm_core SOURCES)
 list(FILTER sources INCLUDE REGEX "^kernels/host")
 set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_target_properties(fp8comm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_target_properties(fp8comm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+# Before glibc 2.34, shm_open is in a library of its own.
+target_link_libraries(fp8comm_core PRIVATE rt)
 if(FP8COMM_HAS_CUDA)
   target_sources(
-    fp8comm_core PRIVATE kernels/cuda/job.cpp kernels/cuda/launch.cpp kernels/cuda/pack.cu
-                         kernels/cuda/sum.cu kernels/cuda/unpack.cu kernels/cuda/upload.cpp src/runtime/gpu_cuda.cpp)
-  target_sources(fp8comm_core PRIVATE kernels/cuda/adamw.cu kernels/cuda/combine.cu
-                                      kernels/cuda/copy.cu kernels/cuda/fill.cu)
+    fp8comm_core
+    PRIVATE kernels/cuda/adamw.cu
+            kernels/cuda/combine.cu
+            kernels/cuda/copy.cu
+            kernels/cuda/fill.cu
+            kernels/cuda/job.cpp
+            kernels/cuda/launch.cpp
+            kernels/cuda/pack.cu
+            kernels/cuda/seal.cu
+            kernels/cuda/sum.cu
+            kernels/cuda/unpack.cu
+            kernels/cuda/upload.cpp
+            src/runtime/gpu_cuda.cpp
+            src/runtime/gpu_sharing_cuda.cpp)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()

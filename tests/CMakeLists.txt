@@ -36,6 +36,7 @@ add_executable(
   support/oracle.cpp
   support/samples.cpp
   transport/mpi_test.cpp
+  transport/peer_test.cpp
   transport/threads_test.cpp)
 target_link_libraries(fp8comm-tests PRIVATE fp8comm_internal fp8comm::mpi GTest::gtest)
 target_compile_definitions(fp8comm-tests PRIVATE FP8COMM_DOCS="${PROJECT_SOURCE_DIR}/docs")

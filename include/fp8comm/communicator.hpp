@@ -41,6 +41,10 @@ struct Options {
   /// Workspace starts with every bit set, which is NaN. If unset: FP8COMM_DETERMINISTIC, or else
   /// false.
   std::optional<bool> deterministic;
+
+  /// Ranks of one node read each other's memory where they can: see docs/peer.md. The same on every
+  /// rank. If unset: whether FP8COMM_TRANSPORT is `peer`.
+  std::optional<bool> peer_memory;
 };
 
 /// This rank's totals. A message counts once, however many ranks receive it, and what a rank keeps
@@ -52,6 +56,7 @@ struct Stats {
   std::uint64_t internode_bytes = 0;  ///< The part of wire_bytes with a receiver on another node.
   /// Tensors that were asked for in FP8 and travelled wider, by reason.
   std::map<std::string, std::uint64_t> fallbacks;
+  std::uint64_t peer_collectives = 0;  ///< The part of `collectives` that went by peer memory.
 };
 
 /// One rank of a group. Create it with mpi.hpp, nccl.hpp, nccl_mpi.hpp or threads.hpp.
@@ -80,6 +85,10 @@ class Communicator {
   /// The rank's node, of which numbers say only whether they are equal. Scaled reductions take two
   /// levels where there are several nodes and one has several ranks.
   [[nodiscard]] std::uint64_t node_of(int rank) const;
+
+  /// Why calls on the device of `stream` cannot go by peer memory, or nothing if they can. All
+  /// ranks get the same answer. Unless a collective has run there, it is one itself, and blocks.
+  [[nodiscard]] std::optional<std::string> peer_obstacle(Stream stream);
 
   // These are collective, and move all items together.
 

@@ -12,6 +12,8 @@ if(FP8COMM_HAS_CUDA)
   target_link_options(fp8comm-bench-copies PRIVATE LINKER:--wrap=cudaLaunchKernel)
   add_executable(fp8comm-bench-sums sums.cpp)
   target_link_libraries(fp8comm-bench-sums PRIVATE fp8comm_bench)
+  add_executable(fp8comm-bench-peer peer.cpp)
+  target_link_libraries(fp8comm-bench-peer PRIVATE fp8comm_bench)
   add_executable(fp8comm-bench-costs costs.cpp)
   target_link_libraries(fp8comm-bench-costs PRIVATE fp8comm_bench)
   target_link_options(fp8comm-bench-costs PRIVATE LINKER:--wrap=cudaLaunchKernel

@@ -76,9 +76,10 @@ Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) 
         numel(shape_of(items[i].shard)) * original_width(gather.shards[i], gather.wholes[i]);
   }
   const bool direct = is_direct(gather, size(), original);
-  const GatherPlan plan = direct ? GatherPlan{}
+  const Gatherer gatherer(communicator, kAllGather, stream, gather,
+                          direct ? GatherPlan{}
                                  : plan_gather(gather.shardings, size(), *options.chunk_bytes,
-                                               gather.header.has_value());
+                                               gather.header.has_value()));
 
   const auto sign = [&](Signature& signature) {
     for (std::size_t i = 0; i < items.size(); ++i) {
@@ -91,12 +92,12 @@ Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) 
       wait_for(communicator.gather_bytes(call, mutable_bytes(gather.shards[0].data),
                                          mutable_bytes(gather.wholes[0].data), original));
     } else {
-      run_gather(communicator, call, gather, plan, workspace);
+      gatherer.run(call, workspace);
     }
     for (const GatherItem& item : items) write_empty_scales(item.whole, stream, *options.allocator);
     communicator.count_original(original);
   };
-  return communicator.run(kAllGather, stream, plan.workspace_bytes(), sign, body);
+  return communicator.run(kAllGather, stream, gatherer.workspace_bytes(), sign, body);
 }
 
 }  // namespace fp8comm

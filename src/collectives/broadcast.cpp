@@ -32,10 +32,11 @@ Work Communicator::broadcast(std::span<const BroadcastItem> items, int root, Str
   gather.wholes = gather.shards;
   gather.header = header.header();
   const bool direct = items.size() == 1 && !gather.header;
-  const GatherPlan plan =
+  const Gatherer gatherer(
+      communicator, kName, stream, gather,
       direct || size() == 1
           ? GatherPlan{}
-          : plan_gather(gather.shardings, size(), *options.chunk_bytes, gather.header.has_value());
+          : plan_gather(gather.shardings, size(), *options.chunk_bytes, gather.header.has_value()));
 
   const auto sign = [&](Signature& signature) {
     signature.set_root(root);
@@ -47,13 +48,13 @@ Work Communicator::broadcast(std::span<const BroadcastItem> items, int root, Str
       wait_for(
           communicator.broadcast_bytes(call, mutable_bytes(gather.shards[0].data), original, root));
     } else {
-      run_gather(communicator, call, gather, plan, workspace);
+      gatherer.run(call, workspace);
     }
     if (rank() == root) return communicator.count_original(original);
     for (const BroadcastItem& item : items)
       write_empty_scales(item.tensor, stream, *options.allocator);
   };
-  return communicator.run(kName, stream, plan.workspace_bytes(), sign, body);
+  return communicator.run(kName, stream, gatherer.workspace_bytes(), sign, body);
 }
 
 }  // namespace fp8comm

@@ -29,20 +29,28 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
                          std::uint64_t drawer)
     : transport_(std::move(transport)),
       options_(std::move(options)),
-      health_(std::make_shared<detail::Health>(*transport_)),
+      health_(std::make_shared<detail::Health>(transport_->rank(),
+                                               [this] {
+                                                 transport_->check();
+                                                 peers_.check();
+                                               })),
       nodes_(nodes_of(*transport_, options_)),
       flat_(nodes_, false),
       by_node_(nodes_, true),
       spans_nodes_(std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()),
+      peers_(*transport_, options_, spans_nodes_),
       drawer_(drawer) {}
 
 Communicator::Impl::~Impl() {
   transport_->drain();
+  peers_.drain();
   health_->detach();
 }
 
 Work Communicator::Impl::run(std::string_view operation, Stream stream, std::size_t workspace_bytes,
                              const Sign& sign, const Body& body) {
+  // Whatever the call, so that ranks which disagree on it still connect together.
+  if (peers_.find(stream) == nullptr) connection(operation, stream);
   return run({operation, sequence_ + 1, stream}, workspace_bytes,
              [&](const Call& call, std::byte* workspace) {
                ++sequence_;
@@ -80,10 +88,51 @@ Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, cons
     if (call.stream.is_cuda()) state->done = detail::gpu::record(call.stream);
   } catch (...) {
     workspace.abandon(options_.allocator);
-    health_->fail(call);
+    fail(call);
   }
+  if (const auto* known = peers_.find(call.stream); known != nullptr && known->link)
+    known->link->end_call(state->done);
   if (!call.stream.is_cuda()) health_->check();
   return Work(state);
+}
+
+void Communicator::Impl::fail(const Call& call) {
+  try {
+    health_->fail(call);
+  } catch (const std::exception& error) {
+    peers_.fail(CommunicationError(
+        fmt::format("rank {} has failed: {}", transport_->rank(), error.what())));
+    throw;
+  }
+}
+
+const detail::peer::Connection* Communicator::Impl::connection(std::string_view operation,
+                                                               Stream stream) {
+  if (!peers_.is_wanted()) return nullptr;
+  const detail::gpu::DeviceGuard guard(stream);
+  if (stream.is_cuda() && detail::gpu::is_capturing(stream)) return nullptr;
+  if (const auto* known = peers_.find(stream)) return known;
+  const Call call{operation, 0, stream};
+  health_->check();
+  transport_->accept(call);
+  try {
+    return &peers_.connect(stream);
+  } catch (...) {
+    fail(call);
+  }
+}
+
+detail::peer::Link* Communicator::Impl::link_for(std::string_view operation, Stream stream,
+                                                 std::size_t bytes) {
+  const auto* known = bytes == 0 ? nullptr : connection(operation, stream);
+  if (known == nullptr || !known->link || bytes > known->link->capacity()) return nullptr;
+  if (known->link->device() != stream.device) {
+    throw Unsupported(
+        fmt::format("{}: the stream is on CUDA device {}; this rank's peer memory is on device {}",
+                    operation, stream.device, known->link->device()));
+  }
+  known->link->reserve(bytes);
+  return known->link.get();
 }
 
 detail::Frame Communicator::Impl::frame_for(const Call& call,
@@ -114,6 +163,14 @@ std::chrono::milliseconds Communicator::timeout() const { return impl().options(
 std::uint64_t Communicator::node_of(int rank) const {
   detail::require_rank(rank, size(), "node_of", "rank");
   return impl().nodes()[rank];
+}
+
+std::optional<std::string> Communicator::peer_obstacle(Stream stream) {
+  if (!*impl().options().peer_memory) return "neither Options nor FP8COMM_TRANSPORT asks for it";
+  if (size() == 1) return {};
+  const auto* connection = impl().connection("peer_obstacle", stream);
+  if (connection == nullptr) return "the stream is capturing a CUDA graph";
+  return connection->link ? std::nullopt : std::optional(connection->obstacle);
 }
 
 Stats Communicator::stats() const { return impl().stats(); }

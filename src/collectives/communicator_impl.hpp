@@ -10,6 +10,7 @@
 #include "src/collectives/health.hpp"
 #include "src/collectives/levels.hpp"
 #include "src/collectives/part.hpp"
+#include "src/collectives/peers.hpp"
 #include "src/collectives/signature.hpp"
 #include "src/runtime/workspace.hpp"
 #include "src/transport/transport.hpp"
@@ -54,6 +55,18 @@ class Communicator::Impl {
   [[nodiscard]] detail::Frame frame_for(const Call& call,
                                         const std::optional<detail::Header>& header) const;
 
+  /// Collective the first time, and then it blocks. Null if nobody asked for peer memory, or if
+  /// the stream is capturing a graph, which would replay old signals.
+  const detail::peer::Connection* connection(std::string_view operation, Stream stream);
+
+  /// The link for a call in whose rounds no rank writes more than `bytes`. Null if that call has to
+  /// go through the transport.
+  detail::peer::Link* link_for(std::string_view operation, Stream stream, std::size_t bytes);
+
+  // As Link's.
+  std::byte* begin_round(const Call& call, detail::peer::Link& link, std::size_t bytes) const;
+  std::span<std::byte* const> meet(const Call& call, detail::peer::Link& link, std::size_t bytes);
+
   // As Transport's, but for any count of ranks.
   [[nodiscard]] Join gather_bytes(const Call& call, const std::byte* send, std::byte* receive,
                                   std::size_t bytes_per_rank);
@@ -78,6 +91,9 @@ class Communicator::Impl {
  private:
   Work run(const Call& call, std::size_t workspace_bytes, const Body& body);
 
+  /// From a catch block.
+  [[noreturn]] void fail(const Call& call);
+
   /// One operation of the transport.
   void count(std::size_t bytes, std::size_t internode_bytes);
   void count_to_all(std::size_t bytes) { count(bytes, spans_nodes_ ? bytes : 0); }
@@ -92,6 +108,7 @@ class Communicator::Impl {
   detail::Levels flat_;
   detail::Levels by_node_;
   bool spans_nodes_;
+  detail::Peers peers_;
   std::uint64_t drawer_;
   std::uint64_t sequence_ = 0;
   mutable std::mutex stats_mutex_;

@@ -129,6 +129,7 @@ class Planner {
     for (const Chunk& chunk : round_.chunks) {
       plan_.buffer_bytes =
           std::max(plan_.buffer_bytes, GatherLayout(chunk, chunk_bytes_).offsets.back());
+      plan_.slot_bytes = std::max(plan_.slot_bytes, std::ranges::max(chunk.bytes));
     }
     round_.table_bytes = aligned(round_.table_bytes);
     plan_.table_bytes = std::max(plan_.table_bytes, round_up<std::size_t>(round_.table_bytes, 256));

@@ -22,6 +22,7 @@ struct GatherPlan {
   std::size_t table_bytes = 0;
   std::size_t buffer_bytes = 0;
   std::size_t buffers = 0;
+  std::size_t slot_bytes = 0;  ///< The most of any rank in any chunk.
 
   [[nodiscard]] std::size_t workspace_bytes() const { return table_bytes + buffers * buffer_bytes; }
 };

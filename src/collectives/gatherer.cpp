@@ -21,8 +21,8 @@ class Series {
   Series(const Part& first, std::size_t piece) : first_(&first), piece_(piece) {}
 
   /// Takes in `part` if it is the next. `whole` is its tensor, of elements of `width` bytes.
-  bool extend(std::vector<Piece>& pieces, const Part& part, const Slots& slots, const Index& whole,
-              std::int64_t width) const {
+  bool extend(std::vector<Piece>& pieces, const Part& part, std::span<std::byte* const> slots,
+              const Index& whole, std::int64_t width) const {
     if (first_ == nullptr || part.item != first_->item || part.codes != first_->codes ||
         part.box.extent != first_->box.extent)
       return false;
@@ -32,7 +32,8 @@ class Series {
     const Index strides = dense_strides(whole);
     const std::int64_t strided =
         (dot(part.box.origin, strides) - dot(first_->box.origin, strides)) * width;
-    const std::int64_t message = slots.of(part.rank) - slots.of(first_->rank);
+    const std::int64_t message = reinterpret_cast<std::intptr_t>(slots[part.rank]) -
+                                 reinterpret_cast<std::intptr_t>(slots[first_->rank]);
     if (steps == 1) {
       piece.strided_step = strided;
       piece.message_step = message;
@@ -69,28 +70,28 @@ void GatherSteps::add_measuring(std::vector<Piece>& pieces, const Round& round,
   }
 }
 
-void GatherSteps::pack(const Slots& slots, std::span<const End> shards, std::byte* table,
-                       const Drawer& drawer, Frame frame, Stream stream) const {
-  std::byte* slot = slots.of(rank);
+void GatherSteps::pack(const Chunk& chunk, std::span<std::byte> slot, std::span<const End> shards,
+                       std::byte* table, const Drawer& drawer, Frame frame, Stream stream) const {
   std::vector<Piece> pieces;
   pieces.reserve(items.size());
-  for (const Part& part : slots.chunk.parts) {
+  for (const Part& part : chunk.parts) {
     if (part.rank != rank) continue;
     const Sharding& item = items[part.item];
-    add_packing(pieces, item, in_shard(shards[part.item], item, part), part, slot, drawer, false);
+    add_packing(pieces, item, in_shard(shards[part.item], item, part), part, slot.data(), drawer,
+                false);
     use_table(pieces.back(), part, table);
   }
-  if (has_header) frame.header_slot = reinterpret_cast<Header*>(slot);
-  frame.padding = slot + slots.chunk.bytes[rank];
-  frame.padding_bytes = slots.of(rank + 1) - frame.padding;
+  if (has_header) frame.header_slot = reinterpret_cast<Header*>(slot.data());
+  frame.padding = slot.data() + chunk.bytes[rank];
+  frame.padding_bytes = static_cast<std::int64_t>(slot.size() - chunk.bytes[rank]);
   run_pack(std::move(pieces), frame, stream);
 }
 
-void GatherSteps::unpack(const Slots& slots, std::span<const End> wholes, const Frame& frame,
-                         Stream stream) const {
-  const Chunk& chunk = slots.chunk;
+void GatherSteps::unpack(const Chunk& chunk, std::span<std::byte* const> slots,
+                         std::span<const End> wholes, const Frame& frame, Stream stream) const {
   std::vector<Piece> pieces;
   pieces.reserve(items.size());
+  std::ptrdiff_t first_piece = 0;
   std::vector<Series> series;  // By a part's place in its slot.
   for (std::size_t i = 0, place = 0; i < chunk.parts.size(); ++i, ++place) {
     const Part& part = chunk.parts[i];
@@ -98,47 +99,79 @@ void GatherSteps::unpack(const Slots& slots, std::span<const End> wholes, const 
     const End& whole = wholes[part.item];
     if (i > 0 && chunk.parts[i - 1].rank != part.rank) place = 0;
     if (place == series.size()) series.emplace_back();
+    if (staggered && part.rank == rank && place == 0) {
+      std::ranges::fill(series, Series());
+      first_piece = std::ssize(pieces);
+    }
     const auto width = static_cast<std::int64_t>(size_of(whole.dtype.value_or(item.dtype)));
     if (series[place].extend(pieces, part, slots, item.whole, width)) continue;
     // Scales that are delivered too are a piece of their own, and not every part has one.
     series[place] = whole.scale == nullptr ? Series(part, pieces.size()) : Series();
-    add_unpacking(pieces, item, in_whole(whole, item, part), part, slots.of(part.rank), has_header);
+    add_unpacking(pieces, item, in_whole(whole, item, part), part, slots[part.rank], has_header);
   }
   for (int sender = 0; has_header && all_send && sender < std::ssize(chunk.bytes); ++sender) {
     if (chunk.bytes[sender] == sizeof(Header))
-      pieces.push_back(header_check(slots.of(sender), sender));
+      pieces.push_back(header_check(slots[sender], sender));
   }
+  std::ranges::rotate(pieces, pieces.begin() + first_piece);
   run_unpack(std::move(pieces), frame, stream);
 }
 
-void run_gather(Communicator::Impl& communicator, Call call, const Gather& gather,
-                const GatherPlan& plan, std::byte* workspace) {
-  const int rank = communicator.transport().rank();
-  const bool sends = gather.root.value_or(rank) == rank;
-  const GatherSteps steps{gather.shardings, rank, gather.header.has_value(), !gather.root};
-  const Frame frame = communicator.frame_for(call, gather.header);
-  for (const Round& round : plan.rounds) {
+Gatherer::Gatherer(Communicator::Impl& communicator, std::string_view operation, Stream stream,
+                   const Gather& gather, GatherPlan plan)
+    : communicator_(communicator),
+      gather_(gather),
+      plan_(std::move(plan)),
+      link_(communicator.link_for(operation, stream, plan_.slot_bytes)) {}
+
+void Gatherer::run(Call call, std::byte* workspace) const {
+  const int rank = communicator_.transport().rank();
+  const std::optional<int> root = gather_.root;
+  const bool sends = root.value_or(rank) == rank;
+  const GatherSteps steps{gather_.shardings, rank, gather_.header.has_value(), !root,
+                          link_ != nullptr};
+  const Frame frame = communicator_.frame_for(call, gather_.header);
+  const auto pack = [&](const Chunk& chunk, std::span<std::byte> slot) {
+    if (!sends) return;
+    steps.pack(chunk, slot, gather_.shards, workspace, {call.sequence, communicator_.drawer()},
+               frame, call.stream);
+  };
+  const auto unpack = [&](const Chunk& chunk, std::span<std::byte* const> slots) {
+    if (root != rank) steps.unpack(chunk, slots, gather_.wholes, frame, call.stream);
+  };
+  const auto by_peers = [&](const Chunk& chunk) {
+    const std::size_t bytes = sends ? chunk.bytes[rank] : 0;
+    pack(chunk, {communicator_.begin_round(call, *link_, bytes), bytes});
+    unpack(chunk, communicator_.meet(call, *link_, bytes));
+  };
+  const auto by_transport = [&](const Chunk& chunk, std::byte* buffer, int stage) {
+    const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
+    if (stage == 1) {
+      unpack(chunk, layout.slots(buffer));
+      return Join{};
+    }
+    pack(chunk, layout.slot(buffer, rank));
+    return root ? communicator_.broadcast_bytes(call, layout.slot(buffer, *root).data(),
+                                                chunk.bytes[*root], *root)
+                : communicator_.gather_slots(call, buffer, layout);
+  };
+
+  for (const Round& round : plan_.rounds) {
     if (sends && round.table_bytes > 0)
-      measure(communicator, call, steps, round, gather.shards, workspace);
+      measure(communicator_, call, steps, round, gather_.shards, workspace);
+    if (link_ != nullptr) {
+      std::ranges::for_each(round.chunks, by_peers);
+      continue;
+    }
     call.overlap = round.chunks.size() > 1;
     run_pipeline(round.chunks.size(), 2, [&](std::size_t number, int stage) {
-      const Chunk& chunk = round.chunks[number];
-      const GatherLayout layout(chunk, *communicator.options().chunk_bytes);
-      const Slots slots{chunk, layout,
-                        workspace + plan.table_bytes + number % 2 * plan.buffer_bytes};
-      if (stage == 1) {
-        if (gather.root != rank) steps.unpack(slots, gather.wholes, frame, call.stream);
-        return Join{};
-      }
-      if (sends) {
-        steps.pack(slots, gather.shards, workspace, {call.sequence, communicator.drawer()}, frame,
-                   call.stream);
-      }
-      return gather.root ? communicator.broadcast_bytes(call, slots.of(*gather.root),
-                                                        chunk.bytes[*gather.root], *gather.root)
-                         : communicator.gather_slots(call, slots.buffer, layout);
+      return by_transport(round.chunks[number],
+                          workspace + plan_.table_bytes + number % 2 * plan_.buffer_bytes, stage);
     });
   }
+  if (link_ == nullptr) return;
+  link_->seal(root == rank ? std::vector<Region>() : regions_of(gather_.wholes, gather_.shardings),
+              call.stream);
 }
 
 }  // namespace fp8comm::detail

@@ -19,33 +19,42 @@ struct Gather {
   std::optional<int> root;
 };
 
-/// A chunk in memory.
-struct Slots {
-  const Chunk& chunk;
-  const GatherLayout& layout;
-  std::byte* buffer;
-
-  [[nodiscard]] std::byte* of(int rank) const { return buffer + layout.offsets[rank]; }
-};
-
 /// One rank's launches before and after the transfer. `table` holds the round's magnitudes.
 struct GatherSteps {
   std::span<const Sharding> items;
   int rank = 0;
   bool has_header = true;
   bool all_send = true;
+  /// Decoding starts at this rank's own parts, so that all do not read one peer's memory at once.
+  bool staggered = false;
 
   /// Adds the work of run_amax().
   void add_measuring(std::vector<Piece>& pieces, const Round& round, std::span<const End> shards,
                      std::byte* table) const;
-  void pack(const Slots& slots, std::span<const End> shards, std::byte* table, const Drawer& drawer,
-            Frame frame, Stream stream) const;
-  /// A scaled whole whose scale is null gets only its codes.
-  void unpack(const Slots& slots, std::span<const End> wholes, const Frame& frame,
-              Stream stream) const;
+  void pack(const Chunk& chunk, std::span<std::byte> slot, std::span<const End> shards,
+            std::byte* table, const Drawer& drawer, Frame frame, Stream stream) const;
+  /// `slots` are every rank's. A scaled whole whose scale is null gets only its codes.
+  void unpack(const Chunk& chunk, std::span<std::byte* const> slots, std::span<const End> wholes,
+              const Frame& frame, Stream stream) const;
 };
 
-void run_gather(Communicator::Impl& communicator, Call call, const Gather& gather,
-                const GatherPlan& plan, std::byte* workspace);
+/// Runs a plan: over peer memory if it can, where the workspace is only the table.
+class Gatherer {
+ public:
+  Gatherer(Communicator::Impl& communicator, std::string_view operation, Stream stream,
+           const Gather& gather, GatherPlan plan);
+
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return link_ != nullptr ? plan_.table_bytes : plan_.workspace_bytes();
+  }
+
+  void run(Call call, std::byte* workspace) const;
+
+ private:
+  Communicator::Impl& communicator_;
+  const Gather& gather_;
+  GatherPlan plan_;
+  peer::Link* link_;
+};
 
 }  // namespace fp8comm::detail

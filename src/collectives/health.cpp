@@ -73,7 +73,7 @@ Fault* Health::fault_for(const Call& call) {
 void Health::detach() noexcept {
   const std::scoped_lock lock(mutex_);
   poll();
-  transport_ = nullptr;
+  probe_ = nullptr;
 }
 
 void Health::poll() {
@@ -82,7 +82,7 @@ void Health::poll() {
   // why.
   const Fault fault = read(&host_fault_).word != 0 ? read(&host_fault_) : read(device_fault_);
   try {
-    if (transport_ != nullptr) transport_->check();
+    if (probe_) probe_();
   } catch (...) {
     failure_ = as_communication_error("");
     return;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <exception>
+#include <functional>
 #include <mutex>
 #include <string_view>
 
@@ -16,7 +17,8 @@ namespace detail {
 /// Whether a communicator has failed, and why. Its handles share it. Safe from any thread.
 class Health {
  public:
-  explicit Health(const Transport& transport) : transport_(&transport), rank_(transport.rank()) {}
+  /// `probe` throws a failure that the transports met after its call had returned.
+  Health(int rank, std::function<void()> probe) : probe_(std::move(probe)), rank_(rank) {}
 
   /// Throws the first failure: of a call, of the transport, or of a message's header.
   void check();
@@ -27,14 +29,14 @@ class Health {
   /// Where the kernels of `call` report a foreign header. The stream's device must be current.
   Fault* fault_for(const Call& call);
 
-  /// Takes the last word of a transport that is about to be destroyed.
+  /// Takes the last word of transports that are about to be destroyed.
   void detach() noexcept;
 
  private:
   void poll();
 
   std::mutex mutex_;
-  const Transport* transport_;
+  std::function<void()> probe_;
   int rank_;
   std::exception_ptr failure_;
   Fault host_fault_;

@@ -8,7 +8,8 @@ namespace fp8comm {
 Communicator make_nccl_communicator(MPI_Comm comm, int device, const Options& options) {
   detail::require_cuda_device(device, "make_nccl_communicator");
   // A gather in which only rank 0 has a shard, so that the timeout covers it.
-  Communicator bootstrap = borrow_mpi_communicator(comm, {options.timeout, options.chunk_bytes});
+  Communicator bootstrap = borrow_mpi_communicator(
+      comm, {.timeout = options.timeout, .chunk_bytes = options.chunk_bytes, .peer_memory = false});
   constexpr std::int64_t kBytes = sizeof(ncclUniqueId);
   const bool root = bootstrap.rank() == 0;
   const ncclUniqueId made = root ? make_nccl_id() : ncclUniqueId{};

@@ -100,6 +100,23 @@ std::size_t amax_bytes(std::span<const Sharding> items, const Chunk& chunk) {
   return aligned(bytes);
 }
 
+std::vector<Region> regions_of(std::span<const End> ends, std::span<const Sharding> items,
+                               std::optional<int> rank) {
+  std::vector<Region> regions;
+  regions.reserve(ends.size());
+  for (std::size_t i = 0; i < ends.size(); ++i) {
+    const auto& [data, scale, dtype, stride] = ends[i];
+    const Sharding& item = items[i];
+    const Index extent = rank ? item.box_of(*rank).extent : item.whole;
+    if (volume(extent) == 0) continue;
+    regions.push_back({mutable_bytes(data), volume(extent) * size_of(dtype.value_or(item.dtype))});
+    if (scale == nullptr) continue;
+    regions.push_back(
+        {mutable_bytes(scale), static_cast<std::size_t>(scale_bytes(extent, item.recipe.scaling))});
+  }
+  return regions;
+}
+
 void write_empty_scales(const Output& output, Stream stream, Allocator& allocator) {
   const auto* scaled = std::get_if<ScaledTensor>(&output);
   if (scaled == nullptr || numel(scaled->shape) > 0) return;

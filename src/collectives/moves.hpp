@@ -5,6 +5,7 @@
 
 #include "fp8comm/allocator.hpp"
 #include "kernels/piece.hpp"
+#include "kernels/seal.hpp"
 #include "src/collectives/part.hpp"
 
 // Turns parts into this rank's work for the kernels.
@@ -50,6 +51,10 @@ Piece header_check(std::byte* slot, int sender);
 
 /// What run_quantize() needs, at most, for any of a chunk's parts.
 std::size_t amax_bytes(std::span<const Sharding> items, const Chunk& chunk);
+
+/// The memory of each item's whole or, given a rank, of its shard.
+std::vector<Region> regions_of(std::span<const End> ends, std::span<const Sharding> items,
+                               std::optional<int> rank = {});
 
 /// A tensor without elements receives nothing, but may still have scales.
 void write_empty_scales(const Output& output, Stream stream, Allocator& allocator);

@@ -38,10 +38,10 @@ std::optional<int> resolve_ranks_per_node(std::optional<int> given) {
   return count;
 }
 
-bool resolve_switch(std::optional<bool> given, const char* variable) {
-  constexpr std::array<std::string_view, 2> kChoices = {"0", "1"};
+bool resolve_switch(std::optional<bool> given, const char* variable,
+                    std::array<std::string_view, 2> off_and_on = {"0", "1"}) {
   const char* text = std::getenv(variable);
-  return given ? *given : text != nullptr && parse_choice(text, kChoices, variable) == 1;
+  return given ? *given : text != nullptr && parse_choice(text, off_and_on, variable) == 1;
 }
 
 }  // namespace
@@ -56,6 +56,8 @@ Options resolve(Options options) {
   options.ranks_per_node = resolve_ranks_per_node(options.ranks_per_node);
   options.check = resolve_switch(options.check, "FP8COMM_CHECK");
   options.deterministic = resolve_switch(options.deterministic, "FP8COMM_DETERMINISTIC");
+  options.peer_memory =
+      resolve_switch(options.peer_memory, "FP8COMM_TRANSPORT", {"default", "peer"});
   if (!options.allocator) options.allocator = default_allocator();
   host::chosen_ops(Element::f32);  // A misspelt FP8COMM_HOST_ISA must not wait for a collective.
   return options;

@@ -106,4 +106,10 @@ GatherLayout::GatherLayout(const Chunk& chunk, std::size_t chunk_bytes)
   for (std::size_t rank = 0; even && rank < offsets.size(); ++rank) offsets[rank] = rank * longest;
 }
 
+std::vector<std::byte*> GatherLayout::slots(std::byte* buffer) const {
+  std::vector<std::byte*> starts(offsets.size() - 1);
+  for (std::size_t rank = 0; rank < starts.size(); ++rank) starts[rank] = buffer + offsets[rank];
+  return starts;
+}
+
 }  // namespace fp8comm::detail

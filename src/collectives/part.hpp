@@ -82,6 +82,12 @@ std::vector<std::size_t> offsets_of(std::span<const std::size_t> bytes);
 struct GatherLayout {
   GatherLayout(const Chunk& chunk, std::size_t chunk_bytes);
 
+  [[nodiscard]] std::span<std::byte> slot(std::byte* buffer, int rank) const {
+    return {buffer + offsets[rank], buffer + offsets[rank + 1]};
+  }
+  /// Where each starts.
+  [[nodiscard]] std::vector<std::byte*> slots(std::byte* buffer) const;
+
   bool even;
   std::vector<std::size_t> offsets;
 };

@@ -1,6 +1,7 @@
 #include "src/collectives/reducer.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/kernels.hpp"
 #include "src/collectives/moves.hpp"
@@ -9,7 +10,8 @@
 namespace fp8comm::detail {
 
 // Plain tensors keep to one level, since a second would round them twice.
-Reducer::Reducer(Communicator::Impl& communicator, Slices slices, ReduceRule rule)
+Reducer::Reducer(Communicator::Impl& communicator, std::string_view operation, Stream stream,
+                 Slices slices, ReduceRule rule)
     : communicator_(communicator),
       slices_(std::move(slices)),
       rule_(rule),
@@ -19,13 +21,17 @@ Reducer::Reducer(Communicator::Impl& communicator, Slices slices, ReduceRule rul
       levels_(communicator.levels(slices_.header.has_value())),
       chunks_(plan_slices(slices_.shardings, size_, *communicator.options().chunk_bytes / size_,
                           slices_.header.has_value())) {
+  std::size_t largest = 0;
   for (const Chunk& chunk : chunks_) {
+    largest = std::max(largest, std::reduce(chunk.bytes.begin(), chunk.bytes.end()));
     buffer_bytes_ = std::max(buffer_bytes_, routes_.emplace_back(route(chunk)).bytes);
     table_bytes_ = std::max(table_bytes_, amax_bytes(slices_.shardings, chunk));
     std::size_t scratch = 0;
     for (const Part& part : chunk.parts) scratch += scratch_bytes(part);
     scratch_bytes_ = std::max(scratch_bytes_, scratch);
   }
+  link_ = communicator.link_for(operation, stream, largest);
+  if (link_ != nullptr) buffer_bytes_ = 0;
 }
 
 std::size_t Reducer::workspace_bytes() const {
@@ -37,6 +43,12 @@ void Reducer::run(const Call& call, std::byte* workspace) {
   call_.overlap = chunks_.size() > 1;
   frame_ = communicator_.frame_for(call, slices_.header);
   table_ = workspace + workspace_bytes() - scratch_bytes_ - table_bytes_;
+  if (link_ != nullptr) {
+    for (std::size_t i = 0; i < chunks_.size(); ++i) read_peers(chunks_[i], routes_[i]);
+    return link_->seal(regions_of(slices_.outputs, slices_.shardings,
+                                  shared_ ? std::nullopt : std::optional(rank_)),
+                       call.stream);
+  }
   const bool two_levels = levels_.teams().size() > 1;
   run_pipeline(chunks_.size(), two_levels ? 4 : 3, [&](std::size_t number, int stage) {
     const Chunk& chunk = chunks_[number];
@@ -44,7 +56,8 @@ void Reducer::run(const Call& call, std::byte* workspace) {
     if (stage == 0) return send(chunk, routes_[number], buffer);
     if (stage == 1 && two_levels) return forward(chunk, routes_[number], buffer);
     if (stage == (two_levels ? 2 : 1)) return finish(chunk, routes_[number], buffer);
-    if (shared_) deliver(chunk, buffer);
+    if (shared_)
+      deliver(chunk, GatherLayout(chunk, *communicator_.options().chunk_bytes).slots(buffer));
     return Join{};
   });
 }
@@ -91,7 +104,7 @@ std::size_t Reducer::scratch_bytes(const Part& part) const {
   return aligned(volume(part.box.extent) * sizeof(float));
 }
 
-Join Reducer::send(const Chunk& chunk, const Routes& routes, std::byte* buffer) {
+void Reducer::pack(const Chunk& chunk, const Routes& routes, std::byte* buffer) {
   std::vector<Piece> pieces;
   for (const Part& part : chunk.parts) {
     if (delegate(part.rank) == rank_) continue;
@@ -101,6 +114,10 @@ Join Reducer::send(const Chunk& chunk, const Routes& routes, std::byte* buffer) 
                 {call_.sequence, communicator_.drawer()}, slices_.header.has_value());
   }
   run_quantize(std::move(pieces), frame_, table_, call_.stream);
+}
+
+Join Reducer::send(const Chunk& chunk, const Routes& routes, std::byte* buffer) {
+  pack(chunk, routes, buffer);
   return communicator_.exchange(call_, buffer, routes.within.out, buffer + routes.within.receive,
                                 routes.within.in);
 }
@@ -130,12 +147,34 @@ Join Reducer::finish(const Chunk& chunk, const Routes& routes, std::byte* buffer
     }
   }
   const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
+  sum_own(chunk, terms, shared_ ? layout.slot(buffer, rank_) : std::span<std::byte>());
+  return shared_ ? communicator_.gather_slots(call_, buffer, layout) : Join{};
+}
+
+void Reducer::read_peers(const Chunk& chunk, const Routes& routes) {
+  const std::size_t sent = routes.within.out.back();
+  pack(chunk, routes, communicator_.begin_round(call_, *link_, sent));
+  const auto buffers = communicator_.meet(call_, *link_, sent);
+  std::vector<Term> terms(size_);
+  for (int sender = 0; sender < size_; ++sender) {
+    if (sender == rank_) continue;
+    // A buffer holds every slot but its sender's own.
+    const std::size_t seat = routes.within.out[rank_] - (sender < rank_ ? chunk.bytes[sender] : 0);
+    terms[sender] = {buffers[sender] + seat, static_cast<std::uint32_t>(sender)};
+  }
+  if (!shared_) return sum_own(chunk, terms, {});
+  const std::size_t bytes = chunk.bytes[rank_];
+  sum_own(chunk, terms, {communicator_.begin_round(call_, *link_, bytes), bytes});
+  deliver(chunk, communicator_.meet(call_, *link_, bytes));
+}
+
+void Reducer::sum_own(const Chunk& chunk, std::span<const Term> terms, std::span<std::byte> slot) {
   std::vector<Sum> sums;
   for (const Part& part : chunk.parts) {
     if (part.rank != rank_) continue;
     Sum& sum = sums.emplace_back(sum_of(part, 0));
     if (shared_) {
-      aim_at_slot(sum, part, buffer + layout.offsets[rank_], 2);
+      aim_at_slot(sum, part, slot.data(), 2);
       continue;
     }
     const Place place = in_shard(slices_.outputs[part.item], slices_.shardings[part.item], part);
@@ -144,22 +183,24 @@ Join Reducer::finish(const Chunk& chunk, const Routes& routes, std::byte* buffer
   }
   if (shared_) {
     // Only the kernels that quantize write the padding among their parts.
-    const std::size_t from = layout.offsets[rank_] + (slices_.header ? chunk.bytes[rank_] : 0);
-    zero_bytes(buffer + from, layout.offsets[rank_ + 1] - from, call_.stream);
+    const auto rest = slot.subspan(slices_.header ? chunk.bytes[rank_] : 0);
+    zero_bytes(rest.data(), rest.size(), call_.stream);
   }
   reduce(std::move(sums), {terms, rule_.op, rule_.divisor, rule_.accumulates});
-  return shared_ ? communicator_.gather_slots(call_, buffer, layout) : Join{};
 }
 
-void Reducer::deliver(const Chunk& chunk, std::byte* buffer) {
-  const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
+void Reducer::deliver(const Chunk& chunk, std::span<std::byte* const> slots) {
   std::vector<Piece> pieces;
+  std::ptrdiff_t earlier = 0;
   for (const Part& part : chunk.parts) {
     const Sharding& item = slices_.shardings[part.item];
     add_unpacking(pieces, item, in_whole(slices_.outputs[part.item], item, part), part,
-                  buffer + layout.offsets[part.rank], slices_.header.has_value());
+                  slots[part.rank], slices_.header.has_value());
     pieces.back().overflows = true;
+    if (part.rank < rank_) earlier = std::ssize(pieces);
   }
+  // See GatherSteps::staggered.
+  if (link_ != nullptr) std::ranges::rotate(pieces, pieces.begin() + earlier);
   run_unpack(std::move(pieces), frame_, call_.stream);
 }
 

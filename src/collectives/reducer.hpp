@@ -26,10 +26,12 @@ struct ReduceRule {
   bool accumulates = false;  ///< Results are added to the outputs. Needs a header, and no sharing.
 };
 
-/// Sends each slice to its owner, who reduces it.
+/// Sends each slice to its owner, who reduces it. Over peer memory the owner reads it in place, and
+/// there is only one team.
 class Reducer {
  public:
-  Reducer(Communicator::Impl& communicator, Slices slices, ReduceRule rule);
+  Reducer(Communicator::Impl& communicator, std::string_view operation, Stream stream,
+          Slices slices, ReduceRule rule);
 
   [[nodiscard]] std::size_t workspace_bytes() const;
   void run(const Call& call, std::byte* workspace);
@@ -61,7 +63,12 @@ class Reducer {
   Join send(const Chunk& chunk, const Routes& routes, std::byte* buffer);
   Join forward(const Chunk& chunk, const Routes& routes, std::byte* buffer);
   Join finish(const Chunk& chunk, const Routes& routes, std::byte* buffer);
-  void deliver(const Chunk& chunk, std::byte* buffer);
+  void deliver(const Chunk& chunk, std::span<std::byte* const> slots);
+  void read_peers(const Chunk& chunk, const Routes& routes);
+
+  void pack(const Chunk& chunk, const Routes& routes, std::byte* buffer);
+  /// Of this rank's slice: into the outputs or, if all ranks share it, into `slot`.
+  void sum_own(const Chunk& chunk, std::span<const Term> terms, std::span<std::byte> slot);
 
   void aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage) const;
   void reduce(std::vector<Sum> sums, const Terms& terms);
@@ -75,6 +82,7 @@ class Reducer {
   const Levels& levels_;
   std::vector<Chunk> chunks_;
   std::vector<Routes> routes_;
+  peer::Link* link_ = nullptr;
   // The workspace is a buffer for each of two chunks, a table of magnitudes, and sums in f32.
   std::size_t buffer_bytes_ = 0;
   std::size_t table_bytes_ = 0;

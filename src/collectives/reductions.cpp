@@ -146,8 +146,8 @@ Work run(Communicator::Impl& communicator, const Request& request,
   Sorted sorted = sort_items(communicator, request, items);
   const int divisor = request.op == ReduceOp::avg ? communicator.transport().size() : 1;
   const ReduceRule rule{request.op, static_cast<float>(divisor), request.kind == Reduction::kAll};
-  Reducer quantized(communicator, std::move(sorted.quantized), rule);
-  Reducer plain(communicator, std::move(sorted.plain), rule);
+  Reducer quantized(communicator, request.name, stream, std::move(sorted.quantized), rule);
+  Reducer plain(communicator, request.name, stream, std::move(sorted.plain), rule);
 
   const auto sign = [&](Signature& signature) {
     signature.set_root(request.root);

@@ -1,5 +1,6 @@
 // The transfers of Communicator::Impl, and their counters.
 
+#include "kernels/kernels.hpp"
 #include "src/collectives/communicator_impl.hpp"
 
 namespace fp8comm {
@@ -67,10 +68,38 @@ Join Communicator::Impl::transfer(const Call& call, std::span<const detail::Parc
 
 void Communicator::Impl::take_maximum(const Call& call, std::byte* int32s, std::size_t bytes) {
   if (transport_->size() == 1) return;
+  const std::size_t count = bytes / sizeof(std::int32_t);
+  if (detail::peer::Link* link = link_for(call.operation, call.stream, bytes)) {
+    detail::copy_bytes(begin_round(call, *link, bytes), int32s, bytes, call.stream);
+    std::vector<detail::Term> terms;
+    for (const std::byte* buffer : meet(call, *link, bytes)) terms.push_back({buffer});
+    detail::Sum most{{.own_dtype = DType::i32}};
+    most.result.strided = int32s;
+    most.result.extent = {1, 1, 1, static_cast<std::int64_t>(count)};
+    detail::run_combine({&most, 1}, {terms, ReduceOp::max}, call.stream);
+    return link->seal(std::array{detail::Region{int32s, bytes}}, call.stream);
+  }
   count_to_all(bytes);
   const detail::gpu::Range range("wire");
-  transport_->all_reduce_max(call, reinterpret_cast<std::int32_t*>(int32s),
-                             bytes / sizeof(std::int32_t));
+  transport_->all_reduce_max(call, reinterpret_cast<std::int32_t*>(int32s), count);
+}
+
+std::byte* Communicator::Impl::begin_round(const Call& call, detail::peer::Link& link,
+                                           std::size_t bytes) const {
+  std::byte* buffer = link.begin(call.stream);
+  if (*options_.deterministic) detail::set_bytes(buffer, 0xFF, bytes, call.stream);
+  return buffer;
+}
+
+std::span<std::byte* const> Communicator::Impl::meet(const Call& call, detail::peer::Link& link,
+                                                     std::size_t bytes) {
+  count(bytes, 0);
+  {
+    const std::scoped_lock lock(stats_mutex_);
+    ++stats_.peer_collectives;
+  }
+  const detail::gpu::Range range("wire");
+  return link.meet(call);
 }
 
 void Communicator::Impl::reduce_natively(const Call& call,

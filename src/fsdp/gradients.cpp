@@ -38,6 +38,7 @@ std::vector<Piece> stage(Slices& slices, int ranks, std::byte* staging) {
 Work scatter_gradients(Communicator::Impl& communicator, std::string_view unit,
                        std::span<const Gradient> gradients, const std::optional<Recipe>& recipe,
                        const GradientEnding& ending, Stream stream) {
+  constexpr std::string_view kName = "reduce_gradients";
   const Options& options = communicator.options();
   const int rank = communicator.transport().rank();
   const int ranks = communicator.transport().size();
@@ -63,7 +64,7 @@ Work scatter_gradients(Communicator::Impl& communicator, std::string_view unit,
   const gpu::DeviceGuard guard(stream);
   const Workspace staging(*options.allocator, staging_bytes, stream);
   std::vector<Piece> copies = stage(slices, ranks, staging.data());
-  Reducer reducer(communicator, slices,
+  Reducer reducer(communicator, kName, stream, slices,
                   {.divisor = ending.divisor, .accumulates = ending.accumulate});
   const auto sign = [&](Signature& signature) {
     for (std::size_t i = 0; i < gradients.size(); ++i) {
@@ -78,7 +79,7 @@ Work scatter_gradients(Communicator::Impl& communicator, std::string_view unit,
     reducer.run(call, workspace);
     tally.count(communicator);
   };
-  return communicator.run("reduce_gradients", stream, reducer.workspace_bytes(), sign, body);
+  return communicator.run(kName, stream, reducer.workspace_bytes(), sign, body);
 }
 
 }  // namespace fp8comm::detail

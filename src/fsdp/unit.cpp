@@ -50,12 +50,13 @@ class Unit::Impl {
     return !unsharded;
   }
 
-  void prefetch(const detail::Snapshot& scales, Stream stream) {
+  void prefetch(const detail::Snapshot& scales, Stream stream,
+                std::span<const detail::End> wholes = {}) {
     if (message && message_is_for == scales) return;
     message.reset();
     loaded.await(stream);
     if (!scales && !taken) taken = refreshes.take();
-    message = gather.start(parameters.ends(), scales ? scales : *taken, stream);
+    message = gather.start(parameters.ends(), scales ? scales : *taken, stream, wholes);
     if (!scales) taken.reset();
     message_is_for = scales;
     parameters.note_use(stream);
@@ -64,9 +65,10 @@ class Unit::Impl {
   void unshard(const detail::Snapshot& scales, Stream stream) {
     auto fresh = std::make_unique<detail::Unsharded>(parameters.list(), recipes.weights,
                                                      communicator.options().allocator, stream);
-    prefetch(scales, stream);
-    fresh->decode(gather, *message);
+    prefetch(scales, stream, fresh->ends());
+    const std::unique_ptr<detail::Message> arrived = std::move(message);
     drop_message();
+    fresh->decode(gather, *arrived);
     unsharded = std::move(fresh);
   }
 

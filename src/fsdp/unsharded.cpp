@@ -37,12 +37,16 @@ Unsharded::~Unsharded() {
   }
 }
 
-void Unsharded::decode(const WeightGather& gather, const Message& message) {
-  const Stream stream = memory_->home();
+std::vector<End> Unsharded::ends() const {
   std::vector<End> ends;
   ends.reserve(wholes_.size());
   for (const Output& whole : wholes_) ends.push_back(end_of(whole));
-  gather.finish(message, ends, stream);
+  return ends;
+}
+
+void Unsharded::decode(const WeightGather& gather, const Message& message) {
+  const Stream stream = memory_->home();
+  gather.finish(message, ends(), stream);
   for (const Output& whole : wholes_) write_empty_scales(whole, stream, *allocator_);
   decoded_.record(stream);
   scales_ = message.scales;

@@ -17,6 +17,7 @@ class Unsharded {
   Unsharded& operator=(const Unsharded&) = delete;
   ~Unsharded();
 
+  [[nodiscard]] std::vector<End> ends() const;
   void decode(const WeightGather& gather, const Message& message);
 
   /// Orders `reader` after the decode, and the memory's release after `reader`.

@@ -170,11 +170,16 @@ std::vector<Snapshot> WeightGather::measure(std::span<const Shards> units,
 }
 
 std::unique_ptr<Message> WeightGather::start(std::span<const End> shards, Snapshot scales,
-                                             Stream stream) const {
+                                             Stream stream, std::span<const End> wholes) const {
   if (scales) require_own(scales);
   const Options& options = communicator_.options();
-  const std::size_t bytes = layout_ ? layout_->offsets.back() : 0;
+  const int rank = communicator_.transport().rank();
+  peer::Link* link = communicator_.link_for(
+      "unshard", stream, layout_ ? std::ranges::max(round_.chunks.front().bytes) : 0);
+  const bool decodes = link != nullptr && !wholes.empty();
+  const std::size_t bytes = layout_ && !decodes ? layout_->offsets.back() : 0;
   auto message = std::make_unique<Message>(options.allocator, bytes, stream);
+  message->decoded = decodes;
   if (!scales) scales = measure(std::array{Shards{this, shards}}, communicator_, stream).front();
   if (scales->memory && scales->memory->home() != stream) scales->measured.wait(stream);
 
@@ -183,10 +188,17 @@ std::unique_ptr<Message> WeightGather::start(std::span<const End> shards, Snapsh
     if (*options.deterministic) set_bytes(buffer, 0xFF, bytes, stream);
     message->frame = communicator_.frame_for(call, header_);
     message->frame.header.layout ^= scales->version;
-    steps().pack({round_.chunks.front(), *layout_, buffer}, shards, scales->table, {},
-                 message->frame, stream);
+    const Chunk& chunk = round_.chunks.front();
+    const std::size_t own = chunk.bytes[rank];
+    const auto slot = link != nullptr ? std::span(communicator_.begin_round(call, *link, own), own)
+                                      : layout_->slot(buffer, rank);
+    steps().pack(chunk, slot, shards, scales->table, {}, message->frame, stream);
     if (scales->memory) scales->memory->note_use(stream);
-    wait_for(communicator_.gather_slots(call, buffer, *layout_));
+    if (link != nullptr) {
+      read_peers(call, *link, *message, wholes);
+    } else {
+      wait_for(communicator_.gather_slots(call, buffer, *layout_));
+    }
     tally_.count(communicator_);
   };
   message->arrived =
@@ -195,13 +207,31 @@ std::unique_ptr<Message> WeightGather::start(std::span<const End> shards, Snapsh
   return message;
 }
 
+void WeightGather::read_peers(const Call& call, peer::Link& link, const Message& message,
+                              std::span<const End> wholes) const {
+  const Chunk& chunk = round_.chunks.front();
+  GatherSteps own = steps();
+  own.staggered = true;
+  const auto slots = communicator_.meet(call, link, chunk.bytes[own.rank]);
+  if (message.decoded) {
+    own.unpack(chunk, slots, wholes, message.frame, call.stream);
+    return link.seal(regions_of(wholes, items_), call.stream);
+  }
+  std::byte* buffer = message.buffer.data();
+  for (std::size_t turn = 0; turn < slots.size(); ++turn) {
+    const std::size_t sender = (own.rank + turn) % slots.size();
+    copy_bytes(buffer + layout_->offsets[sender], slots[sender], chunk.bytes[sender], call.stream);
+  }
+  link.seal(std::array{Region{buffer, layout_->offsets.back()}}, call.stream);
+}
+
 void WeightGather::finish(const Message& message, std::span<const End> wholes,
                           Stream stream) const {
   message.arrived.wait(stream);
-  if (!layout_) return;
+  if (!layout_ || message.decoded) return;
   const gpu::DeviceGuard guard(stream);
-  steps().unpack({round_.chunks.front(), *layout_, message.buffer.data()}, wholes, message.frame,
-                 stream);
+  steps().unpack(round_.chunks.front(), layout_->slots(message.buffer.data()), wholes,
+                 message.frame, stream);
   message.buffer.note_use(stream);
   if (!stream.is_cuda()) message.arrived.wait();  // It reports a foreign header.
 }

@@ -22,6 +22,7 @@ struct Message {
   Snapshot scales;
   Frame frame;
   Work arrived;
+  bool decoded = false;  ///< Then it has no buffer.
 };
 
 /// A unit's unshard, planned once, in two steps that may run on different streams. It is one
@@ -42,8 +43,13 @@ class WeightGather {
                                        Communicator::Impl& communicator, Stream stream);
 
   /// Collective. Casts and gathers; first it measures, unless it is given `scales`.
+  ///
+  /// A caller that finishes at once, on `stream`, gives its `wholes`: over peer memory they are
+  /// then decoded straight from the other ranks. Without them the codes are copied, which overlaps
+  /// compute.
   [[nodiscard]] std::unique_ptr<Message> start(std::span<const End> shards, Snapshot scales,
-                                               Stream stream) const;
+                                               Stream stream,
+                                               std::span<const End> wholes = {}) const;
 
   /// Decodes. A whole with keep_fp8 has no dtype, and may lack its scale.
   void finish(const Message& message, std::span<const End> wholes, Stream stream) const;
@@ -73,6 +79,8 @@ class WeightGather {
   void number_entries(std::span<const Parameter> parameters);
   void sign(Signature& signature) const;
   [[nodiscard]] GatherSteps steps() const { return {items_, communicator_.transport().rank()}; }
+  void read_peers(const Call& call, peer::Link& link, const Message& message,
+                  std::span<const End> wholes) const;
 
   Communicator::Impl& communicator_;
   std::string unit_;

@@ -1,5 +1,6 @@
 #include "fp8comm/error.hpp"
 #include "src/runtime/gpu.hpp"
+#include "src/runtime/gpu_sharing.hpp"
 
 namespace fp8comm {
 
@@ -33,6 +34,16 @@ void set(void*, int, std::size_t, Stream) { absent(); }
 void* allocate(std::size_t, Stream) { absent(); }
 void deallocate(void*, Stream) noexcept {}
 std::shared_ptr<std::byte> make_pinned(std::size_t) { absent(); }
+
+std::shared_ptr<std::byte> allocate_shareable(std::size_t) { absent(); }
+IpcHandle export_memory(std::byte*) { absent(); }
+std::shared_ptr<std::byte> import_memory(const IpcHandle&) { absent(); }
+void reach_device(int) { absent(); }
+std::shared_ptr<void> pin(void*, std::size_t) { absent(); }
+std::byte* device_address(void*) { absent(); }
+std::uint64_t stream_id(Stream) { absent(); }
+void synchronize_device() { absent(); }
+void signal(std::uint32_t*, std::span<std::uint32_t* const>, std::uint32_t, Stream) { absent(); }
 
 }  // namespace detail::gpu
 }  // namespace fp8comm

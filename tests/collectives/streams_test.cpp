@@ -7,7 +7,8 @@ using namespace std::chrono_literals;
 
 class Streams : public OnEachFabric {};
 INSTANTIATE_TEST_SUITE_P(Ranks, Streams,
-                         testing::Values(Fabric{Fabric::kMpi, true}, Fabric{Fabric::kNccl, true}),
+                         testing::Values(Fabric{Fabric::kMpi, true}, Fabric{Fabric::kNccl, true},
+                                         Fabric{Fabric::kNccl, true, 0, true}),
                          testing::PrintToStringParamName());
 
 TEST_P(Streams, StallDelaysTheGatherButNotItsInput) {

@@ -13,7 +13,7 @@
 namespace fp8comm::test {
 namespace {
 
-std::map<std::pair<Fabric::Kind, std::size_t>, Communicator> kept;
+std::map<std::tuple<Fabric::Kind, bool, std::size_t>, Communicator> kept;
 std::unique_ptr<std::barrier<>> thread_barrier;
 
 Communicator connect([[maybe_unused]] Fabric::Kind kind, const Options& options) {
@@ -50,6 +50,7 @@ int world_size() {
 }
 
 std::ostream& operator<<(std::ostream& out, const Fabric& fabric) {
+  if (fabric.peer) out << "peer_";
   if (fabric.kind == Fabric::kNccl) return out << "nccl";
   if (fabric.kind == Fabric::kThreads) out << fabric.threads << "_threads_";
   if (fabric.kind == Fabric::kMpi) out << "mpi_";
@@ -57,11 +58,23 @@ std::ostream& operator<<(std::ostream& out, const Fabric& fabric) {
 }
 
 std::vector<Fabric> thread_fabrics() {
-  return {{Fabric::kThreads, false, 2}, {Fabric::kThreads, false, 4}, {Fabric::kThreads, true, 3}};
+  return {{Fabric::kThreads, false, 2},      {Fabric::kThreads, false, 4},
+          {Fabric::kThreads, true, 3},       {Fabric::kThreads, false, 3, true},
+          {Fabric::kThreads, true, 2, true}, {Fabric::kThreads, true, 5, true},
+          {Fabric::kThreads, true, 8, true}};
 }
 
 std::vector<Fabric> process_fabrics() {
-  return {{Fabric::kMpi, false}, {Fabric::kMpi, true}, {Fabric::kNccl, true}};
+  return {{Fabric::kMpi, false},
+          {Fabric::kMpi, true},
+          {Fabric::kNccl, true},
+          {Fabric::kMpi, false, 0, true},
+          {Fabric::kNccl, true, 0, true}};
+}
+
+std::vector<Fabric> with_peer_memory(std::vector<Fabric> fabrics) {
+  std::erase_if(fabrics, [](const Fabric& fabric) { return !fabric.peer; });
+  return fabrics;
 }
 
 void drop_communicators() { kept.clear(); }
@@ -77,16 +90,25 @@ void OnEachFabric::SetUp() {
 
 void OnEachFabric::each_rank(const Body& body, std::size_t chunk_bytes) {
   const Fabric fabric = GetParam();
-  const Options options{
-      .timeout = std::chrono::seconds(30), .chunk_bytes = chunk_bytes, .deterministic = true};
-  if (fabric.kind == Fabric::kThreads) return each_new_rank(options, body);
-  const std::pair key{fabric.kind, chunk_bytes};
+  const Options options{.timeout = std::chrono::seconds(30),
+                        .chunk_bytes = chunk_bytes,
+                        .deterministic = true,
+                        .peer_memory = fabric.peer};
+  const Body checked = [&](Communicator& communicator, Stream stream) {
+    if (fabric.peer) {
+      EXPECT_EQ(communicator.peer_obstacle(stream), std::nullopt);
+    }
+    body(communicator, stream);
+  };
+  if (fabric.kind == Fabric::kThreads) return each_new_rank(options, checked);
+  const std::tuple key{fabric.kind, fabric.peer, chunk_bytes};
   if (!kept.contains(key)) kept.emplace(key, connect(fabric.kind, options));
-  run_rank(kept.at(key), fabric.cuda, body);
+  run_rank(kept.at(key), fabric.cuda, checked);
 }
 
-void OnEachFabric::each_new_rank(const Options& options, const Body& body) {
+void OnEachFabric::each_new_rank(Options options, const Body& body) {
   const Fabric fabric = GetParam();
+  options.peer_memory = fabric.peer;
   if (fabric.kind != Fabric::kThreads) {
     Communicator communicator = connect(fabric.kind, options);
     return run_rank(communicator, fabric.cuda, body);

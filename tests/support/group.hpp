@@ -21,6 +21,7 @@ struct Fabric {
   Kind kind;
   bool cuda;
   int threads = 0;
+  bool peer = false;  ///< Peer memory takes the calls that it covers.
 
   [[nodiscard]] int size() const { return kind == kThreads ? threads : world_size(); }
 
@@ -29,6 +30,7 @@ struct Fabric {
 
 std::vector<Fabric> thread_fabrics();
 std::vector<Fabric> process_fabrics();
+std::vector<Fabric> with_peer_memory(std::vector<Fabric> fabrics);
 
 constexpr std::size_t kDefaultChunk = std::size_t{256} << 20;
 constexpr std::size_t kSmallChunk = 4096;
@@ -47,7 +49,7 @@ class OnEachFabric : public testing::TestWithParam<Fabric> {
   static void each_rank(const Body& body, std::size_t chunk_bytes = kDefaultChunk);
 
   /// On communicators of its own, which `body` may break.
-  static void each_new_rank(const Options& options, const Body& body);
+  static void each_new_rank(Options options, const Body& body);
 
   /// Of all ranks of the test, apart from the library.
   static void barrier();

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "fp8comm/stream.hpp"
+
+// What ranks need of CUDA to reach each other's memory. The rules of gpu.hpp hold.
+
+namespace fp8comm::detail::gpu {
+
+/// A cudaIpcMemHandle_t.
+using IpcHandle = std::array<std::byte, 64>;
+
+/// Memory of the current device that other processes and devices can map.
+std::shared_ptr<std::byte> allocate_shareable(std::size_t bytes);
+IpcHandle export_memory(std::byte* data);
+std::shared_ptr<std::byte> import_memory(const IpcHandle& handle);
+
+/// Lets the current device read another of this process.
+void reach_device(int device);
+
+/// Pins host memory for all devices, for as long as the result lives.
+std::shared_ptr<void> pin(void* data, std::size_t bytes);
+/// Of pinned memory, for the current device.
+std::byte* device_address(void* pinned);
+
+/// Unlike its handle, it is never another stream's.
+std::uint64_t stream_id(Stream stream);
+
+void synchronize_device();
+
+/// On the stream, with no kernel: stores `value` in `own` if that is not null, behind a fence of
+/// system scope. Then waits until each of `awaited` has reached it, modulo 2^32, and fences again.
+void signal(std::uint32_t* own, std::span<std::uint32_t* const> awaited, std::uint32_t value,
+            Stream stream);
+
+}  // namespace fp8comm::detail::gpu

@@ -1,0 +1,201 @@
+#include "src/transport/peer/connect.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <random>
+
+#include "kernels/kernels.hpp"
+#include "src/runtime/gpu_sharing.hpp"
+#include "src/runtime/hash.hpp"
+#include "src/runtime/workspace.hpp"
+
+namespace fp8comm::detail::peer {
+namespace {
+
+constexpr std::uint64_t kGreeting = 0x7265657038706620;
+
+struct Offer {
+  std::uint64_t greeting = kGreeting;
+  std::uint64_t key = 0;  ///< Rank 0's names the segment.
+  std::uint64_t process = 0;
+  std::size_t capacity = 0;
+  int rank = 0;
+  int device = 0;
+  std::byte* memory = nullptr;
+  gpu::IpcHandle handle{};
+};
+
+std::uint64_t random_key() {
+  std::random_device source;
+  return std::uint64_t{source()} << 32 | source();
+}
+
+/// Process ids repeat among containers, and a fork keeps the key.
+std::uint64_t this_process() {
+  static const std::uint64_t key = random_key();
+  return hash_of(key, getpid());
+}
+
+std::uint64_t probe_word(int rank, int round, std::size_t i) { return hash_of(rank, round, i); }
+
+void copy_by_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, Stream stream) {
+  const Index extent = {1, 1, 1, bytes};
+  Piece piece = copy_piece(to, 1, extent, {{}, extent});
+  piece.codes = mutable_bytes(from);
+  run_unpack({piece}, {}, stream);
+}
+
+/// Uses each buffer twice without a pause, so that a stale cache or an early reuse would show.
+void try_out(Link& link, const Call& call) {
+  constexpr int kRounds = 4;
+  constexpr std::size_t kWords = 512;
+  constexpr std::size_t kBytes = kWords * sizeof(std::uint64_t);
+  const int size = link.board().size();
+  const int rank = link.board().rank();
+  const auto slot = [&](int round, int sender) { return std::size_t{1} * round * size + sender; };
+  std::vector<std::uint64_t> words(slot(kRounds, 0) * kWords);
+  for (int round = 0; round < kRounds; ++round) {
+    for (std::size_t i = 0; i < kWords; ++i)
+      words[slot(round, rank) * kWords + i] = probe_word(rank, round, i);
+  }
+  const std::size_t bytes = slot(kRounds, 0) * kBytes;
+  const Workspace seen(*default_allocator(), bytes, call.stream);
+  copy_bytes(seen.data(), words.data(), bytes, call.stream);
+  link.reserve(kBytes);
+  for (int round = 0; round < kRounds; ++round) {
+    const auto place = [&](int sender) { return seen.data() + slot(round, sender) * kBytes; };
+    copy_by_kernel(link.begin(call.stream), place(rank), kBytes, call.stream);
+    const auto buffers = link.meet(call);
+    for (int sender = 0; sender < size; ++sender)
+      copy_by_kernel(place(sender), buffers[sender], kBytes, call.stream);
+  }
+  link.seal({}, call.stream);
+  link.end_call(nullptr);
+  copy_bytes(words.data(), seen.data(), bytes, call.stream);
+  finish(call.stream);
+  link.board().check();
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const auto sender = static_cast<int>(i / kWords % size);
+    if (words[i] != probe_word(sender, static_cast<int>(i / kWords / size), i % kWords))
+      throw Unsupported(fmt::format("the self-check read wrong bytes from rank {}", sender));
+  }
+}
+
+class Connector {
+ public:
+  Connector(Transport& transport, Stream stream, std::size_t capacity)
+      : transport_(transport),
+        call_{"connecting peer memory", 0, stream},
+        own_{.key = random_key(),
+             .process = this_process(),
+             .capacity = capacity,
+             .rank = transport.rank(),
+             .device = stream.device},
+        buffers_{stream.device, capacity} {}
+  Connector(const Connector&) = delete;
+  Connector& operator=(const Connector&) = delete;
+  ~Connector() { Segment::forget(own_.key); }
+
+  Connection run(std::chrono::milliseconds timeout) {
+    // All ranks have just met, so there is no need to wait long for signals that do not work.
+    const auto briefly = std::min<std::chrono::milliseconds>(timeout, std::chrono::seconds(20));
+    attempt([&] { allocate(); });
+    offers_ = share(transport_, call_, own_);
+    require_alike();
+    if (!all_succeeded()) return std::move(result_);
+    attempt([&] { result_.link = map(briefly); });
+    if (!all_succeeded()) return std::move(result_);
+    Segment::forget(own_.key);
+    attempt([&] { try_out(*result_.link, call_); });
+    if (all_succeeded()) result_.link->set_timeout(timeout);
+    return std::move(result_);
+  }
+
+ private:
+  [[nodiscard]] bool on_gpu() const { return call_.stream.is_cuda(); }
+
+  [[nodiscard]] std::shared_ptr<Segment> open_segment(std::uint64_t key, bool create) const {
+    const std::size_t buffers = on_gpu() ? 0 : 2 * own_.capacity * transport_.size();
+    return Segment::open(key, Board::kBytes + buffers, create);
+  }
+
+  void allocate() {
+    free_retired();
+    if (own_.rank == 0) segment_ = open_segment(own_.key, true);
+    if (!on_gpu()) return;
+    buffers_.own = gpu::allocate_shareable(2 * own_.capacity);
+    own_.memory = buffers_.own.get();
+    own_.handle = gpu::export_memory(own_.memory);
+  }
+
+  void require_alike() const {
+    for (int rank = 0; rank < transport_.size(); ++rank) {
+      const Offer& offer = offers_[rank];
+      const char* field = offer.greeting != kGreeting || offer.rank != rank ? "FP8COMM_TRANSPORT"
+                          : offer.capacity != own_.capacity                 ? "chunk_bytes"
+                          : (offer.device >= 0) != on_gpu() ? "whether the call is on a GPU"
+                                                            : nullptr;
+      if (field == nullptr) continue;
+      throw Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", call_.operation, own_.rank,
+                                 rank, field));
+    }
+  }
+
+  std::unique_ptr<Link> map(std::chrono::milliseconds timeout) {
+    segment_ = open_segment(offers_[0].key, false);
+    for (const Offer& offer : offers_) buffers_.starts.push_back(address_of(offer));
+    return std::make_unique<Link>(Board(segment_, own_.rank, transport_.size()), buffers_, timeout);
+  }
+
+  std::byte* address_of(const Offer& offer) {
+    if (!on_gpu()) return segment_->data() + Board::kBytes + 2 * own_.capacity * offer.rank;
+    if (offer.process != own_.process)
+      return buffers_.imported.emplace_back(gpu::import_memory(offer.handle)).get();
+    if (offer.rank != own_.rank) buffers_.threads.push_back(offer.rank);
+    if (offer.device != own_.device) gpu::reach_device(offer.device);
+    return offer.memory;
+  }
+
+  template <class Step>
+  void attempt(Step step) {
+    try {
+      step();
+    } catch (const std::exception& error) {
+      fmt::format_to_n(problem_.data(), problem_.size() - 1, "rank {}: {}", own_.rank,
+                       error.what());
+      if (result_.link) result_.link->board().fail(error);
+    }
+  }
+
+  bool all_succeeded() {
+    for (const auto& problem : share(transport_, call_, problem_)) {
+      if (result_.obstacle.empty()) result_.obstacle = problem.data();
+    }
+    if (result_.obstacle.empty()) return true;
+    result_.link.reset();
+    buffers_.imported.clear();
+    share(transport_, call_, 0);  // No rank frees what another has yet to unmap.
+    return false;
+  }
+
+  Transport& transport_;
+  Call call_;
+  Offer own_;
+  std::vector<Offer> offers_;
+  std::array<char, 256> problem_{};
+  std::shared_ptr<Segment> segment_;
+  Buffers buffers_;
+  Connection result_;
+};
+
+}  // namespace
+
+Connection connect(Transport& transport, Stream stream, std::size_t capacity,
+                   std::chrono::milliseconds timeout) {
+  return Connector(transport, stream, capacity).run(timeout);
+}
+
+}  // namespace fp8comm::detail::peer

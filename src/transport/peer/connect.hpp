@@ -1,0 +1,23 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "src/transport/peer/link.hpp"
+#include "src/transport/transport.hpp"
+
+namespace fp8comm::detail::peer {
+
+/// A link, or else why there is none. All ranks have the same of the two.
+struct Connection {
+  std::unique_ptr<Link> link;
+  std::string obstacle;
+};
+
+/// Collective over `transport`, whose ranks are on one machine, and blocks. Maps buffers of
+/// `capacity` bytes on the device of `stream`, and tries them out.
+Connection connect(Transport& transport, Stream stream, std::size_t capacity,
+                   std::chrono::milliseconds timeout);
+
+}  // namespace fp8comm::detail::peer

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/seal.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/transport/peer/warden.hpp"
+
+namespace fp8comm::detail::peer {
+
+/// Every rank's two buffers, end to end, as this rank's device addresses them.
+struct Buffers {
+  int device = -1;
+  std::size_t capacity = 0;  ///< Of one.
+  std::vector<std::byte*> starts;
+  // On a GPU. The host's are in the board's segment.
+  std::shared_ptr<std::byte> own;
+  std::vector<std::shared_ptr<std::byte>> imported;
+  std::vector<int> threads;  ///< The other ranks of this process.
+};
+
+/// One rank's access to the others' memory, in rounds. In each, every rank writes its own buffer,
+/// meets the others, and then reads theirs. Rounds use two buffers by turns, so a rank may write
+/// the next round's while it reads, but queues all reads before its next meeting.
+///
+/// docs/peer.md says why that is sound. Streams are of its device, which must be current.
+class Link {
+ public:
+  Link(Board board, Buffers buffers, std::chrono::milliseconds timeout);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  /// Waits for the device, and for the others' reads.
+  ~Link();
+
+  [[nodiscard]] const Board& board() const { return board_; }
+  [[nodiscard]] int device() const { return buffers_.device; }
+  [[nodiscard]] std::size_t capacity() const { return buffers_.capacity; }
+  void set_timeout(std::chrono::milliseconds timeout);
+
+  /// Makes sure that so much of its own buffers can be written.
+  void reserve(std::size_t bytes);
+
+  /// This rank's buffer of the next round, for work on `stream`.
+  std::byte* begin(Stream stream);
+
+  /// Returns every rank's buffer of that round, for later work on the call's stream.
+  std::span<std::byte* const> meet(const Call& call);
+
+  /// After the last read. If the group has failed by then, the outputs become NaN.
+  void seal(std::span<const Region> outputs, Stream stream);
+
+  /// Takes an event behind the call that has just been queued, for the next one to follow.
+  void end_call(const gpu::Event& done);
+
+  /// Blocks until all calls have ended.
+  void drain() const;
+
+ private:
+  void await(const std::vector<int>& ranks, std::uint32_t Seat::* counter) const;
+  void await_readers() const;
+
+  Board board_;
+  Buffers buffers_;
+  std::chrono::milliseconds timeout_;
+  Board::Words* words_;  ///< As the device addresses them.
+  std::vector<int> others_;
+  std::vector<std::uint32_t*> arrivals_;  ///< Of the others.
+  std::array<std::vector<std::byte*>, 2> tables_;
+  std::size_t reserved_ = 0;
+  std::uint32_t round_ = kRoundZero;
+  bool in_call_ = false;
+  std::uint64_t last_stream_ = 0;
+  gpu::Event last_call_;
+  std::unique_ptr<Warden> warden_;
+};
+
+/// Frees the buffers of destroyed links that no rank has mapped any more.
+void free_retired();
+
+}  // namespace fp8comm::detail::peer
