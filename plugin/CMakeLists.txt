@@ -12,6 +12,7 @@ Python_add_library(
   csrc/bind_core.cpp
   csrc/bind_fsdp.cpp
   csrc/bind_optim.cpp
+  csrc/coalescing.cpp
   csrc/completion.cpp
   csrc/compression.cpp
   csrc/core_side.cpp
@@ -21,7 +22,6 @@ Python_add_library(
   csrc/group_transport.cpp
   csrc/joint_work.cpp
   csrc/module.cpp
-  csrc/nccl_group.cpp
   csrc/nodes.cpp
   csrc/operand.cpp
   csrc/parts.cpp

@@ -2,15 +2,14 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
+#include "plugin/csrc/coalescing.hpp"
 #include "plugin/csrc/core_side.hpp"
 #include "plugin/csrc/joint_work.hpp"
 
@@ -172,7 +171,6 @@ class Backend final : public c10d::Backend {
   std::vector<BackendPtr> connections() const;
   void describe_sides();
   std::optional<at::Device> bound_gpu() const;
-  bool coalescing() const { return coalescing_thread_ == std::this_thread::get_id(); }
 
   const BackendPtr& side_for(const at::Tensor& tensor);
   CoreSide& core_for(const at::Tensor& tensor);
@@ -180,9 +178,15 @@ class Backend final : public c10d::Backend {
   /// Runs `call` on the side that serves the device of `tensor`.
   template <typename Call>
   WorkPtr pass(const at::Tensor& tensor, Call call) {
-    WorkPtr work = call(*side_for(tensor));
-    if (tensor.is_cpu() && coalescing()) coalesced_on_cpu_.push_back(work);
-    return work;
+    c10d::Backend& side = *side_for(tensor);
+    Coalescing* block = coalescing_of(*this);
+    if (block == nullptr) return call(side);
+    if (tensor.is_cpu()) return block->on_cpu.emplace_back(call(side));
+    if (block->nccl == nullptr) {
+      side.startCoalescing();
+      block->nccl = &side;
+    }
+    return call(side);
   }
 
   /// Gives the request to the core if any of it needs that, and otherwise runs `exactly`.
@@ -221,9 +225,6 @@ class Backend final : public c10d::Backend {
   std::map<std::vector<int>, int> splits_;
   StorePtr last_child_store_;
   c10::weak_intrusive_ptr<c10d::Backend> last_child_{BackendPtr()};
-
-  std::atomic<std::thread::id> coalescing_thread_;
-  std::vector<WorkPtr> coalesced_on_cpu_;
 
   /// By device type, from their first use.
   std::map<c10::DeviceType, std::shared_ptr<CoreSide>> cores_;

@@ -1,12 +1,10 @@
 // What the moves and the reductions share, and the calls that have no tensors.
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "plugin/csrc/backend.hpp"
 #include "plugin/csrc/compression.hpp"
-#include "plugin/csrc/nccl_group.hpp"
 #include "plugin/csrc/policy.hpp"
 
 namespace fp8comm::plugin {
@@ -27,24 +25,14 @@ WorkPtr Backend::route(Request request, c10::function_ref<WorkPtr()> exactly) {
   CoreSide& core = core_for(sample);
   WorkPtr work = taken ? core.run(std::move(request)) : exactly();
   core.count_fallbacks(fallbacks);
-  if (taken && sample.is_cpu() && coalescing()) coalesced_on_cpu_.push_back(work);
+  Coalescing* coalescing = coalescing_of(*this);
+  if (coalescing != nullptr && taken && sample.is_cpu()) coalescing->on_cpu.push_back(work);
   return work;
 }
 
-void Backend::startCoalescing() {
-  TORCH_CHECK(!coalescing(), "backend \"fp8\": coalescing has started already");
-  // The device is not passed on to backends, so both sides must be ready.
-  if (supportsCoalescing()) open_nccl_group(*nccl());
-  coalescing_thread_ = std::this_thread::get_id();
-}
+void Backend::startCoalescing() { begin_coalescing(*this); }
 
-WorkPtr Backend::endCoalescing() {
-  TORCH_CHECK(coalescing(), "backend \"fp8\": coalescing has not started on this thread");
-  coalescing_thread_ = std::thread::id();
-  std::vector<WorkPtr> works = std::exchange(coalesced_on_cpu_, {});
-  if (supportsCoalescing()) std::ranges::move(close_nccl_group(*nccl()), std::back_inserter(works));
-  return join_works(std::move(works));
-}
+WorkPtr Backend::endCoalescing() { return join_works(end_coalescing(*this)); }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   // The dispatcher drops options.device on its way here, so its choice is made again.

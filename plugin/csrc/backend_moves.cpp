@@ -235,7 +235,7 @@ WorkPtr Backend::transfer_by(const Tensors& tensors, std::optional<int> destinat
       [&] { return destination ? to_one(tensors, *destination) : std::vector<Sent>(); },
       [&](auto& side) { return call(side, bytes); });
   // Gloo's handle takes one wait, which is endCoalescing()'s. NCCL returns none here either.
-  return coalescing() && tensors.front().is_cpu() ? nullptr : work;
+  return coalescing_of(*this) != nullptr && tensors.front().is_cpu() ? nullptr : work;
 }
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "fp8comm/error.hpp"
+#include "plugin/csrc/coalescing.hpp"
 #include "plugin/csrc/done_work.hpp"
-#include "plugin/csrc/nccl_group.hpp"
 #include "plugin/csrc/retyped_work.hpp"
 #include "plugin/csrc/run_request.hpp"
 #include "plugin/csrc/streams.hpp"
@@ -52,9 +52,9 @@ CoreSide::CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes,
 WorkPtr CoreSide::run(Request request) {
   request.check(core_.rank(), core_.size());
   const at::Device device = request.sample().device();
-  if (device.is_cpu() || !in_nccl_group()) return launch(request);
+  if (device.is_cpu() || !is_coalescing()) return launch(request);
   const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
-  after_nccl_group([self = shared_from_this(), request = std::move(request), stream] {
+  after_coalescing([self = shared_from_this(), request = std::move(request), stream] {
     const c10::StreamGuard guard(stream);
     return self->launch(request);
   });

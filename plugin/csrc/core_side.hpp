@@ -34,7 +34,7 @@ class CoreSide : public std::enable_shared_from_this<CoreSide> {
   CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, std::function<BackendPtr()> connect);
 
   /// Collective. On the CPU it blocks. On CUDA it is null, as NCCL's, for a call that is not
-  /// asynchronous, and for one that is put off until NCCL's group closes.
+  /// asynchronous, and for one that is put off until coalescing ends.
   WorkPtr run(Request request);
 
   /// Collective, and blocks. It waits for no GPU, and takes no place in either side's order.

@@ -7,8 +7,8 @@
 
 #include "fp8comm/error.hpp"
 #include "plugin/csrc/backend.hpp"
+#include "plugin/csrc/coalescing.hpp"
 #include "plugin/csrc/joint_work.hpp"
-#include "plugin/csrc/nccl_group.hpp"
 #include "plugin/csrc/nodes.hpp"
 #include "plugin/csrc/streams.hpp"
 #include "plugin/csrc/torch_allocator.hpp"
@@ -95,7 +95,7 @@ class GroupTransport final : public detail::Transport {
 
   void accept(const Call& call) const override {
     require_device(*group_, call);
-    if (!call.stream.is_cuda() || !in_nccl_group()) return;
+    if (!call.stream.is_cuda() || !is_coalescing()) return;
     throw Unsupported(c10::str(call.operation, ": NCCL is coalescing calls on this thread; ",
                                "make the call outside _coalescing_manager"));
   }

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -160,7 +161,8 @@ def test_the_handles_of_fp8_calls_hold_fp8(group, device):
     work = dist.all_reduce(x, group=group, async_op=True)
     doubled = work.get_future().then(lambda future: future.value()[0].float() * 2).wait()
     assert work.wait()
-    shared = dist.broadcast(x, 0, group, async_op=True).get_future().wait()
+    # On 2.16, dist.broadcast hands the backend a view as bytes.
+    shared = group.broadcast(x, 0).get_future().wait()
     assert doubled.tolist() == [6] * 4
     assert work.is_completed()
     assert work.result()[0].data_ptr() == x.data_ptr()
@@ -223,6 +225,21 @@ def test_the_future_of_coalesced_calls_holds_all_their_outputs(group):
     outputs = work.get_future().wait()
     assert [x.dtype for x in outputs] == [x.dtype for x in work.result()] == [torch.float32, E4M3]
     assert [x.float().tolist() for x in outputs] == [[1] * 4] * 2
+
+
+@pytest.mark.ranks(2)
+def test_a_thread_coalesces_cpu_calls_beside_anothers_block(group, device):
+    def share(x, meanwhile=lambda: None):
+        # _coalescing_manager keeps state of its own for the group.
+        group._start_coalescing(x.device)
+        dist.broadcast(x, 1, group, async_op=True)
+        meanwhile()
+        group._end_coalescing(x.device).wait()
+
+    x, background = filled(group.rank(), 4, device), filled(2 * group.rank(), 4, "cpu")
+    with ThreadPoolExecutor(1) as pool:
+        share(x, lambda: pool.submit(share, background).result())
+    assert (x.float().tolist(), background.float().tolist()) == ([1] * 4, [2] * 4)
 
 
 @pytest.mark.ranks(2)

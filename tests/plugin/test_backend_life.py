@@ -1,6 +1,8 @@
 """Timeouts, abort and the flight recorder of backend "fp8"."""
 
+import functools
 import pickle
+import re
 from datetime import timedelta
 
 import pytest
@@ -57,6 +59,10 @@ def test_it_serves_one_device_of_a_group(group, device):
 @pytest.mark.ranks(2)
 def test_the_flight_recorder_has_both_kinds_of_call(group, device):
     dump = c10d._dump_fr_trace if device == "cpu" else c10d._dump_nccl_trace
+    # Newer versions record at the group, under its backend's name, and no longer inside Gloo.
+    at_the_group = device == "cpu" and hasattr(c10d, "FlightRecorderHook")
+    if at_the_group:
+        dump = functools.partial(dump, backend="fp8")
 
     def recorded():
         entries = pickle.loads(dump(includeStackTraces=False)).get("entries", [])
@@ -66,8 +72,11 @@ def test_the_flight_recorder_has_both_kinds_of_call(group, device):
     dist.all_reduce(torch.ones(123, device=device), group=group)
     dist.all_reduce(torch.ones(512, device=device).to(E4M3), group=group)
     entries = [entry for entry in recorded() if entry["record_id"] > last]
-    side = "gloo" if device == "cpu" else "nccl"
-    assert [entry["input_dtypes"] for entry in entries] == [["Float"], ["Byte"], ["Byte"]]
+    side = "fp8" if at_the_group else "gloo" if device == "cpu" else "nccl"
+    steps = [("all_to_all", "Byte"), ("gather", "Byte")]
+    expected = [("all_reduce", "Float")]
+    expected += [("all_reduce", "Float8_e4m3fn")] if at_the_group else steps
     assert entries[0]["input_sizes"] == [[123]]
-    assert entries[0]["profiling_name"] == f"{side}:all_reduce"
-    assert entries[1]["profiling_name"] == f"{side}:all_to_all"
+    for entry, (name, dtype) in zip(entries, expected, strict=True):
+        assert re.match(f"{side}:.*{name}", entry["profiling_name"]), entry["profiling_name"]
+        assert entry["input_dtypes"] == [dtype]

@@ -56,7 +56,8 @@ def test_the_backends_moves_are_counted_by_node(group):
     calls = [
         (lambda g: dist.all_gather([x.clone() for _ in range(4)], x, g), 64, 64),
         (lambda g: dist.all_to_all_single(x.clone(), x, group=g), 48, 32),
-        (lambda g: dist.broadcast(x, 0, g), *[(64, 64), (0, 0)][rank != 0]),
+        # On 2.16, dist.broadcast hands the backend a view as bytes.
+        (lambda g: g.broadcast(x, 0).wait(), *[(64, 64), (0, 0)][rank != 0]),
         (
             lambda g: dist.gather(x, None if rank else [x.clone() for _ in range(4)], 0, g),
             64 * (rank > 0),
