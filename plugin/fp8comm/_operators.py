@@ -6,6 +6,7 @@ Operators take a recipe and a group by name. They are told their result's shape,
 cache knows a graph by its arguments, and one name may stand for groups of any size.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 Operator = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("fp8comm", "DEF")
+_INDUCTOR_KEEPS_ORDER = torch.__version__ >= "2.16"
 
 
 def is_traced() -> bool:
@@ -42,17 +44,35 @@ def group_named(name: Any) -> dist.ProcessGroup:  # noqa: ANN401
     return _resolve_process_group(name)
 
 
-def _never_recomputed(fake: Operator) -> Operator:
+def _forbid_recomputation() -> None:
     """PyTorch 2.11 recomputes ordered operators in a checkpoint, or to meet a memory budget."""
+    tags = get_current_meta()
+    # Only then are they a copy, made for the node that is being traced.
+    if "from_node" in tags:
+        tags["recompute"] = CheckpointPolicy.MUST_SAVE
 
-    def mark_and_fake(*arguments: object) -> object:
-        tags = get_current_meta()
-        # Only then are they a copy, made for the node that is being traced.
-        if "from_node" in tags:
-            tags["recompute"] = CheckpointPolicy.MUST_SAVE
-        return fake(*arguments)
 
-    return mark_and_fake
+def _forbid_reordering(operator: Operator) -> None:
+    """Inductor 2.11 files the order under names that its scheduler never looks up.
+
+    It then sorts the calls to save memory, and ranks whose shapes differ sort them differently.
+    """
+    # It takes seconds to import, and a compilation that will use it has done so.
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if _INDUCTOR_KEEPS_ORDER or lowering is None or operator in lowering.lowerings:
+        return
+    fall_back = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    def lower(*arguments: object) -> object:
+        graph = lowering.V.graph
+        previous, start = graph.effectful_ops.get(EffectType.ORDERED), len(graph.operations)
+        result = fall_back(*arguments)
+        if previous is not None:
+            for step in graph.operations[start:]:
+                graph.additional_buffer_deps[step.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.lowerings[operator] = lower
 
 
 def define(schema: str, kernel: Operator, fake: Operator, *, ordered: bool = False) -> Operator:
@@ -60,11 +80,16 @@ def define(schema: str, kernel: Operator, fake: Operator, *, ordered: bool = Fal
     # Not custom_op, whose first call imports Dynamo, which takes seconds.
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    operator: Operator = getattr(torch.ops.fp8comm, name).default
+
+    def pin_and_fake(*arguments: object) -> object:
+        _forbid_recomputation()
+        _forbid_reordering(operator)
+        return fake(*arguments)
+
     if ordered:
         _LIBRARY._register_effectful_op(f"fp8comm::{name}", EffectType.ORDERED)
-        fake = _never_recomputed(fake)
-    torch.library.register_fake(f"fp8comm::{name}", fake, lib=_LIBRARY)
-    operator: Operator = getattr(torch.ops.fp8comm, name).default
+    torch.library.register_fake(f"fp8comm::{name}", pin_and_fake if ordered else fake, lib=_LIBRARY)
     return operator
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -175,14 +176,17 @@ def test_stochastic_casts_are_not_merged():
 
 
 @pytest.mark.ranks(2)
-def test_inductor(group, gpu):
+def test_inductor(group, device):
+    """The ranks' graphs differ, so that a scheduler would give each another order."""
+
     def calls(x, given, group):
         return local_calls(x, given) + collective_calls(x, given, group)
 
-    with torch._inductor.config.patch(compile_threads=1):
-        actual = compiled(calls, "inductor")(*inputs(6, 260, gpu, group.rank()), group)
-        assert_all_same(actual, calls(*inputs(6, 260, gpu, group.rank()), group))
-        assert_nothing_is_saved(tempting_calls, "inductor", group, gpu)
+    # A cached graph would hide what this version of fp8comm makes of it.
+    with inductor_config.patch(compile_threads=1, fx_graph_cache=False):
+        actual = compiled(calls, "inductor")(*inputs(6, 260, device, group.rank()), group)
+        assert_all_same(actual, calls(*inputs(6, 260, device, group.rank()), group))
+        assert_nothing_is_saved(tempting_calls, "inductor", group, device)
 
 
 @pytest.mark.ranks(4)
