@@ -21,7 +21,7 @@ import fp8comm
 from fp8comm import Recipe
 from fp8comm.tp import PrepareFp8Input
 from reference import over_the_wire
-from samples import E5M2, assert_same, counted, noise
+from samples import E4M3, E5M2, assert_same, counted, noise
 
 NEEDS_TORCHAO = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 SEQUENCE = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
@@ -250,6 +250,28 @@ def test_the_matmul_config(group):
         assert seen._linear_mm_config == holder.chosen.linear_mm_config
         assert_same(seen._data.float() / seen._scale, over_the_wire(whole, recipe))
     assert holders[0](noise(2, 0, 16))[0].shape == (2, 0, 16)
+
+
+@NEEDS_TORCHAO
+@pytest.mark.ranks(2)
+def test_training_that_would_multiply_two_e5m2_matrices_is_refused(group):
+    from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
+
+    def holder(**config):
+        module = Echo()
+        module.q = nn.Linear(16, 16)
+        convert_to_float8_training(module, config=Float8LinearConfig(**config))
+        style = PrepareFp8Input(**SEQUENCE, recipe=Recipe("tensor", E5M2))
+        return parallelize_module(module, mesh_of(group, "cpu"), style)
+
+    x, default = noise(2, 4, 16), holder()
+    with pytest.raises(ValueError, match="so is the grad_output of Float8Linear 'q'"):
+        default(x)
+    with torch.no_grad():
+        allowed = [default(x)]
+    allowed.append(default.requires_grad_(False)(x))
+    allowed.append(holder(cast_config_grad_output=CastConfig(target_dtype=E4M3))(x))
+    assert [whole.to_local()._data.dtype for (whole,) in allowed] == [E5M2] * 3
 
 
 @pytest.mark.ranks(2)

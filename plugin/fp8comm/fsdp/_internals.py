@@ -267,6 +267,14 @@ class _ShardWatch:
         return shards, self._generation
 
 
+def _refuse_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError(
+            "fsdp.enable: the stream is capturing a CUDA graph, which cannot hold a unit's "
+            "collectives; capture only what runs between FSDP2's hooks"
+        )
+
+
 class _GatherHook:
     def __init__(self, group: Group, gather: Gather) -> None:
         inner = self._inner = group.inner
@@ -291,6 +299,7 @@ class _GatherHook:
 
     def unshard(self, async_op: bool = False) -> None:
         inner = self._inner
+        _refuse_capture(inner.device)
         state = inner._training_state
         in_backward = torch._C._current_graph_task_id() != -1
         if (pending := inner._all_gather_result) is not None:
@@ -395,6 +404,7 @@ class _ScatterHook:
 
     def post_backward(self, *unused: object) -> None:
         inner = self._inner
+        _refuse_capture(inner.device)
         outer_comm = inner._reduce_scatter_comm
         if outer_comm is not self._default_comm:
             self._group.check_setters(weights=False, grads=True)

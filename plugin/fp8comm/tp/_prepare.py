@@ -55,6 +55,26 @@ def _mm_config(linears: dict[str, Any], recipe: Recipe) -> object:
     return linears[first].linear_mm_config
 
 
+def _untrainable(linears: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Those whose weight gradient would be a product of two e5m2 matrices, which GPUs lack."""
+    return {
+        name: linear
+        for name, linear in linears.items()
+        if not linear.config.emulate
+        and recipe.dtype == torch.float8_e5m2
+        and linear.config.cast_config_grad_output_for_grad_weight.target_dtype == recipe.dtype
+    }
+
+
+def _check_trainable(untrainable: dict[str, Any]) -> None:
+    for name, linear in untrainable.items():
+        if linear.weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"PrepareFp8Input: recipe is e5m2, and so is the grad_output of Float8Linear "
+                f"{name!r}, but no matmul takes two such; make either e4m3fn, or freeze its weight"
+            )
+
+
 def _decode_input(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     return tuple(decoded(x) for x in inputs)
 
@@ -96,11 +116,14 @@ class PrepareFp8Input(PrepareModuleInput):
         self._recipe_name = name_of(self._recipe)
         self._chosen = fwd_config_submodule_fqn
         self._mm_config: object = None
+        self._untrainable: dict[str, Any] = {}
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         # One plan may be applied to many modules, each with a config of its own.
         bound = copy.copy(self)
-        bound._mm_config = _mm_config(_float8_linears(module, self._chosen), self._recipe)
+        linears = _float8_linears(module, self._chosen)
+        bound._mm_config = _mm_config(linears, self._recipe)
+        bound._untrainable = _untrainable(linears, self._recipe)
         if bound._mm_config is not None:
             for linear in module.modules():
                 if isinstance(linear, nn.Linear) and not _torchao.is_linear(linear):
@@ -137,6 +160,7 @@ class PrepareFp8Input(PrepareModuleInput):
         (current,) = x.placements
         is_gather = isinstance(current, Shard) and desired.is_replicate()
         if is_gather and x.dtype in WIDE:
+            _check_trainable(self._untrainable)
             whole: DTensor = gather(x, self._recipe_name, self._mm_config)
             return whole
         if not current.is_replicate() and current != desired:
