@@ -9,12 +9,21 @@ from fsdp_reference import local
 from samples import assert_same
 
 
-def stored(moment, is_vector):
-    """What is left of a shard's first moment once it has been stored."""
+def stored(moment, is_vector, outdated=math.nan):
+    """What is left of a shard's first moment once it has been stored.
+
+    An element that would round to its `outdated` value takes the next code towards zero.
+    """
     if is_vector or moment.numel() == 0:
-        return moment.bfloat16()
+        rounded = moment.bfloat16()
+        return (rounded.view(torch.int16) - (rounded == outdated).short()).view(torch.bfloat16)
     codes, scale = oracle.quantize(moment.flatten(), "block", pow2=True)
-    return oracle.dequantize(codes, scale, "block", torch.bfloat16).view(moment.shape)
+
+    def decoded(codes):
+        return oracle.dequantize(codes, scale, "block", torch.bfloat16).view(moment.shape)
+
+    stuck = (decoded(codes) == outdated).flatten()
+    return decoded((codes.view(torch.uint8) - stuck.byte()).view(codes.dtype))
 
 
 def _f32(number):
@@ -53,6 +62,7 @@ class Twin:
         lr, (b1, b2) = float(group["lr"]), map(float, group["betas"])
 
         g = -g if group["maximize"] else g
+        outdated = m.where(g.abs() < m.abs() / 2, math.nan)
         m = m + _f32(1 - b1) * (g - m)
         v = state["exp_avg_sq"] = _f32(b2) * v + (_f32(1 - b2) * g) * g
         if group["amsgrad"]:
@@ -60,7 +70,7 @@ class Twin:
         d = _root(v) * _f32(1 / math.sqrt(1 - b2**t)) + _f32(group["eps"])
         p = p * _f32(1 - lr * group["weight_decay"]) - _f32(lr / (1 - b1**t)) * (m / d)
         self.values[parameter] = p.to(parameter.dtype)
-        state["exp_avg"] = stored(m, parameter.dim() < 2)
+        state["exp_avg"] = stored(m, parameter.dim() < 2, outdated)
 
     def check(self):
         saved = self.optimizer.state_dict()["state"]

@@ -86,6 +86,32 @@ def test_it_stays_close_to_torch(device):
     assert 0 < (ours - theirs).norm() < 0.05 * (theirs - start).norm()
 
 
+@pytest.mark.parametrize("betas", [(0.9, 0.95), (0.95, 0.95)], ids=str)
+def test_weights_without_gradients_come_to_rest(device, betas):
+    """Rounding to nearest alone would hold their first moment, while the second went to zero."""
+    weight = nn.Parameter(torch.zeros(2, 128, device=device))
+    optimizer = AdamW([weight], betas=betas, weight_decay=0)
+    # The first block keeps one busy element, and so its scale. The second is idle as a whole.
+    idle = torch.ones_like(weight, dtype=torch.bool)
+    idle[0, 0] = False
+    weight.grad = noise(2, 128, dtype=torch.float32).to(device)
+    for step in range(600):
+        optimizer.step()
+        weight.grad[idle] = 0
+        if step == 300:
+            settled = weight.detach().clone()
+    assert settled[idle].abs().max() < 15 * optimizer.defaults["lr"]
+    assert (weight.detach() - settled)[idle].abs().max() < 0.01 * optimizer.defaults["lr"]
+
+
+def test_a_slow_decay_equals_the_oracle(device):
+    optimizer = AdamW(parameters(device), betas=(0.0, 0.999))
+    twin = follow(optimizer, 1)
+    optimizer.param_groups[0]["betas"] = (0.999, 0.999)
+    train(optimizer, range(1, 4), twin)
+    twin.check()
+
+
 def test_the_state_takes_five_bytes_and_a_scale(device):
     optimizer = train(AdamW(parameters(device, shapes=[(100, 128), (300,), (0, 4)])), range(1))
     held = [
