@@ -110,7 +110,7 @@ def test_what_has_no_backward_is_refused(group, device):
     assert_refused(fp8comm.all_gather, [plain, kept], group)
     assert_refused(fp8comm.all_to_all, [plain, kept], group)
     assert_refused(fp8comm.reduce_scatter, [plain], group)
-    with pytest.raises(ValueError, match="all_gather: .*part"):
+    with pytest.raises(ValueError, match=r"all_gather: .*part"):
         fp8comm.all_gather(x, sizes=[3, 5], group=group)
     with torch.no_grad():
         whole = fp8comm.all_gather(x, keep_fp8=True, group=group)

@@ -303,12 +303,16 @@ def test_the_librarys_own_traffic_is_left_alone(group, device):
 
 @pytest.mark.ranks(2)
 def test_blocks_nest_and_end_on_an_exception(group):
+    def fail_in_an_exact_block():
+        with fp8comm.compress(collectives=()):
+            seen.append(is_quantized(group))
+            raise KeyError
+
     seen = [is_quantized(group)]
     with fp8comm.compress(min_bytes=0):
         seen.append(is_quantized(group))
-        with pytest.raises(KeyError), fp8comm.compress(collectives=()):
-            seen.append(is_quantized(group))
-            raise KeyError
+        with pytest.raises(KeyError):
+            fail_in_an_exact_block()
         seen.append(is_quantized(group))
     seen.append(is_quantized(group))
     assert seen == [False, True, False, True, False]
