@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 import report
 
@@ -82,9 +83,9 @@ def main() -> None:
     device = torch.device("cpu") if arguments.tiny else torch.device("cuda", 0)
     stock, turns, batch = ("gloo", 4, 10) if arguments.tiny else ("nccl", 60, 40)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     backends = {STOCK: stock, TWIN: stock, OURS: "fp8"}
-    groups = {name: dist.new_group(backend=backend) for name, backend in backends.items()}
+    groups: dict[str, Any] = {name: dist.new_group(backend=each) for name, each in backends.items()}
 
     results = report.Report(arguments.output, arguments.tiny)
     results.say(f"Host us a call on {stock!r}, and what the others add; {ELEMENTS} bf16, one rank")

@@ -1,6 +1,8 @@
 """The backward of each differentiable collective: its transpose, with the forward's recipe."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +40,9 @@ def _of_all_gather(
     if not sizes:
         slices = grad.unflatten(dim, (group_named(group).size(), shape[dim])).movedim(dim, 0)
         return scatter(slices, [1, *shape], [])[0]
-    longest, inner = functools.reduce(torch.sym_max, sizes), [0, 0] * (len(shape) - 1 - dim)
+    # max() would tie a traced graph to one order of the sizes.
+    longer: Callable[..., Any] = torch.sym_max
+    longest, inner = functools.reduce(longer, sizes), [0, 0] * (len(shape) - 1 - dim)
     slices = torch.stack(
         [F.pad(part, [*inner, 0, longest - part.shape[dim]]) for part in grad.split(sizes, dim)]
     )

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -64,6 +65,10 @@ def as_recipe(operation: str, recipe: Recipe | str) -> Recipe:
     raise TypeError(f"{operation}: recipe is {recipe!r}; it takes a Recipe or a scaling's name")
 
 
+@overload
+def name_of(recipe: Recipe) -> str: ...
+@overload
+def name_of(recipe: None) -> None: ...
 def name_of(recipe: Recipe | None) -> str | None:
     """The form in which an operator takes it."""
     if recipe is None:

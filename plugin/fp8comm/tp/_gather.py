@@ -58,7 +58,7 @@ def _chunk_sizes(length: int, ranks: int) -> list[int] | None:
     if length % ranks == 0:
         return None
     step = (length + ranks - 1) // ranks
-    ends = [torch.sym_min(rank * step, length) for rank in range(ranks + 1)]
+    ends: list[Any] = [torch.sym_min(rank * step, length) for rank in range(ranks + 1)]
     return [ends[rank + 1] - ends[rank] for rank in range(ranks)]
 
 
@@ -107,18 +107,19 @@ class _Decode(torch.autograd.Function):
         return grad
 
 
-@torch.compiler.allow_in_graph
 def gather(x: DTensor, recipe: str, mm_config: object) -> DTensor:
     """Decoded, or with a Float8Linear's `mm_config` as its operand. `recipe` is a name_of()."""
     whole: DTensor = _Gather.apply(x, recipe, mm_config)
     return whole
 
 
-@torch.compiler.allow_in_graph
 def decoded(x: torch.Tensor) -> torch.Tensor:
     """`x` itself, unless it is a Float8Linear's operand."""
     parts = _torchao.parts_of(x._local_tensor if isinstance(x, DTensor) else x)
     return x if parts is None else _Decode.apply(x)
+
+
+torch.compiler.allow_in_graph([gather, decoded])
 
 
 def count_fallback(x: DTensor, reason: str) -> None:
