@@ -4,6 +4,7 @@
 #   make test            all tests; test-cpp and test-python are its halves
 #   make test-torch      test-python on PyTorch TORCH=2.11.0 or any other, in a venv of its own
 #   make bench           the benchmarks, into RESULTS
+#   make peer-check      check peer memory across this machine's GPUs, and time it against NCCL
 #   make sanitize        the CUDA tests under compute-sanitizer
 #   make races           the tests of scale snapshots under ThreadSanitizer
 #   make gpu             test, sanitize and bench; make -k goes on after a failure
@@ -72,6 +73,10 @@ gpu: test sanitize bench
 bench: builds
 	@cmake/setup.sh python matplotlib
 	perf/sweep/bench.sh $(BUILD)/cpp $(RESULTS) $(VENV)/bin/python
+
+.PHONY: peer-check
+peer-check: build
+	perf/peer/check.sh $(BUILD)/cpp $(RESULTS)/peer
 
 # NCCL probes with CUDA calls that may fail, and some tests make them fail, so those are no errors.
 sanitize: $(SANITIZERS)

@@ -22,7 +22,7 @@ class BadFileError(Exception):
 
 @dataclass
 class Curve:
-    """One type of one sweep, out of place."""
+    """One type of one sweep by one route, out of place."""
 
     label: str
     caveat: str
@@ -58,6 +58,14 @@ def number(document: object, path: str, least: int = 0) -> float:
     return value
 
 
+def route_of(by_peer_memory: object, transport: str) -> str:
+    if by_peer_memory == "all":
+        return f"peer memory, against {transport}"
+    if by_peer_memory == "some":
+        return f"peer memory and {transport}, against {transport}"
+    return transport
+
+
 def read(path: Path) -> list[Curve]:
     try:
         document = json.loads(path.read_bytes())
@@ -80,6 +88,9 @@ def read(path: Path) -> list[Curve]:
     ranks = len(typed(document, "environment.ranks", list))
     transport = typed(document, "environment.transport", str)
     caveat = typed(document, "environment.caveat", str)
+    environment = typed(document, "environment", dict)
+    if incomparable := environment.get("incomparable"):
+        caveat = f"{caveat}\n{path.name} has no speed-up: {incomparable}."
     if wrong := find(document, "wrong"):
         caveat = f"{path.name}: {wrong} element(s) were wrong. {caveat}"
 
@@ -87,10 +98,15 @@ def read(path: Path) -> list[Curve]:
     for index in range(len(typed(document, "results", list))):
         row = f"results.{index}"
         dtype = typed(document, f"{row}.type", str)
-        label = f"{path.stem}: {config}, {dtype}, {ranks} rank(s) over {transport}"
-        curve = curves.setdefault(dtype, Curve(label, caveat))
+        route = route_of(typed(document, row, dict).get("by_peer_memory"), transport)
+        label = f"{path.stem}: {config}, {dtype}, {ranks} rank(s) over {route}"
+        curve = curves.setdefault(label, Curve(label, caveat))
         curve.sizes.append(number(document, f"{row}.size", least=1))
         curve.fp8.append(number(document, f"{row}.out_of_place.fp8.busbw"))
+        if incomparable:  # Its baseline is left out too: the gap would show the same ratio.
+            curve.baseline.append(math.nan)
+            curve.speedups.append(math.nan)
+            continue
         curve.baseline.append(number(document, f"{row}.out_of_place.baseline.busbw"))
         curve.speedups.append(number(document, f"{row}.out_of_place.speedup"))
     if not curves:

@@ -7,6 +7,8 @@ results=$2
 python=$3
 root=$(dirname "$0")/../..
 failed=()
+# Each figure is named for its transport, so the environment must not choose another.
+unset FP8COMM_TRANSPORT
 
 # record NAME COMMAND...
 record() {
@@ -36,6 +38,7 @@ record accuracy "$python" "$root/perf/sweep/accuracy.py" "$bin/fp8comm-perf" "$r
 if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   record sums "$bin/fp8comm-bench-sums"
   record costs "$bin/fp8comm-bench-costs"
+  record peer "$bin/fp8comm-bench-peer"
   # All ranks on one GPU are wire-bound, whatever else the machine has.
   gpus=${CUDA_VISIBLE_DEVICES:-0}
   export CUDA_VISIBLE_DEVICES=${gpus%%,*}
@@ -60,9 +63,10 @@ if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   done
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
   "$root/perf/fsdp/bench.sh" "$results" "$python" || failed+=(fsdp)
+  "$root/perf/clients/bench.sh" "$results" "$python" || failed+=(clients)
 else
-  echo "No GPU, or no CUDA in this build: launch counts, wire-bound collectives and FSDP" \
-    "are left out."
+  echo "No GPU, or no CUDA in this build: launch counts, peer memory, wire-bound collectives," \
+    "FSDP and the other clients are left out."
   sweep sweep 2 --transport mpi -b 4K -e 64M -f 4
 fi
 "$python" "$root/perf/plot.py" "$results/sweep.json" || failed+=(plot)

@@ -248,6 +248,8 @@ std::vector<Flags> parse_flags(int argc, char** argv, int ranks) {
   app.add_flag("--stochastic", flags.recipe.stochastic, "Round by chance, with seed 0");
   parser.integer("--columns", flags.columns, 1, "Elements in a row of the tensor");
   parser.choice("--transport", flags.transport, kTransports, "What carries the bytes");
+  app.add_flag("--peer", flags.peer_memory,
+               "Run the FP8 side over peer memory, as FP8COMM_TRANSPORT=peer does");
   const auto* nodes =
       parser.integer("--ranks-per-node", ranks_per_node, 1, "Take each run of N ranks for a node")
           ->default_str("detected");

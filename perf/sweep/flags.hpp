@@ -53,6 +53,8 @@ struct Flags {
   bool against_all_to_all = false;
   bool skip_in_place = false;
   std::optional<Transport> transport;
+  /// FP8COMM_TRANSPORT can ask for it too: Environment::peer_memory has the last word.
+  bool peer_memory = false;
   bool overcommit = false;
 
   /// What --help or --version asked for, which is printed in place of a sweep.

@@ -22,7 +22,7 @@ Json describe(const Speed& speed) {
 Json describe(const Comparison& comparison) {
   return {{"fp8", describe(comparison.fp8)},
           {"baseline", describe(comparison.baseline)},
-          {"speedup", comparison.speedup()},
+          {"speedup", or_null(comparison.speedup())},
           {"wrong", or_null(comparison.wrong)},
           {"all_to_all", comparison.all_to_all ? describe(*comparison.all_to_all) : Json()},
           {"speedup_over_all_to_all", or_null(comparison.speedup_over_all_to_all())}};
@@ -40,7 +40,8 @@ Json describe(const Row& row) {
           {"internode_bytes", row.traffic.internode},
           {"internode_share", or_null(row.internode_share())},
           {"error", or_null(row.error)},
-          {"baseline_error", or_null(row.baseline_error)}};
+          {"baseline_error", or_null(row.baseline_error)},
+          {"by_peer_memory", row.by_peer_memory ? Json(name(*row.by_peer_memory)) : Json()}};
 }
 
 Json describe(const Flags& flags, const Environment& environment) {
@@ -65,6 +66,8 @@ Json describe(const Environment& environment) {
     ranks.push_back({{"host", rank.host}, {"device", rank.device}});
   }
   return {{"transport", name(environment.transport)},
+          {"peer_memory", environment.peer_memory},
+          {"incomparable", environment.incomparable},
           {"wire_bound", environment.wire_bound},
           {"caveat", environment.caveat},
           {"ranks", ranks},

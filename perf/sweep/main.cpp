@@ -85,7 +85,7 @@ void run(Job& job, int argc, char** argv) {
   for (const Flags& flags : sweeps) {
     print(job, table_header(flags, site.environment()));
     const std::vector<Row> rows = sweep(site, flags);
-    print(job, table_footer(flags, rows));
+    print(job, table_footer(flags, site.environment(), rows));
     write_json(job, flags, std::ios::trunc, to_json(flags, site.environment(), rows));
     wrong += total_wrong(rows).value_or(0);
   }

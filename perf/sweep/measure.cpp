@@ -33,15 +33,27 @@ class Meter {
     Row row{.point = point_};
     row.count =
         flags_.collective->count == Collective::kWhole ? numel(point_.whole()) : point_.count();
+    const Stats before = stats();
     first_calls(row);
     row.out_of_place = compare(Placement::out_of_place);
     if (flags_.checks > 0) row.error = relative(trial_.error());
     if (trial_.runs_in_place() && !flags_.skip_in_place)
       row.in_place = compare(Placement::in_place);
+    if (site_.environment().peer_memory) row.by_peer_memory = peer_use_since(before);
     return row;
   }
 
  private:
+  [[nodiscard]] Stats stats() const { return site_.fabric().communicator().stats(); }
+
+  [[nodiscard]] PeerUse peer_use_since(const Stats& before) const {
+    const Stats after = stats();
+    const std::uint64_t all = job_.sum(after.collectives - before.collectives);
+    const std::uint64_t by_peers = job_.sum(after.peer_collectives - before.peer_collectives);
+    if (by_peers == 0) return PeerUse::none;
+    return by_peers == all ? PeerUse::all : PeerUse::some;
+  }
+
   /// Microseconds a call, on the slowest rank.
   double run(Side side, Placement placement, int calls) {
     site_.memory().synchronize();
@@ -77,10 +89,9 @@ class Meter {
       run(Side::all_to_all, kPlacement, 1);
       if (flags_.checks > 0) require_right("the bare all-to-all", exchange->wrong());
     }
-    const Communicator& communicator = site_.fabric().communicator();
-    const Stats before = communicator.stats();
+    const Stats before = stats();
     run(Side::fp8, kPlacement, 1);
-    const Stats after = communicator.stats();
+    const Stats after = stats();
     row.traffic = total(
         {after.wire_bytes - before.wire_bytes, after.internode_bytes - before.internode_bytes});
     row.baseline_traffic = total(trial_.baseline_traffic());
@@ -117,7 +128,8 @@ class Meter {
     }
     const auto speed_of = [&](Side side) { return speed(median(times[static_cast<int>(side)])); };
     return {speed_of(Side::fp8), speed_of(Side::baseline),
-            exchanges ? std::optional(speed_of(Side::all_to_all)) : std::nullopt, check(placement)};
+            exchanges ? std::optional(speed_of(Side::all_to_all)) : std::nullopt, check(placement),
+            site_.environment().incomparable.empty()};
   }
 
   [[nodiscard]] Speed speed(double microseconds) const {

@@ -19,7 +19,8 @@ std::string describe_baseline(const Flags& flags, const Environment& environment
 // The table. Its first 13 columns are those of nccl-tests, and all else is a comment.
 std::string table_header(const Flags& flags, const Environment& environment);
 std::string table_row(const Flags& flags, const Row& row);
-std::string table_footer(const Flags& flags, std::span<const Row> rows);
+std::string table_footer(const Flags& flags, const Environment& environment,
+                         std::span<const Row> rows);
 
 /// docs/sweep.md describes it.
 std::string to_json(const Flags& flags, const Environment& environment, std::span<const Row> rows);

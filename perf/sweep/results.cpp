@@ -21,8 +21,18 @@ std::optional<double> share(std::uint64_t part, std::uint64_t whole) {
 
 }  // namespace
 
+std::string_view name(PeerUse use) {
+  if (use == PeerUse::some) return "some";
+  return use == PeerUse::all ? "all" : "none";
+}
+
+std::optional<double> Comparison::speedup() const {
+  if (!comparable) return std::nullopt;
+  return baseline.microseconds / fp8.microseconds;
+}
+
 std::optional<double> Comparison::speedup_over_all_to_all() const {
-  if (!all_to_all) return std::nullopt;
+  if (!comparable || !all_to_all) return std::nullopt;
   return all_to_all->microseconds / fp8.microseconds;
 }
 
@@ -53,7 +63,7 @@ std::optional<std::size_t> pays_from(std::span<const Row> rows, DType dtype) {
   std::optional<std::size_t> from;
   for (const Row& row : rows) {
     if (row.point.dtype != dtype) continue;
-    if (row.out_of_place.speedup() <= 1) {
+    if (row.out_of_place.speedup().value_or(0) <= 1) {
       from.reset();
     } else if (!from) {
       from = row.point.bytes();

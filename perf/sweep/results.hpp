@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "perf/sweep/collective.hpp"
 
@@ -24,10 +25,17 @@ struct Comparison {
   std::optional<Speed> all_to_all;
   /// Elements, over all ranks. Unset if nothing was checked.
   std::optional<std::uint64_t> wrong;
+  /// If not, there is no speed-up: see Environment::incomparable.
+  bool comparable = true;
 
-  [[nodiscard]] double speedup() const { return baseline.microseconds / fp8.microseconds; }
+  [[nodiscard]] std::optional<double> speedup() const;
   [[nodiscard]] std::optional<double> speedup_over_all_to_all() const;
 };
+
+/// How many of the FP8 side's transfers went by peer memory.
+enum class PeerUse : std::uint8_t { none, some, all };
+
+std::string_view name(PeerUse use);
 
 struct Row {
   Point point;
@@ -41,6 +49,8 @@ struct Row {
   // Relative, in the L2 norm.
   std::optional<double> error;
   std::optional<double> baseline_error;
+  /// Over all of the row's calls and ranks. Unset unless peer memory was asked for.
+  std::optional<PeerUse> by_peer_memory;
 
   [[nodiscard]] std::optional<double> wire_share() const;
   [[nodiscard]] std::optional<double> internode_share() const;

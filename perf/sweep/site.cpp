@@ -51,6 +51,7 @@ void require_bytes(std::string_view place, int ranks, double each, std::size_t f
 Site::Site(const Job& job, const Flags& flags) : job_(job) {
   environment_.versions = {{"fp8comm", FP8COMM_VERSION}, {"mpi", mpi_version()}};
   choose_transport(flags);
+  choose_peer_memory(flags);
   if (environment_.transport != Transport::mpi) {
     choose_device();
   } else {
@@ -64,6 +65,7 @@ Site::Site(const Job& job, const Flags& flags) : job_(job) {
     environment_.ranks.push_back({hosts[rank], devices[rank]});
   }
   job.run_collective("connecting the ranks", [&] { connect(flags); });
+  if (environment_.peer_memory) require_peer_memory(flags);
   std::set<std::uint64_t> nodes;
   for (int rank = 0; rank < job.size(); ++rank) nodes.insert(fabric_->communicator().node_of(rank));
   environment_.nodes = static_cast<int>(nodes.size());
@@ -98,6 +100,20 @@ void Site::choose_transport(const Flags& flags) {
   });
 }
 
+void Site::choose_peer_memory(const Flags& flags) {
+  // The library refuses a misspelt value, when the ranks connect.
+  const char* variable = std::getenv("FP8COMM_TRANSPORT");
+  environment_.peer_memory =
+      flags.peer_memory || (variable != nullptr && std::string_view(variable) == "peer");
+  const auto asking = static_cast<int>(job_.sum(std::uint64_t{environment_.peer_memory}));
+  job_.run_local("", [&] {
+    if (asking == 0 || asking == job_.size()) return;
+    throw InvalidArgument(fmt::format(
+        "{} of {} ranks ask for peer memory; give all the same FP8COMM_TRANSPORT, or --peer",
+        asking, job_.size()));
+  });
+}
+
 void Site::choose_device() {
 #if FP8COMM_HAS_CUDA
   job_.run_local("opening the GPU",
@@ -107,18 +123,26 @@ void Site::choose_device() {
   // Counting devices would mislead where a scheduler shows each rank only its own.
   ranks_on_gpu_ = std::ranges::count(job_.gather(memory().gpu_id()), memory().gpu_id());
   if (job_.max(ranks_on_gpu_) == 1) return;
+  if (environment_.peer_memory) {
+    environment_.incomparable =
+        fmt::format("ranks share a GPU, where {} and peer memory does not",
+                    environment_.transport == Transport::nccl ? "NCCL goes through sockets"
+                                                              : "MPI goes through the host");
+  }
   if (environment_.transport != Transport::nccl) {
     environment_.caveat = "Ranks share a GPU, and take turns on it.";
     return;
   }
   pose_as_separate_hosts(job_);
   environment_.wire_bound = true;
-  environment_.caveat =
-      "Wire-bound: ranks that share a GPU talk over loopback. This says nothing about NVLink.";
+  environment_.caveat = fmt::format(
+      "{} that share a GPU talk over loopback. This says nothing about NVLink.",
+      environment_.peer_memory ? "Only NCCL is wire-bound: its ranks" : "Wire-bound: ranks");
 }
 
 void Site::connect(const Flags& flags) {
-  const Options options{.timeout = flags.timeout, .ranks_per_node = flags.ranks_per_node};
+  Options options{.timeout = flags.timeout, .ranks_per_node = flags.ranks_per_node};
+  if (flags.peer_memory) options.peer_memory = true;
 #if FP8COMM_HAS_NCCL
   if (environment_.transport == Transport::nccl) {
     environment_.versions["nccl"] = nccl_version();
@@ -127,6 +151,18 @@ void Site::connect(const Flags& flags) {
   }
 #endif
   fabric_ = make_mpi_fabric(job_, memory(), options);
+}
+
+void Site::require_peer_memory(const Flags& flags) const {
+  std::optional<std::string> obstacle;
+  job_.run_collective("connecting peer memory",
+                      [&] { obstacle = fabric_->communicator().peer_obstacle(memory().stream()); });
+  job_.run_local("", [&] {
+    if (!obstacle) return;
+    throw Unsupported(fmt::format(
+        "{}, but the ranks cannot use peer memory: {}",
+        flags.peer_memory ? "--peer is given" : "FP8COMM_TRANSPORT is 'peer'", *obstacle));
+  });
 }
 
 void Site::require(const Footprint& footprint, bool overcommit) const {

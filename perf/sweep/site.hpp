@@ -23,6 +23,10 @@ struct Environment {
   Transport transport = Transport::mpi;
   /// Why this transport, unless --transport named it.
   std::string reason;
+  /// The FP8 side goes by peer memory in the calls that it covers. The baseline never does.
+  bool peer_memory = false;
+  /// Why no speed-up is given. Empty if one is.
+  std::string incomparable;
   /// NCCL's ranks talk over sockets, because some of them share a GPU.
   bool wire_bound = false;
   /// What the figures do not show, if anything.
@@ -62,8 +66,10 @@ class Site {
 
  private:
   void choose_transport(const Flags& flags);
+  void choose_peer_memory(const Flags& flags);
   void choose_device();
   void connect(const Flags& flags);
+  void require_peer_memory(const Flags& flags) const;
 
   const Job& job_;
   Environment environment_;

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "perf/sweep/report.hpp"
@@ -13,7 +14,7 @@ struct Column {
   int width;
 };
 
-constexpr std::array<Column, 23> kColumns = {{
+constexpr std::array<Column, 24> kColumns = {{
     {"size", "(B)", 11},
     {"count", "(elements)", 11},
     {"type", "", 8},
@@ -37,6 +38,7 @@ constexpr std::array<Column, 23> kColumns = {{
     {"off-node", "(share)", 8},
     {"all-to-all", "(us)", 10},
     {"speedup", "", 7},
+    {"peer", "", 4},
 }};
 
 using Cells = std::vector<std::string>;
@@ -98,7 +100,7 @@ std::string verdict(std::span<const Row> rows, DType dtype) {
                        nccl_name(dtype));
   }
   for (const Row& row : rows) {
-    if (row.point.dtype == dtype && row.out_of_place.speedup() > 1) {
+    if (row.point.dtype == dtype && row.out_of_place.speedup().value_or(0) > 1) {
       return fmt::format("pays at some sizes of {}, but not at the largest", nccl_name(dtype));
     }
   }
@@ -133,6 +135,10 @@ std::string table_header(const Flags& flags, const Environment& environment) {
       flags.recipe.stochastic ? ", stochastic" : "", flags.columns, flags.iterations, flags.warmups,
       flags.checks, describe_baseline(flags, environment), name(environment.transport),
       environment.reason.empty() ? "" : ", since " + environment.reason);
+  if (environment.peer_memory) {
+    text += fmt::format("# FP8 goes by peer memory where the last column says so; all else by {}\n",
+                        name(environment.transport));
+  }
   if (flags.against_all_to_all) {
     text +=
         fmt::format("# all-to-all is the bare one{}, unquantized and WITHOUT a sum\n",
@@ -164,15 +170,27 @@ std::string table_row(const Flags& flags, const Row& row) {
                             all_to_all_cells(row.out_of_place)}) {
     cells.insert(cells.end(), more.begin(), more.end());
   }
+  cells.emplace_back(row.by_peer_memory ? name(*row.by_peer_memory) : "N/A");
   return line(' ', cells);
 }
 
-std::string table_footer(const Flags& flags, std::span<const Row> rows) {
+std::string table_footer(const Flags& flags, const Environment& environment,
+                         std::span<const Row> rows) {
   const auto wrong = total_wrong(rows);
   std::string text = fmt::format(
       "# Out of bounds values : {}\n# Avg bus bandwidth    : {:.4g}\n",
       wrong ? fmt::format("{} {}", *wrong, *wrong == 0 ? "OK" : "FAILED") : "not checked",
       average_busbw(rows));
+  const auto others = std::ranges::count_if(rows, [](const Row& row) {
+    return row.by_peer_memory.value_or(PeerUse::all) != PeerUse::all;
+  });
+  if (others > 0) {
+    text +=
+        fmt::format("# {} of {} row(s) did NOT go wholly by peer memory\n", others, rows.size());
+  }
+  if (!environment.incomparable.empty()) {
+    return text + fmt::format("# No speed-up is given: {}\n", environment.incomparable);
+  }
   for (const DType dtype : flags.dtypes) text += fmt::format("# FP8 {}\n", verdict(rows, dtype));
   return text;
 }

@@ -40,6 +40,28 @@ def test_a_fresh_sweep_keeps_every_field_of_format_1_and_plots(perf):
     assert run.json_path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_only_rows_that_went_by_peer_memory_are_labelled_so(perf, tmp_path):
+    run = perf("--peer", "--collective", "all_gather,all_to_all").succeeded()
+    files = sorted(run.json_path.parent.glob("*.json"))
+    assert plot(*files, "-o", tmp_path / "plot.svg").returncode == 0
+    picture = (tmp_path / "plot.svg").read_text()
+    recipe = "both block e4m3fn, bfloat16, 2 rank(s)"
+    assert f"all_gather {recipe} over peer memory, against mpi" in picture
+    assert f"all_to_all {recipe} over mpi" in picture
+
+
+def test_a_sweep_without_speedups_plots_and_says_why(tmp_path):
+    document = json.loads(SAMPLE.read_text())
+    document["environment"]["incomparable"] = "ranks share a GPU"
+    for row in document["results"]:
+        row["out_of_place"]["speedup"] = None
+    path = tmp_path / "shared.json"
+    path.write_text(json.dumps(document))
+    result = plot(path, "-o", tmp_path / "plot.svg")
+    assert result.returncode == 0, result.stderr
+    assert "shared.json has no speed-up: ranks share a GPU" in (tmp_path / "plot.svg").read_text()
+
+
 def changed(**replacements):
     return json.dumps(json.loads(SAMPLE.read_text()) | replacements)
 

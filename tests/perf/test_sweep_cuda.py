@@ -56,3 +56,17 @@ def test_a_size_beyond_the_gpu_is_named(perf):
     complaint = perf("--transport", "nccl", "-e", "4T", ranks=1, env=ONE_GPU).complaint
     assert "-e (--maxbytes) is 4 TiB" in complaint
     assert "GPU memory" in complaint
+
+
+def test_peer_memory_on_a_shared_gpu_has_no_speedup(perf):
+    flags = ["--transport", "nccl", "--peer", "--collective", "all_reduce", "--against-all-to-all"]
+    run = perf(*flags, env=ONE_GPU).succeeded()
+    (row,) = run.report["results"]
+    assert (run.report["wrong"], row["by_peer_memory"]) == (0, "all")
+    for result in (row["out_of_place"], row["in_place"]):
+        assert (result["speedup"], result["speedup_over_all_to_all"]) == (None, None)
+    assert run.report["pays_from"] == {"bfloat16": None}
+    assert [run.table[0][column] for column in (14, 16, 22)] == ["N/A"] * 3
+    assert "sockets" in run.report["environment"]["incomparable"]
+    assert "# No speed-up is given: ranks share a GPU" in run.stdout
+    assert "pays" not in run.stdout
