@@ -9,10 +9,9 @@ namespace {
 
 template <typename Options>
 Request reduction(Collective collective, std::vector<Item> items, const Options& options) {
-  return {.collective = collective,
-          .items = std::move(items),
-          .async_op = options.asyncOp,
-          .op = options.reduceOp};
+  Request request{.collective = collective, .async_op = options.asyncOp, .op = options.reduceOp};
+  request.items = std::move(items);
+  return request;
 }
 
 }  // namespace

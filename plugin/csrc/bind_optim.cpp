@@ -23,29 +23,34 @@ void step_adamw(const TensorList& parameters, const TensorList& gradients,
   const at::Device device = parameters.front().device();
   TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), "AdamW: a parameter is on ", device,
                     "; it takes cpu or cuda");
-  const auto dense = [&](const at::Tensor& tensor) -> const at::Tensor& {
+  const auto check_dense = [&](const at::Tensor& tensor) {
     TORCH_CHECK_VALUE(tensor.device() == device && tensor.is_contiguous(),
                       "AdamW: a tensor of shape ", tensor.sizes(), " on ", tensor.device(),
                       " is not contiguous on ", device);
-    return tensor;
+  };
+  const auto dense_view = [&](const at::Tensor& tensor) {
+    check_dense(tensor);
+    return view_of(tensor);
   };
   const auto floats = [&](const at::Tensor& tensor, std::int64_t length) {
     TORCH_CHECK_VALUE(tensor.scalar_type() == at::kFloat && tensor.numel() == length,
                       "AdamW: the state has ", tensor.numel(), " of ", tensor.scalar_type(),
                       " where it takes ", length, " of Float");
-    return static_cast<float*>(address_of(dense(tensor)));
+    check_dense(tensor);
+    return static_cast<float*>(address_of(tensor));
   };
   std::vector<optim::AdamWItem> items(count);
   for (std::size_t i = 0; i < count; ++i) {
     optim::AdamWItem& item = items[i];
     const std::int64_t length = parameters[i].numel();
-    item.parameter = view_of(dense(parameters[i]));
-    item.gradient = view_of(dense(gradients[i]));
-    item.first_moment = view_of(dense(moments[i]));
+    item.parameter = dense_view(parameters[i]);
+    item.gradient = dense_view(gradients[i]);
+    item.first_moment = dense_view(moments[i]);
     if (const std::optional<at::Tensor>& scale = scales[i]) {
       Recipe recipe = optim::kMomentRecipe;
       recipe.dtype = dtype_of(moments[i].scalar_type());
-      item.first_moment = view_of(Scaled{moments[i], dense(*scale), recipe});
+      check_dense(*scale);
+      item.first_moment = view_of(Scaled{moments[i], *scale, recipe});
     }
     item.second_moment = floats(squares[i], length);
     if (!max_squares.empty()) item.max_second_moment = floats(max_squares[i], length);
