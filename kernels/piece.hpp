@@ -55,7 +55,7 @@ struct Piece {
     strided += count * strided_step;
     codes += count * message_step;
     scales += count * message_step;
-    if (header != nullptr) header += count * message_step / sizeof(Header);
+    if (header != nullptr) header += count * message_step / kWireAlignment;
     sender += count;
   }
 };

@@ -13,7 +13,8 @@ void run_seal(const Seal& seal, std::span<const Region> outputs, Stream stream) 
   std::atomic_ref(*seal.finished).store(seal.round);
   // A plain load could be made before the call's own.
   if (std::atomic_ref(*seal.failed).fetch_or(0) == 0) return;
-  for (const auto [data, bytes] : outputs) set_bytes(data, 0xFF, bytes, stream);
+  for (const auto [data, bytes, nan] : outputs)
+    set_bytes(data, static_cast<int>(nan), bytes, stream);
 }
 
 }  // namespace fp8comm::detail

@@ -11,6 +11,7 @@ namespace fp8comm::detail {
 struct Region {
   std::byte* data;
   std::size_t bytes;
+  std::byte nan{0xFF};  ///< Repeated, it is NaN in the region's type.
 };
 
 /// Words of host memory that the stream's device can address.
@@ -21,7 +22,7 @@ struct Seal {
 };
 
 /// Ends a call that has read other ranks' memory: stores `round` in `finished` and, if `failed` is
-/// not zero, sets every bit of the outputs, which is NaN.
+/// not zero, fills the outputs with NaN.
 void run_seal(const Seal& seal, std::span<const Region> outputs, Stream stream);
 
 namespace cuda {

@@ -26,10 +26,10 @@ __global__ void __launch_bounds__(kSealThreads) seal_call(const __grid_constant_
   }
   if (__syncthreads_or(failed != 0 ? 1 : 0) == 0) return;
   for (std::uint32_t i = 0; i < grid.outputs.count; ++i) {
-    const auto [data, bytes] = grid.outputs.data()[i];
+    const auto [data, bytes, nan] = grid.outputs.data()[i];
     for (std::size_t at = blockIdx.x * kSealThreads + threadIdx.x; at < bytes;
          at += std::size_t{gridDim.x} * kSealThreads) {
-      data[at] = std::byte{0xFF};
+      data[at] = nan;
     }
   }
 }

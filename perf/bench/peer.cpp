@@ -18,7 +18,7 @@ using namespace detail;
 using Clock = std::chrono::steady_clock;
 
 constexpr int kRanks = 4;
-constexpr int kBatches = 9;
+constexpr int kBatches = 21;
 constexpr std::int64_t kLarge = std::int64_t{512} << 20;
 constexpr double kCodeBytes = (1 + 4.0 / 128) / 2;  ///< For each byte of bf16.
 
@@ -80,6 +80,8 @@ std::vector<double> time_rank(const Case& c, Communicator& communicator, std::ba
     seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count() / c.calls);
     last.wait();
   }
+  if (const Stats stats = communicator.stats(); stats.peer_collectives != stats.collectives)
+    throw Unsupported("some calls did not go by peer memory");
   return seconds;
 }
 

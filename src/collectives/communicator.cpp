@@ -29,11 +29,13 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
                          std::uint64_t drawer)
     : transport_(std::move(transport)),
       options_(std::move(options)),
-      health_(std::make_shared<detail::Health>(transport_->rank(),
-                                               [this] {
-                                                 transport_->check();
-                                                 peers_.check();
-                                               })),
+      health_(std::make_shared<detail::Health>(
+          transport_->rank(),
+          detail::Health::Hooks{[this] {
+                                  transport_->check();
+                                  peers_.check();
+                                },
+                                [this](const std::exception& error) { peers_.resign(error); }})),
       nodes_(nodes_of(*transport_, options_)),
       flat_(nodes_, false),
       by_node_(nodes_, true),
@@ -84,26 +86,26 @@ Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, cons
     detail::set_bytes(workspace.data(), 0xFF, workspace_bytes, call.stream);
   const auto state = std::make_shared<Work::State>(Work::State{health_, nullptr, captured});
   try {
-    body(call, workspace.data());
-    if (call.stream.is_cuda()) state->done = detail::gpu::record(call.stream);
+    try {
+      body(call, workspace.data());
+    } catch (...) {
+      if (peers_.is_wanted()) end_call(call.stream);
+      throw;
+    }
+    state->done = end_call(call.stream);
   } catch (...) {
     workspace.abandon(options_.allocator);
-    fail(call);
+    health_->fail(call);
   }
-  if (const auto* known = peers_.find(call.stream); known != nullptr && known->link)
-    known->link->end_call(state->done);
   if (!call.stream.is_cuda()) health_->check();
   return Work(state);
 }
 
-void Communicator::Impl::fail(const Call& call) {
-  try {
-    health_->fail(call);
-  } catch (const std::exception& error) {
-    peers_.fail(CommunicationError(
-        fmt::format("rank {} has failed: {}", transport_->rank(), error.what())));
-    throw;
-  }
+detail::gpu::Event Communicator::Impl::end_call(Stream stream) {
+  detail::gpu::Event done = stream.is_cuda() ? detail::gpu::record(stream) : nullptr;
+  if (const auto* known = peers_.find(stream); known != nullptr && known->link)
+    known->link->end_call(done);
+  return done;
 }
 
 const detail::peer::Connection* Communicator::Impl::connection(std::string_view operation,
@@ -118,7 +120,7 @@ const detail::peer::Connection* Communicator::Impl::connection(std::string_view 
   try {
     return &peers_.connect(stream);
   } catch (...) {
-    fail(call);
+    health_->fail(call);
   }
 }
 

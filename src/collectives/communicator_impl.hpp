@@ -60,7 +60,7 @@ class Communicator::Impl {
   const detail::peer::Connection* connection(std::string_view operation, Stream stream);
 
   /// The link for a call in whose rounds no rank writes more than `bytes`. Null if that call has to
-  /// go through the transport.
+  /// go through the transport. Nothing compares the sizes of messages, so they need a header.
   detail::peer::Link* link_for(std::string_view operation, Stream stream, std::size_t bytes);
 
   // As Link's.
@@ -91,8 +91,8 @@ class Communicator::Impl {
  private:
   Work run(const Call& call, std::size_t workspace_bytes, const Body& body);
 
-  /// From a catch block.
-  [[noreturn]] void fail(const Call& call);
+  /// Records an event behind a call, for a link that it has used.
+  detail::gpu::Event end_call(Stream stream);
 
   /// One operation of the transport.
   void count(std::size_t bytes, std::size_t internode_bytes);

@@ -122,7 +122,7 @@ Gatherer::Gatherer(Communicator::Impl& communicator, std::string_view operation,
     : communicator_(communicator),
       gather_(gather),
       plan_(std::move(plan)),
-      link_(communicator.link_for(operation, stream, plan_.slot_bytes)) {}
+      link_(gather.header ? communicator.link_for(operation, stream, plan_.slot_bytes) : nullptr) {}
 
 void Gatherer::run(Call call, std::byte* workspace) const {
   const int rank = communicator_.transport().rank();

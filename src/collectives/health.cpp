@@ -58,7 +58,7 @@ void Health::check() {
 
 void Health::fail(const Call& call) {
   const std::scoped_lock lock(mutex_);
-  if (!failure_) failure_ = as_communication_error(describe(call) + ": ");
+  if (!failure_) record(as_communication_error(describe(call) + ": "));
   std::rethrow_exception(failure_);
 }
 
@@ -73,7 +73,7 @@ Fault* Health::fault_for(const Call& call) {
 void Health::detach() noexcept {
   const std::scoped_lock lock(mutex_);
   poll();
-  probe_ = nullptr;
+  hooks_.reset();
 }
 
 void Health::poll() {
@@ -82,16 +82,24 @@ void Health::poll() {
   // why.
   const Fault fault = read(&host_fault_).word != 0 ? read(&host_fault_) : read(device_fault_);
   try {
-    if (probe_) probe_();
+    if (hooks_) hooks_->probe();
   } catch (...) {
-    failure_ = as_communication_error("");
-    return;
+    return record(as_communication_error(""));
   }
   if (fault.word == 0) return;
   const Call call{operations_[fault.sequence() % operations_.size()], fault.sequence()};
-  failure_ = std::make_exception_ptr(
+  record(std::make_exception_ptr(
       Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_,
-                           fault.sender(), topic_of(fault.field()))));
+                           fault.sender(), topic_of(fault.field())))));
+}
+
+void Health::record(const std::exception_ptr& failure) {
+  failure_ = failure;
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    if (hooks_) hooks_->announce(error);
+  }
 }
 
 }  // namespace fp8comm::detail

@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string_view>
 
 #include "fp8comm/work.hpp"
@@ -17,8 +18,14 @@ namespace detail {
 /// Whether a communicator has failed, and why. Its handles share it. Safe from any thread.
 class Health {
  public:
-  /// `probe` throws a failure that the transports met after its call had returned.
-  Health(int rank, std::function<void()> probe) : probe_(std::move(probe)), rank_(rank) {}
+  struct Hooks {
+    /// Throws a failure that the transports met after its call had returned.
+    std::function<void()> probe;
+    /// Takes the first failure.
+    std::function<void(const std::exception&)> announce;
+  };
+
+  Health(int rank, Hooks hooks) : hooks_(std::move(hooks)), rank_(rank) {}
 
   /// Throws the first failure: of a call, of the transport, or of a message's header.
   void check();
@@ -34,9 +41,10 @@ class Health {
 
  private:
   void poll();
+  void record(const std::exception_ptr& failure);
 
   std::mutex mutex_;
-  std::function<void()> probe_;
+  std::optional<Hooks> hooks_;
   int rank_;
   std::exception_ptr failure_;
   Fault host_fault_;

@@ -109,7 +109,9 @@ std::vector<Region> regions_of(std::span<const End> ends, std::span<const Shardi
     const Sharding& item = items[i];
     const Index extent = rank ? item.box_of(*rank).extent : item.whole;
     if (volume(extent) == 0) continue;
-    regions.push_back({mutable_bytes(data), volume(extent) * size_of(dtype.value_or(item.dtype))});
+    const DType held = dtype.value_or(item.dtype);
+    regions.push_back({mutable_bytes(data), volume(extent) * size_of(held)});
+    if (held == DType::e4m3fnuz || held == DType::e5m2fnuz) regions.back().nan = std::byte{0x80};
     if (scale == nullptr) continue;
     regions.push_back(
         {mutable_bytes(scale), static_cast<std::size_t>(scale_bytes(extent, item.recipe.scaling))});

@@ -60,8 +60,9 @@ void Peers::check() const {
   each_link([](const peer::Link& link) { link.board().check(); });
 }
 
-void Peers::fail(const std::exception& error) const {
-  each_link([&](const peer::Link& link) { link.board().fail(error); });
+void Peers::resign(const std::exception& error) const {
+  const std::scoped_lock lock(mutex_);
+  each_link([&](const peer::Link& link) { link.board().resign(error); });
 }
 
 void Peers::drain() const noexcept {

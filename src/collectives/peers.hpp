@@ -28,8 +28,8 @@ class Peers {
   /// Throws a link's failure. Safe from any thread.
   void check() const;
 
-  /// Ends the other ranks' waits for a call that this one has given up.
-  void fail(const std::exception& error) const;
+  /// Tells the other ranks that this one will make no more calls. Once, from any thread.
+  void resign(const std::exception& error) const;
 
   void drain() const noexcept;
 

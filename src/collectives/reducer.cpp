@@ -30,7 +30,7 @@ Reducer::Reducer(Communicator::Impl& communicator, std::string_view operation, S
     for (const Part& part : chunk.parts) scratch += scratch_bytes(part);
     scratch_bytes_ = std::max(scratch_bytes_, scratch);
   }
-  link_ = communicator.link_for(operation, stream, largest);
+  if (slices_.header) link_ = communicator.link_for(operation, stream, largest);
   if (link_ != nullptr) buffer_bytes_ = 0;
 }
 

@@ -55,8 +55,17 @@ std::shared_ptr<void> make_stream();
 
 bool is_capturing(Stream stream);
 
-/// Keeps this thread's event queries from breaking a graph capture in another thread.
-void ignore_captures();
+/// Within it, this thread's queries and allocations break no graph capture, its own or another's.
+class OutsideCapture {
+ public:
+  OutsideCapture() noexcept;
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture();  // NOLINT(performance-trivially-destructible)
+
+ private:
+  int previous_ = 0;
+};
 
 /// Between any two of device, pinned and pageable memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);

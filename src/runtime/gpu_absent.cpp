@@ -19,6 +19,8 @@ namespace {
 
 Range::Range(std::string_view) {}
 Range::~Range() = default;
+OutsideCapture::OutsideCapture() noexcept = default;
+OutsideCapture::~OutsideCapture() = default;
 
 int exchange_device(int) { absent(); }
 Event record(Stream) { absent(); }
@@ -27,7 +29,6 @@ void order_after(Stream, const Event&) { absent(); }
 void synchronize(Stream) { absent(); }
 std::shared_ptr<void> make_stream() { absent(); }
 bool is_capturing(Stream) { absent(); }
-void ignore_captures() { absent(); }
 void copy(void*, const void*, std::size_t, Stream) { absent(); }
 void copy_from_peer(void*, const void*, int, std::size_t, Stream) { absent(); }
 void set(void*, int, std::size_t, Stream) { absent(); }
@@ -42,7 +43,6 @@ void reach_device(int) { absent(); }
 std::shared_ptr<void> pin(void*, std::size_t) { absent(); }
 std::byte* device_address(void*) { absent(); }
 std::uint64_t stream_id(Stream) { absent(); }
-void synchronize_device() { absent(); }
 void signal(std::uint32_t*, std::span<std::uint32_t* const>, std::uint32_t, Stream) { absent(); }
 
 }  // namespace detail::gpu

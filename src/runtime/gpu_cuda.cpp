@@ -26,19 +26,11 @@ namespace {
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
-/// Lets this thread set things up while it captures a graph.
-class OutsideCapture {
- public:
-  OutsideCapture() {
-    check(cudaThreadExchangeStreamCaptureMode(&mode_), "setting the capture mode");
-  }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
+int exchange_capture_mode(int wanted) {
+  auto mode = static_cast<cudaStreamCaptureMode>(wanted);
+  cudaThreadExchangeStreamCaptureMode(&mode);  // If it fails, so does the next call.
+  return mode;
+}
 
 nvtxDomainHandle_t domain() {
   static auto* const handle = nvtxDomainCreateA("fp8comm");
@@ -134,10 +126,10 @@ bool is_capturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void ignore_captures() {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
-}
+OutsideCapture::OutsideCapture() noexcept
+    : previous_(exchange_capture_mode(cudaStreamCaptureModeRelaxed)) {}
+
+OutsideCapture::~OutsideCapture() { exchange_capture_mode(previous_); }
 
 void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "cudaMemcpyAsync");

@@ -31,8 +31,6 @@ std::byte* device_address(void* pinned);
 /// Unlike its handle, it is never another stream's.
 std::uint64_t stream_id(Stream stream);
 
-void synchronize_device();
-
 /// On the stream, with no kernel: stores `value` in `own` if that is not null, behind a fence of
 /// system scope. Then waits until each of `awaited` has reached it, modulo 2^32, and fences again.
 void signal(std::uint32_t* own, std::span<std::uint32_t* const> awaited, std::uint32_t value,

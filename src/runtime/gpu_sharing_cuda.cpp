@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "src/runtime/cuda_check.hpp"
+#include "src/runtime/gpu.hpp"
 #include "src/runtime/gpu_sharing.hpp"
 #include "src/runtime/require.hpp"
 
@@ -28,7 +29,10 @@ auto* find_batch_function() {
 std::shared_ptr<std::byte> allocate_shareable(std::size_t bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), fmt::format("allocating {} bytes of buffers", bytes).c_str());
-  return {static_cast<std::byte*>(data), cudaFree};
+  return {static_cast<std::byte*>(data), [](std::byte* memory) {
+            const OutsideCapture outside;
+            cudaFree(memory);
+          }};
 }
 
 IpcHandle export_memory(std::byte* data) {
@@ -55,7 +59,10 @@ void reach_device(int device) {
 std::shared_ptr<void> pin(void* data, std::size_t bytes) {
   check(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
         "cudaHostRegister");
-  return {data, cudaHostUnregister};
+  return {data, [](void* memory) {
+            const OutsideCapture outside;
+            cudaHostUnregister(memory);
+          }};
 }
 
 std::byte* device_address(void* pinned) {
@@ -69,8 +76,6 @@ std::uint64_t stream_id(Stream stream) {
   check(cudaStreamGetId(native(stream), &id), "cudaStreamGetId");
   return id;
 }
-
-void synchronize_device() { check(cudaDeviceSynchronize(), "cudaDeviceSynchronize"); }
 
 void signal(std::uint32_t* own,  // NOLINT(readability-non-const-parameter): the GPU writes it.
             std::span<std::uint32_t* const> awaited, std::uint32_t value, Stream stream) {

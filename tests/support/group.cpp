@@ -109,6 +109,7 @@ void OnEachFabric::each_rank(const Body& body, std::size_t chunk_bytes) {
 void OnEachFabric::each_new_rank(Options options, const Body& body) {
   const Fabric fabric = GetParam();
   options.peer_memory = fabric.peer;
+  options.timeout = std::min<std::chrono::milliseconds>(options.timeout, std::chrono::seconds(30));
   if (fabric.kind != Fabric::kThreads) {
     Communicator communicator = connect(fabric.kind, options);
     return run_rank(communicator, fabric.cuda, body);

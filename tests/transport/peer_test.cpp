@@ -195,15 +195,39 @@ TEST_P(Peer, StallOfAPeerReleasesAGatherAsNan) {
   });
 }
 
-// Plain messages have no header to give them away.
-TEST_P(Peer, StallOfAPeerReleasesAPlainReductionAsNan) {
+TEST_P(Peer, StallOfAPeerReleasesAReductionAsNan) {
   expect_release("all_reduce", [](Communicator& communicator, void* input, void* output,
                                   Tensor& written, Stream stream) {
-    const Shape shape{communicator.size(), 512};
-    written = {output, DType::e4m3fn, shape};
-    const ReduceItem item{{input, DType::e4m3fn, shape}, written};
-    written.shape[1] /= 2;
-    return communicator.all_reduce(item, ReduceOp::max, stream);
+    written = {output, DType::bf16, {communicator.size(), 256}};
+    return communicator.all_reduce({{input, DType::bf16, written.shape}, written, Recipe{}},
+                                   ReduceOp::sum, stream);
+  });
+}
+
+TEST_P(Peer, ARankThatHasFailedIsNotAwaited) {
+  each_new_rank({30s}, [](Communicator& communicator, Stream stream) {
+    // Rank 0 takes two rounds, and the others fail in the first.
+    const Recipe recipe{communicator.rank() == 0 ? Scaling::tensor : Scaling::block};
+    const Gathering gathering(pattern_case({24, 64}, communicator, recipe), communicator, stream);
+    const detail::Backoff clock;
+    EXPECT_TRUE(throws<CommunicationError>(
+        "differ in", [&] { communicator.all_gather(gathering.item, stream).wait(); }));
+    EXPECT_LT(clock.waited(), 20s);
+    detail::finish(stream);
+    barrier();
+  });
+}
+
+TEST_P(Peer, PlainMessagesKeepToTheTransportThatComparesTheirSizes) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    const Stats before = communicator.stats();
+    GatherCase plain = pattern_case({25, 3}, communicator);
+    plain.form = Form::bytes;
+    check_gathers(std::array{plain, plain}, communicator, stream);
+    ReduceCase sum = ones(communicator, 100, {});
+    sum.recipe.reset();
+    run_reduction(sum, Kind::all, ReduceOp::sum, communicator, stream);
+    EXPECT_EQ(communicator.stats().peer_collectives, before.peer_collectives);
   });
 }
 

@@ -49,6 +49,12 @@ bool Board::is_anyone_present() const {
   return false;
 }
 
+void Board::resign(const std::exception& error) const {
+  Seat& own = seat(rank_);
+  std::string_view(error.what()).copy(own.resignation.data(), own.resignation.size() - 1);
+  store(own.resigned, 1);
+}
+
 void Board::fail(const std::exception& error) const {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);

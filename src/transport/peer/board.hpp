@@ -33,8 +33,11 @@ struct Seat {
   alignas(128) std::uint32_t queued;    ///< Its thread has put the arrival on the stream.
   std::uint32_t present;
   pthread_mutex_t alive;  ///< Robust, so that the kernel marks it when its holder dies.
+  std::uint32_t resigned;
+  std::array<char, 250> resignation;
+  // If it has failed the group.
   bool timed_out;
-  std::array<char, 400> reason;
+  std::array<char, 320> reason;
 };
 
 /// The signals of a group. They are in host memory, so that a thread can end a stream's wait with
@@ -64,6 +67,9 @@ class Board {
   /// False once it has left, or died.
   [[nodiscard]] bool is_present(int rank) const;
   [[nodiscard]] bool is_anyone_present() const;
+
+  /// This rank will queue no more rounds, which fails the group if another comes to wait for it.
+  void resign(const std::exception& error) const;
 
   [[nodiscard]] bool has_failed() const { return load(words().failed) != 0; }
   /// Fails the group, unless a rank has. Safe from any thread.

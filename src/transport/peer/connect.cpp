@@ -49,7 +49,7 @@ void copy_by_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, St
 }
 
 /// Uses each buffer twice without a pause, so that a stale cache or an early reuse would show.
-void try_out(Link& link, const Call& call) {
+void try_out(Link& link, const Call& call, std::chrono::milliseconds timeout) {
   constexpr int kRounds = 4;
   constexpr std::size_t kWords = 512;
   constexpr std::size_t kBytes = kWords * sizeof(std::uint64_t);
@@ -73,7 +73,12 @@ void try_out(Link& link, const Call& call) {
       copy_by_kernel(place(sender), buffers[sender], kBytes, call.stream);
   }
   link.seal({}, call.stream);
-  link.end_call(nullptr);
+  const gpu::Event done = call.stream.is_cuda() ? gpu::record(call.stream) : nullptr;
+  link.end_call(done);
+  // The warden would wait for ever for a signal of its own that does not get through.
+  for (const Backoff clock; done && !gpu::is_done(done); clock.pause()) {
+    if (clock.waited() > timeout) link.board().fail(timed_out(call, clock.waited()));
+  }
   copy_bytes(words.data(), seen.data(), bytes, call.stream);
   finish(call.stream);
   link.board().check();
@@ -109,7 +114,7 @@ class Connector {
     attempt([&] { result_.link = map(briefly); });
     if (!all_succeeded()) return std::move(result_);
     Segment::forget(own_.key);
-    attempt([&] { try_out(*result_.link, call_); });
+    attempt([&] { try_out(*result_.link, call_, briefly); });
     if (all_succeeded()) result_.link->set_timeout(timeout);
     return std::move(result_);
   }

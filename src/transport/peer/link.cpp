@@ -54,7 +54,8 @@ Link::~Link() {
   if (device() < 0) return;
   try {
     const gpu::DeviceGuard guard(Stream::cuda(device()));
-    gpu::synchronize_device();
+    const gpu::OutsideCapture outside;
+    drain();
     await_readers();
     const bool has_importers = !buffers_.imported.empty();
     buffers_.imported.clear();
@@ -77,8 +78,11 @@ void Link::await_readers() const {
   const auto reads = [&](int rank) {
     return !has_reached(load(board_.seat(rank).finished), round_) && board_.is_present(rank);
   };
-  while (std::ranges::any_of(others_, reads) && !board_.has_failed() && backoff.waited() < timeout_)
+  while (std::ranges::any_of(others_, reads) && !board_.has_failed()) {
+    if (backoff.waited() > timeout_)
+      board_.fail(timed_out({"destroying a communicator"}, backoff.waited()));
     backoff.pause();
+  }
 }
 
 void Link::set_timeout(std::chrono::milliseconds timeout) {
@@ -106,27 +110,35 @@ std::byte* Link::begin(Stream stream) {
 std::span<std::byte* const> Link::meet(const Call& call) {
   round_ = warden_->watch(call);
   std::uint32_t& own = words_->seats[board_.rank()].arrived;
-  if (!call.stream.is_cuda()) {
-    store(own, round_);
-    await(others_, &Seat::arrived);
-  } else if (buffers_.threads.empty()) {
-    gpu::signal(&own, arrivals_, round_, call.stream);
+  const bool at_once = call.stream.is_cuda() && buffers_.threads.empty();
+  if (call.stream.is_cuda()) {
+    gpu::signal(&own, std::span(arrivals_).first(at_once ? arrivals_.size() : 0), round_,
+                call.stream);
   } else {
+    store(own, round_);
+  }
+  store(board_.seat(board_.rank()).queued, round_);
+  if (!call.stream.is_cuda()) {
+    await(call, others_, &Seat::arrived);
+  } else if (!at_once) {
     // Streams of one process may share a queue of the hardware, and some CUDA calls wait for all
     // of them. So no wait is queued before the arrivals that end it.
-    gpu::signal(&own, {}, round_, call.stream);
-    store(board_.seat(board_.rank()).queued, round_);
-    await(buffers_.threads, &Seat::queued);
+    await(call, buffers_.threads, &Seat::queued);
     gpu::signal(nullptr, arrivals_, round_, call.stream);
   }
   return tables_[round_ % 2];
 }
 
-void Link::await(const std::vector<int>& ranks, std::uint32_t Seat::* counter) const {
+void Link::await(const Call& call, const std::vector<int>& ranks,
+                 std::uint32_t Seat::* counter) const {
   const Backoff backoff;
   for (const int rank : ranks) {
-    while (!has_reached(load(board_.seat(rank).*counter), round_) && !board_.has_failed())
+    while (!has_reached(load(board_.seat(rank).*counter), round_) && !board_.has_failed()) {
+      // The warden comes first, unless the GPU is lost and this rank never arrives.
+      if (backoff.waited() > timeout_ + std::chrono::seconds(1))
+        board_.fail(timed_out(call, backoff.waited()));
       backoff.pause();
+    }
   }
 }
 
@@ -139,8 +151,10 @@ void Link::end_call(const gpu::Event& done) {
 }
 
 void Link::drain() const {
+  if (!last_call_) return;
+  const gpu::OutsideCapture outside;
   const Backoff backoff;
-  while (last_call_ && !gpu::is_done(last_call_)) backoff.pause();
+  while (!gpu::is_done(last_call_)) backoff.pause();
 }
 
 }  // namespace fp8comm::detail::peer

@@ -33,7 +33,7 @@ class Link {
   Link(Board board, Buffers buffers, std::chrono::milliseconds timeout);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
-  /// Waits for the device, and for the others' reads.
+  /// Waits for its own calls, and for the others' reads.
   ~Link();
 
   [[nodiscard]] const Board& board() const { return board_; }
@@ -60,7 +60,7 @@ class Link {
   void drain() const;
 
  private:
-  void await(const std::vector<int>& ranks, std::uint32_t Seat::* counter) const;
+  void await(const Call& call, const std::vector<int>& ranks, std::uint32_t Seat::* counter) const;
   void await_readers() const;
 
   Board board_;

@@ -63,11 +63,14 @@ void Warden::look() {
   for (int peer = 0; peer < board_.size(); ++peer) {
     if (!is_late(peer)) continue;
     if (!clock_) clock_.emplace();
+    Seat& seat = board_.seat(peer);
+    const bool resigned = load(seat.resigned) != 0 && !has_reached(load(seat.queued), round);
     // It may have arrived just before it left.
-    if (!board_.is_present(peer) && is_late(peer)) {
-      throw CommunicationError(
-          fmt::format("{} failed after {} ms: rank {} has died, or destroyed its communicator",
-                      describe(calls_.front()), clock_->waited().count(), peer));
+    if (resigned || (!board_.is_present(peer) && is_late(peer))) {
+      throw CommunicationError(fmt::format(
+          "{} failed after {} ms: rank {} {}{}", describe(calls_.front()), clock_->waited().count(),
+          peer, resigned ? "has stopped at " : "has died, or destroyed its communicator",
+          resigned ? seat.resignation.data() : ""));
     }
     late = late.value_or(peer);
   }
