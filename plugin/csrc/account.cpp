@@ -26,6 +26,7 @@ Stats& operator+=(Stats& total, const Stats& part) {
   total.original_bytes += part.original_bytes;
   total.wire_bytes += part.wire_bytes;
   total.internode_bytes += part.internode_bytes;
+  total.peer_collectives += part.peer_collectives;
   for (const auto& [reason, count] : part.fallbacks) total.fallbacks[reason] += count;
   return total;
 }

@@ -49,6 +49,7 @@ void bind_core(py::module_& module) {
       .def_readonly("original_bytes", &Stats::original_bytes)
       .def_readonly("wire_bytes", &Stats::wire_bytes)
       .def_readonly("internode_bytes", &Stats::internode_bytes)
+      .def_readonly("peer_collectives", &Stats::peer_collectives)
       .def_readonly("fallbacks", &Stats::fallbacks);
   module.def("process_stats", &Account::totals, WithoutGil());
 
@@ -63,6 +64,10 @@ void bind_core(py::module_& module) {
         return std::make_shared<GroupCommunicator>(std::move(group));
       }))
       .def("stats", &GroupCommunicator::stats)
+      .def_property_readonly("wants_peer_memory",
+                             [](GroupCommunicator& self) {
+                               return *Communicator::Impl::of(self.core()).options().peer_memory;
+                             })
       .def("count_fallbacks",
            [](GroupCommunicator& self, std::string_view reason, std::size_t tensors) {
              Communicator::Impl::of(self.core()).count_fallbacks(reason, tensors);

@@ -42,10 +42,13 @@ void bind_fsdp(py::module_& module) {
       .def(
           "start",
           [](const WeightGather& gather, const std::vector<at::Tensor>& shards,
-             const HeldScales* scales, std::optional<c10::Stream> stream) {
-            return gather.start(shards, scales != nullptr ? scales->snapshot : nullptr, stream);
+             const HeldScales* scales, std::optional<c10::Stream> stream,
+             const std::vector<at::Tensor>& outputs) {
+            return gather.start(shards, scales != nullptr ? scales->snapshot : nullptr, stream,
+                                outputs);
           },
-          WithoutGil())
+          py::arg("shards"), py::arg("scales"), py::arg("stream"),
+          py::arg("outputs") = std::vector<at::Tensor>(), WithoutGil())
       .def("finish", &WeightGather::finish, WithoutGil())
       .def("magnitudes", &WeightGather::magnitudes, WithoutGil())
       .def("magnitude_index", &WeightGather::magnitude_index);

@@ -98,7 +98,8 @@ void WeightGather::require_one_each(const std::vector<at::Tensor>& tensors,
 
 std::unique_ptr<detail::Message> WeightGather::start(const std::vector<at::Tensor>& shards,
                                                      detail::Snapshot scales,
-                                                     std::optional<c10::Stream> stream) const {
+                                                     std::optional<c10::Stream> stream,
+                                                     const std::vector<at::Tensor>& outputs) const {
   require_one_each(shards, "shards");
   const at::Device device = shards.front().device();
   TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), "unit '", unit_, "' is on ", device,
@@ -117,15 +118,21 @@ std::unique_ptr<detail::Message> WeightGather::start(const std::vector<at::Tenso
   }
   const c10::DeviceGuard device_guard(device);
   const c10::OptionalStreamGuard stream_guard(device.is_cuda() ? stream : std::nullopt);
-  return gather_.start(ends, std::move(scales), current_stream(device));
+  return gather_.start(ends, std::move(scales), current_stream(device),
+                       outputs.empty() ? std::vector<detail::End>() : wholes_in(outputs, device));
 }
 
 void WeightGather::finish(const detail::Message& message,
                           const std::vector<at::Tensor>& outputs) const {
-  require_one_each(outputs, "outputs");
   gather_.require_own(message.scales);
   const at::Device device = device_of(message.buffer.home());
   const c10::DeviceGuard guard(device);
+  gather_.finish(message, wholes_in(outputs, device), current_stream(device));
+}
+
+std::vector<detail::End> WeightGather::wholes_in(const std::vector<at::Tensor>& outputs,
+                                                 at::Device device) const {
+  require_one_each(outputs, "outputs");
   std::vector<detail::End> ends;
   ends.reserve(outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -138,7 +145,7 @@ void WeightGather::finish(const detail::Message& message,
     ends.push_back({address(outputs[i], bytes, device, core.name), nullptr,
                     core.keep_fp8 ? std::nullopt : std::optional(core.dtype)});
   }
-  gather_.finish(message, ends, current_stream(device));
+  return ends;
 }
 
 at::Tensor WeightGather::magnitudes(const detail::Message& message) const {

@@ -52,10 +52,11 @@ class WeightGather : UnitMove {
   WeightGather(SharedCommunicator communicator, std::string unit,
                std::vector<FsdpParameter> parameters, const Recipe& recipe);
 
-  /// Collective, on `stream` or else the current one. Shards may end in padding.
-  [[nodiscard]] std::unique_ptr<detail::Message> start(const std::vector<at::Tensor>& shards,
-                                                       detail::Snapshot scales,
-                                                       std::optional<c10::Stream> stream) const;
+  /// Collective, on `stream` or else the current one. Shards may end in padding. A caller on the
+  /// current stream that finishes at once may give its `outputs`, which peer memory decodes into.
+  [[nodiscard]] std::unique_ptr<detail::Message> start(
+      const std::vector<at::Tensor>& shards, detail::Snapshot scales,
+      std::optional<c10::Stream> stream, const std::vector<at::Tensor>& outputs) const;
 
   /// On the current stream. Allocates the storages that were freed. With keep_fp8 an output gets
   /// only the codes.
@@ -67,6 +68,8 @@ class WeightGather : UnitMove {
 
  private:
   void require_one_each(const std::vector<at::Tensor>& tensors, std::string_view what) const;
+  [[nodiscard]] std::vector<detail::End> wholes_in(const std::vector<at::Tensor>& outputs,
+                                                   at::Device device) const;
 
   detail::WeightGather gather_;
 };

@@ -189,12 +189,17 @@ class GroupTransport final : public detail::Transport {
   std::vector<std::uint64_t> nodes_;
 };
 
-Options torch_options() { return detail::resolve({.allocator = torch_allocator()}); }
+/// The timeout is for peer memory, whose waits the backend does not see.
+Options torch_options(c10d::Backend& backend) {
+  Options options = detail::resolve({.allocator = torch_allocator()});
+  if (*options.peer_memory) options.timeout = backend.getBackendOptions()->timeout;
+  return options;
+}
 
 }  // namespace
 
 Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
-  const Options options = torch_options();
+  const Options options = torch_options(*group->getBackend(group->getDeviceTypes().at(0).type()));
   std::vector<std::uint64_t> nodes = nodes_of(*group);
   return detail::make_communicator(
       std::make_unique<GroupTransport<c10d::ProcessGroup>>(std::move(group), std::move(nodes)),
@@ -202,9 +207,9 @@ Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
 }
 
 Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes) {
+  const Options options = torch_options(*side);
   return detail::make_communicator(
-      std::make_unique<GroupTransport<c10d::Backend>>(std::move(side), std::move(nodes)),
-      torch_options());
+      std::make_unique<GroupTransport<c10d::Backend>>(std::move(side), std::move(nodes)), options);
 }
 
 bool is_own_traffic() { return sends_own_traffic; }

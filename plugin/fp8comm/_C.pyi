@@ -27,6 +27,7 @@ class Stats:
     original_bytes: int
     wire_bytes: int
     internode_bytes: int
+    peer_collectives: int
     fallbacks: dict[str, int]
     def __add__(self, other: Stats, /) -> Stats: ...
 
@@ -39,6 +40,8 @@ class Work:
 class Communicator:
     def __init__(self, group: c10d.ProcessGroup, /) -> None: ...
     def stats(self) -> Stats: ...
+    @property
+    def wants_peer_memory(self) -> bool: ...
     def count_fallbacks(self, reason: str, tensors: int, /) -> None: ...
     def all_gather(
         self,
@@ -126,6 +129,7 @@ class WeightGather:
         shards: Sequence[torch.Tensor],
         scales: Scales | None,
         stream: torch.Stream | None,
+        outputs: Sequence[torch.Tensor] = ...,
         /,
     ) -> Message: ...
     def finish(self, message: Message, outputs: Sequence[torch.Tensor], /) -> None: ...

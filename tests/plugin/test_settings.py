@@ -18,7 +18,9 @@ COLLECTIVES = {
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["FP8COMM_CHUNK_BYTES", "FP8COMM_CHECK", "FP8COMM_RANKS_PER_NODE"])
+@pytest.mark.parametrize(
+    "name", ["FP8COMM_CHUNK_BYTES", "FP8COMM_CHECK", "FP8COMM_RANKS_PER_NODE", "FP8COMM_TRANSPORT"]
+)
 def test_a_misspelt_value(group, name):
     with afresh(group, **{name: "lots"}), pytest.raises(ValueError, match=f"{name}.*lots"):
         fp8comm.all_gather(torch.ones(4), group=group)

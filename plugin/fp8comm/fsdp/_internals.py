@@ -157,11 +157,15 @@ class Parameter:
         return memory
 
 
+# A gather in flight, or one that starts only when it is given its outputs.
+Started = _C.Message | Callable[[list[torch.Tensor]], _C.Message]
+
+
 class Gather(Protocol):
     def start(
         self, shards: list[torch.Tensor], generation: int, replay: bool, stream: torch.Stream | None
-    ) -> _C.Message: ...
-    def finish(self, message: _C.Message) -> list[torch.Tensor]: ...
+    ) -> Started: ...
+    def finish(self, started: Started) -> list[torch.Tensor]: ...
     def end_step(self) -> None: ...
     def count_regather(self, group: dist.ProcessGroup) -> None: ...
 
@@ -185,7 +189,7 @@ class _Pending:
     all_gather_work = None
 
     def __init__(
-        self, message: _C.Message, replay: bool, stream: torch.Stream | None, empty: torch.Tensor
+        self, message: Started, replay: bool, stream: torch.Stream | None, empty: torch.Tensor
     ) -> None:
         self.message, self.replay, self.stream = message, replay, stream
         self.all_gather_output = empty

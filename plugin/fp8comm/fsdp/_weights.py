@@ -10,7 +10,7 @@ from fp8comm import _C, _groups
 from fp8comm._arguments import WIDE
 from fp8comm._recipe import Recipe, native
 from fp8comm.fsdp import _torchao
-from fp8comm.fsdp._internals import check_hooks_run_eagerly
+from fp8comm.fsdp._internals import Started, check_hooks_run_eagerly
 from fp8comm.fsdp._unit import Member, Unit
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
@@ -92,7 +92,7 @@ class WeightGather:
         self.weights = [describe(unit, member, recipe) for member in unit.members]
         self._plan: _C.WeightGather
         self._generation: int | None = None
-        self._staged = self._wrapped = False
+        self._staged = self._wrapped = self._by_peers = False
         self._quantized = 0
         self._outputs: list[torch.Tensor] = []
         self._torchao_scales: _torchao.Scales | None = None
@@ -116,6 +116,7 @@ class WeightGather:
             communicator = _groups.communicator(unit.group.process_group)
             parameters = [weight.native(self._peers(weight)) for weight in weights]
             self._plan = _C.WeightGather(communicator, unit.name, parameters, native(self._recipe))
+            self._by_peers = communicator.wants_peer_memory
             self._quantized = sum(
                 not (w.member.is_empty or w.route(self._recipe).fallback) for w in weights
             )
@@ -141,15 +142,27 @@ class WeightGather:
 
     def start(
         self, shards: list[torch.Tensor], generation: int, replay: bool, stream: torch.Stream | None
-    ) -> _C.Message:
+    ) -> Started:
         """replay: it serves a backward, which must see what its forward saw."""
         if generation != self._generation:
             with torch._C._DisableFuncTorch():
                 self._adopt(shards, generation)
+        if self._by_peers and stream is None:
+            # On the current stream it overlaps nothing, so it may as well decode as it reads.
+            return partial(self._send, shards, replay, None)
+        return self._send(shards, replay, stream, [])
+
+    def _send(
+        self,
+        shards: list[torch.Tensor],
+        replay: bool,
+        stream: torch.Stream | None,
+        outputs: list[torch.Tensor],
+    ) -> _C.Message:
         if self._wrapped:
             shards = list(map(_torchao.unwrap, shards))
         sources = self._stage(shards, stream) if self._staged else shards
-        message = self._plan.start(sources, self._snapshot if replay else None, stream)
+        message = self._plan.start(sources, self._snapshot if replay else None, stream, outputs)
         if not replay:
             # After a second forward nothing says which one a backward is of, so it measures too.
             self._snapshot = None if self._has_measured else message.scales
@@ -174,12 +187,13 @@ class WeightGather:
                 outputs.append(output if output.dtype == weight.dtype else _alias(output, weight))
         self._outputs, self._torchao_scales = outputs, scales
 
-    def finish(self, message: _C.Message) -> list[torch.Tensor]:
+    def finish(self, started: Started) -> list[torch.Tensor]:
         """Returns the outputs, in a list that stays the same while they do."""
         if not self._outputs:
             # They last, and so must not take on the modes of whichever call comes first.
             with torch.inference_mode(False), torch._C._DisableFuncTorch():
                 self._make_outputs()
+        message = started if isinstance(started, _C.Message) else started(self._outputs)
         self._plan.finish(message, self._outputs)
         if self._torchao_scales is not None:
             with torch._C._DisableFuncTorch():

@@ -1,0 +1,97 @@
+"""FP8COMM_TRANSPORT=peer gives the bits of the group's own backend."""
+
+import os
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fp8comm
+from fp8comm import _C
+from fsdp_models import Net, line
+from fsdp_pair import Pair
+from samples import SCALINGS, afresh, assert_same, temporary
+
+PEER = {"FP8COMM_TRANSPORT": "peer"}
+
+
+def by_peers():
+    return _C.process_stats().peer_collectives
+
+
+def normal(group, device):
+    generator = torch.Generator().manual_seed(group.rank())
+    return torch.randn(24, 300, generator=generator).to(device, torch.bfloat16)
+
+
+@pytest.mark.ranks(2, 4)
+def test_the_functions(group, device):
+    x = normal(group, device)
+
+    def call_each():
+        results = []
+        for scaling in SCALINGS:
+            gathered, work = fp8comm.all_gather(x, scaling, group=group, async_op=True)
+            results += [
+                gathered,
+                fp8comm.reduce_scatter(x, scaling, group=group),
+                fp8comm.all_reduce(x.clone(), scaling, group=group),
+                fp8comm.broadcast(x.clone(), 1, scaling, group=group),
+            ]
+            work.wait()
+        return results
+
+    expected = call_each()
+    with afresh(group, **PEER):
+        before = by_peers()
+        actual = call_each()
+        assert by_peers() - before == fp8comm._groups.communicator(group).stats().collectives
+    for one, other in zip(actual, expected, strict=True):
+        assert_same(one, other)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("scaling", ["block", "tensor"])
+@pytest.mark.parametrize("in_current_stream", [False, True])
+def test_fsdp(group, device, scaling, in_current_stream):
+    with afresh(group, **PEER):
+        before = by_peers()
+        pair = Pair(Net(), line(group, device)).enable(scaling, scaling)
+        pair.model._set_unshard_async_op(in_current_stream)
+        assert pair.train().check()["collectives"] == by_peers() - before
+
+
+@pytest.mark.ranks(4)
+def test_compress(group, device):
+    x = normal(group, device)
+    expected = fp8comm.all_reduce(x.clone(), group=group)
+    with mock.patch.dict(os.environ, PEER), temporary(dist.new_group()) as new:
+        before = by_peers()
+        with fp8comm.compress(min_bytes=0):
+            dist.all_reduce(x, group=new, async_op=True).wait()
+        assert by_peers() - before == 2
+        assert_same(x, expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_missing_rank_meets_the_groups_timeout(group, device):
+    x = normal(group, device)
+    fp8comm.all_gather(x, group=group).cpu()
+    group.set_timeout(timedelta(seconds=2))
+    try:
+        with afresh(group, **PEER):
+            fp8comm.all_gather(x, group=group).cpu()
+            group.set_timeout(timedelta(seconds=180))
+            if group.rank() == 0:
+
+                def gather_twice():
+                    assert fp8comm.all_gather(x, group=group).isnan().all()
+                    fp8comm.all_gather(x, group=group)
+
+                with pytest.raises(dist.DistBackendError, match=r"#2 timed out after 2\d\d\d ms"):
+                    gather_twice()
+            dist.barrier(group)
+    finally:
+        group.set_timeout(timedelta(seconds=180))
