@@ -66,6 +66,24 @@ fp8comm_mpi_test(NAME listener RANKS 2 COMMAND ${tests} --gtest_filter=Listener*
                  --gtest_also_run_disabled_tests)
 set_tests_properties(listener.np2 PROPERTIES PASS_REGULAR_EXPRESSION "failed on rank 1")
 
+add_executable(fp8comm-lose-rank faults/lose_rank.cpp)
+target_link_libraries(fp8comm-lose-rank PRIVATE fp8comm_internal fp8comm::mpi fmt::fmt)
+target_compile_options(fp8comm-lose-rank PRIVATE -O0)
+if(FP8COMM_HAS_NCCL)
+  target_link_libraries(fp8comm-lose-rank PRIVATE fp8comm::nccl_mpi)
+endif()
+foreach(fabric mpi-host peer-host mpi-cuda nccl-cuda peer-cuda)
+  string(REPLACE - ";" words ${fabric})
+  foreach(fault stop skip kill)
+    # Without recovery, mpirun ends the job as soon as a rank dies.
+    fp8comm_mpi_test(NAME lose-${fabric}-${fault} RANKS 3 COMMAND --enable-recovery
+                     $<TARGET_FILE:fp8comm-lose-rank> ${words} ${fault})
+    set_tests_properties(
+      lose-${fabric}-${fault}.np3 PROPERTIES PASS_REGULAR_EXPRESSION "2 of 2 survivors passed"
+                                             SKIP_REGULAR_EXPRESSION "Skipped:")
+  endforeach()
+endforeach()
+
 add_executable(fp8comm-example-fsdp ${PROJECT_SOURCE_DIR}/docs/examples/train_fsdp.cpp)
 target_link_libraries(fp8comm-example-fsdp PRIVATE fp8comm::mpi)
 fp8comm_mpi_test(NAME example RANKS 3 COMMAND $<TARGET_FILE:fp8comm-example-fsdp>)

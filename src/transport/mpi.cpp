@@ -155,13 +155,14 @@ class MpiTransport final : public Transport {
   /// Until `step` says that all is done. Sleeping would slow the transfer itself.
   template <class Step>
   void poll(const Call& call, Step step) {
+    const Backoff clock;
     try {
-      for (const Backoff clock; !step(); std::this_thread::yield()) {
+      for (; !step(); std::this_thread::yield()) {
         if (clock.waited() > timeout_) throw timed_out(call, clock.waited());
       }
     } catch (...) {
       any_stranded = stranded_ = true;
-      throw;
+      std::rethrow_exception(after_waiting(clock.waited()));
     }
   }
 

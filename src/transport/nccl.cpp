@@ -202,10 +202,10 @@ class NcclTransport final : public Transport {
   /// Makes an NCCL call, and polls until NCCL has put its work on the stream.
   template <class Make>
   void issue(const Call& call, Make make) {
+    const Backoff backoff;
     try {
       const std::scoped_lock lock(inside_nccl_);
       check();
-      const Backoff backoff;
       ncclResult_t state = make();
       while (state == ncclInProgress) {
         check();
@@ -215,8 +215,8 @@ class NcclTransport final : public Transport {
       }
       check_nccl(state, call);
     } catch (...) {
-      watchdog_.fail(std::current_exception());
-      throw;
+      watchdog_.fail(after_waiting(backoff.waited()));
+      check();
     }
   }
 

@@ -30,6 +30,16 @@ Timeout timed_out(const Call& call, std::chrono::milliseconds waited) {
       describe(call), waited.count()));
 }
 
+std::exception_ptr after_waiting(std::chrono::milliseconds waited) {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    if (typeid(error) != typeid(CommunicationError)) return std::current_exception();
+    return std::make_exception_ptr(
+        CommunicationError(fmt::format("{} (after {} ms)", error.what(), waited.count())));
+  }
+}
+
 CommunicationError has_gone(const Call& call, int rank) {
   return CommunicationError(
       fmt::format("{}: rank {} has destroyed its communicator", describe(call), rank));

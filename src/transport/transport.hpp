@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
@@ -33,6 +34,9 @@ std::string describe(const Call& call);
 
 /// The error for a call that has waited in vain.
 Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
+
+/// From a catch block. Adds the time to a plain CommunicationError, and leaves the others.
+std::exception_ptr after_waiting(std::chrono::milliseconds waited);
 
 CommunicationError has_gone(const Call& call, int rank);
 Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,

@@ -69,7 +69,11 @@ void Watchdog::follow(const Transfer& transfer) {
   std::optional<Backoff> clock;
   while (!gpu::is_done(transfer.end)) {
     check();
-    hooks_.probe(transfer.call);
+    try {
+      hooks_.probe(transfer.call);
+    } catch (...) {
+      std::rethrow_exception(after_waiting(clock.value_or(Backoff()).waited()));
+    }
     if (!clock && gpu::is_done(transfer.start)) clock.emplace();
     if (clock && clock->waited() > timeout_) throw timed_out(transfer.call, clock->waited());
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
