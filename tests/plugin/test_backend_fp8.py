@@ -223,6 +223,8 @@ def test_the_future_of_coalesced_calls_holds_all_their_outputs(group):
         dist.reduce(narrow, 0, Op.MAX, group, async_op=True)
     (work,) = manager.works
     outputs = work.get_future().wait()
+    # Gloo completes a future before its work.
+    work.wait()
     assert [x.dtype for x in outputs] == [x.dtype for x in work.result()] == [torch.float32, E4M3]
     assert [x.float().tolist() for x in outputs] == [[1] * 4] * 2
 
