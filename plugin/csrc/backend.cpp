@@ -22,7 +22,7 @@ Backend::Backend(StorePtr store, const Members& members, MakeGloo make_gloo, Bac
       make_gloo_(make_gloo),
       cpu_(make_gloo(under("gloo", store_), members)),
       cuda_(std::move(cuda)),
-      nodes_(exchange_nodes(*store_, members.rank, members.size)) {
+      nodes_(exchange_nodes(*store_, members.rank, members.size, members.timeout)) {
   init();
 }
 
@@ -68,7 +68,8 @@ CoreSide& Backend::core_for(const at::Tensor& tensor) {
     gloo->setGroupUid(members.name);
     return gloo;
   };
-  return *cores_.emplace(type, std::make_shared<CoreSide>(side, nodes_, connect)).first->second;
+  return *cores_.emplace(type, std::make_shared<CoreSide>(side, nodes_, aborted_, connect))
+              .first->second;
 }
 
 std::vector<BackendPtr> Backend::sides() const {
@@ -179,6 +180,8 @@ void Backend::registerOnCompletionHook(
 }
 
 void Backend::abort() {
+  // First, so that whoever sees a transfer end early also sees why.
+  *aborted_ = true;
   for (const auto& side : connections()) side->abort();
 }
 

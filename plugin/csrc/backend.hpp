@@ -45,6 +45,7 @@ class Backend final : public c10d::Backend {
   /// NCCL if there is one, or else Gloo.
   const BackendPtr& primary() { return cuda_ ? nccl() : cpu_; }
   const std::vector<std::uint64_t>& nodes() const { return nodes_; }
+  AbortFlag abort_flag() const { return aborted_; }
   /// Of both sides.
   Stats stats() const;
 
@@ -217,6 +218,8 @@ class Backend final : public c10d::Backend {
   BackendPtr cpu_;
   BackendPtr cuda_;
   std::vector<std::uint64_t> nodes_;
+
+  std::shared_ptr<std::atomic<bool>> aborted_ = std::make_shared<std::atomic<bool>>(false);
 
   std::once_flag described_;
   /// PyTorch binds the group that it splits off to a device, but not that group's backend.

@@ -43,11 +43,11 @@ c10d::OpType op_type_of(Collective collective) {
 
 }  // namespace
 
-CoreSide::CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes,
+CoreSide::CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted,
                    std::function<BackendPtr()> connect)
-    : side_(std::move(side)),
-      connect_(std::move(connect)),
-      core_(with_torch_errors([&] { return communicator_on(side_, std::move(nodes)); })) {}
+    : side_(std::move(side)), connect_(std::move(connect)), core_(with_torch_errors([&] {
+        return communicator_on(side_, std::move(nodes), std::move(aborted));
+      })) {}
 
 WorkPtr CoreSide::run(Request request) {
   request.check(core_.rank(), core_.size());

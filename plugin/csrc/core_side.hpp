@@ -31,7 +31,8 @@ struct Sent {
 class CoreSide : public std::enable_shared_from_this<CoreSide> {
  public:
   /// Not collective. It reads the environment. `connect` makes a Gloo backend of the same ranks.
-  CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, std::function<BackendPtr()> connect);
+  CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted,
+           std::function<BackendPtr()> connect);
 
   /// Collective. On the CPU it blocks. On CUDA it is null, as NCCL's, for a call that is not
   /// asynchronous, and for one that is put off until coalescing ends.

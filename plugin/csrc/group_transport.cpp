@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <utility>
 
 #include "fp8comm/error.hpp"
@@ -14,6 +15,7 @@
 #include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
 #include "src/collectives/make_communicator.hpp"
+#include "src/runtime/gpu.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -60,20 +62,41 @@ Join join_for(const Call& call, WorkPtr work) {
   return {};
 }
 
-std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group) {
-  for (const at::Device device : group.getDeviceTypes()) {
-    const BackendPtr backend = group.getBackend(device.type());
-    if (const auto* ours = dynamic_cast<const Backend*>(backend.get())) return ours->nodes();
-    // PyTorch's stand-in for a job that is not there has no other ranks to ask.
-    if (backend->getBackendName() == "fake") return std::vector<std::uint64_t>(group.getSize());
+/// Under TORCH_NCCL_BLOCKING_WAIT there is no watchdog: only a wait() on a work has a timeout.
+bool nccl_waits_block() {
+  return c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
+}
+
+/// Null unless it keeps track of errors. The base class throws where a backend does not.
+BackendPtr if_watched(BackendPtr backend) {
+  try {
+    backend->getError();
+    return backend;
+  } catch (const c10::Error&) {
+    return nullptr;
   }
-  return exchange_nodes(*group.getStore(), group.getRank(), group.getSize());
+}
+
+void require_no_error(c10d::Backend& backend) {
+  const c10d::ErrorType error = backend.getError();
+  if (error == c10d::ErrorType::SUCCESS) return;
+  throw CommunicationError(
+      c10::str("fp8comm: a call on this group has ",
+               error == c10d::ErrorType::TIMEOUT ? "timed out" : "failed",
+               ", and results since then are not to be used; PyTorch's log names the call"));
 }
 
 // A group and a backend have the same collectives, and differ only in these.
 
 c10d::Backend& cuda_backend(c10d::ProcessGroup& group) { return *group.getBackend(at::kCUDA); }
 c10d::Backend& cuda_backend(c10d::Backend& side) { return side; }
+
+BackendPtr watched_backend(const BackendPtr& side) { return if_watched(side); }
+BackendPtr watched_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  const std::vector<at::Device> devices = group->getDeviceTypes();
+  if (std::ranges::find(devices, at::Device(at::kCUDA)) == devices.end()) return nullptr;
+  return if_watched(group->getBackend(at::kCUDA));
+}
 
 void require_device(c10d::ProcessGroup& group, const Call& call) {
   const std::vector<at::Device> devices = group.getDeviceTypes();
@@ -87,8 +110,12 @@ void require_device(c10d::Backend& /*side*/, const Call& /*call*/) {}
 template <typename Group>
 class GroupTransport final : public detail::Transport {
  public:
-  GroupTransport(c10::intrusive_ptr<Group> group, std::vector<std::uint64_t> nodes)
-      : group_(std::move(group)), nodes_(std::move(nodes)) {}
+  GroupTransport(c10::intrusive_ptr<Group> group, std::vector<std::uint64_t> nodes,
+                 AbortFlag aborted)
+      : group_(std::move(group)),
+        nodes_(std::move(nodes)),
+        aborted_(std::move(aborted)),
+        watched_(watched_backend(group_)) {}
 
   int rank() const override { return group_->getRank(); }
   const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
@@ -105,12 +132,18 @@ class GroupTransport final : public detail::Transport {
     return name == "fp8" || name.starts_with("nccl");
   }
 
+  // A transfer on CUDA fails after its call has returned, and most leave no work to ask.
+  void check() const override {
+    if (aborted_ && *aborted_) throw CommunicationError("fp8comm: this group has been aborted");
+    if (watched_) require_no_error(*watched_);
+  }
+
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
     at::Tensor input = borrow(send, bytes_per_rank, at::kByte, call.stream);
     at::Tensor output = borrow(receive, bytes_per_rank * size(), at::kByte, call.stream);
     c10d::AllgatherOptions options;
-    options.asyncOp = call.overlap;
+    options.asyncOp = call.overlap || needs_wait(call);
 #ifdef FP8COMM_C10D_HAS_all_gather_single
     const auto start = [&] { return group_->all_gather_single(output, input, options); };
 #else
@@ -151,7 +184,7 @@ class GroupTransport final : public detail::Transport {
     std::vector tensors{borrow(values, count, at::kInt, call.stream)};
     c10d::AllreduceOptions options;
     options.reduceOp = c10d::ReduceOp::MAX;
-    options.asyncOp = false;
+    options.asyncOp = needs_wait(call);
     on_behalf_of(call, [&] {
       if (const WorkPtr work = group_->allreduce(tensors, options)) work->wait();
     });
@@ -164,7 +197,7 @@ class GroupTransport final : public detail::Transport {
     Splits input(send, send_offsets, call.stream);
     Splits output(receive, receive_offsets, call.stream);
     c10d::AllToAllOptions options;
-    options.asyncOp = call.overlap;
+    options.asyncOp = call.overlap || needs_wait(call);
     const auto start = [&] {
 #ifdef FP8COMM_C10D_HAS_all_to_all_single
       return group_->all_to_all_single(output.tensor, input.tensor, output.sizes, input.sizes,
@@ -180,36 +213,71 @@ class GroupTransport final : public detail::Transport {
     std::vector tensors{borrow(buffer, bytes, at::kByte, call.stream)};
     c10d::BroadcastOptions options;
     options.rootRank = root;
-    options.asyncOp = call.overlap;
+    options.asyncOp = call.overlap || needs_wait(call);
     return join_for(call, on_behalf_of(call, [&] { return group_->broadcast(tensors, options); }));
   }
 
  private:
+  /// Whether the transfer would have no timeout without a work to wait for.
+  bool needs_wait(const Call& call) const {
+    return waits_block_ && call.stream.is_cuda() && !detail::gpu::is_capturing(call.stream);
+  }
+
   c10::intrusive_ptr<Group> group_;
   std::vector<std::uint64_t> nodes_;
+  AbortFlag aborted_;
+  BackendPtr watched_;
+  bool waits_block_ = nccl_waits_block();
 };
 
-/// The timeout is for peer memory, whose waits the backend does not see.
+std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
+  try {
+    if (const auto options = backend.getBackendOptions()) return options->timeout;
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): not every backend has options.
+  }
+  return ::kBackendDefaultTimeout;
+}
+
+/// The timeout is for what the backend does not see: the waits of peer memory and of the store.
 Options torch_options(c10d::Backend& backend) {
   Options options = detail::resolve({.allocator = torch_allocator()});
-  if (*options.peer_memory) options.timeout = backend.getBackendOptions()->timeout;
+  // To c10d, zero means no timeout.
+  if (const auto timeout = timeout_of(backend); timeout.count() > 0) options.timeout = timeout;
   return options;
+}
+
+const Backend* our_backend(c10d::ProcessGroup& group) {
+  for (const at::Device device : group.getDeviceTypes()) {
+    const BackendPtr backend = group.getBackend(device.type());
+    if (const auto* ours = dynamic_cast<const Backend*>(backend.get())) return ours;
+  }
+  return nullptr;
 }
 
 }  // namespace
 
 Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
-  const Options options = torch_options(*group->getBackend(group->getDeviceTypes().at(0).type()));
-  std::vector<std::uint64_t> nodes = nodes_of(*group);
-  return detail::make_communicator(
-      std::make_unique<GroupTransport<c10d::ProcessGroup>>(std::move(group), std::move(nodes)),
-      options);
+  const BackendPtr first = group->getBackend(group->getDeviceTypes().at(0).type());
+  const Options options = torch_options(*first);
+  std::vector<std::uint64_t> nodes(group->getSize());
+  AbortFlag aborted;
+  if (const Backend* ours = our_backend(*group)) {
+    nodes = ours->nodes();
+    aborted = ours->abort_flag();
+  } else if (first->getBackendName() != "fake") {
+    // PyTorch's stand-in for a job that is not there has no other ranks to ask.
+    nodes = exchange_nodes(*group->getStore(), group->getRank(), group->getSize(), options.timeout);
+  }
+  return detail::make_communicator(std::make_unique<GroupTransport<c10d::ProcessGroup>>(
+                                       std::move(group), std::move(nodes), std::move(aborted)),
+                                   options);
 }
 
-Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes) {
+Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted) {
   const Options options = torch_options(*side);
-  return detail::make_communicator(
-      std::make_unique<GroupTransport<c10d::Backend>>(std::move(side), std::move(nodes)), options);
+  return detail::make_communicator(std::make_unique<GroupTransport<c10d::Backend>>(
+                                       std::move(side), std::move(nodes), std::move(aborted)),
+                                   options);
 }
 
 bool is_own_traffic() { return sends_own_traffic; }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
@@ -13,11 +15,14 @@ namespace fp8comm::plugin {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
+/// Set once backend "fp8" has been aborted. c10d has no way to ask that of a backend.
+using AbortFlag = std::shared_ptr<const std::atomic<bool>>;
+
 /// Collective. On any process group.
 Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
 /// Not collective. On one side of backend "fp8", for tensors of that side's device.
-Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes);
+Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted);
 
 /// Whether the c10d call that this thread is in carries one of the core's own messages.
 bool is_own_traffic();

@@ -7,13 +7,16 @@
 
 namespace fp8comm::plugin {
 
-std::vector<std::uint64_t> exchange_nodes(c10d::Store& store, int rank, int size) {
+std::vector<std::uint64_t> exchange_nodes(c10d::Store& store, int rank, int size,
+                                          std::chrono::milliseconds timeout) {
   std::vector<std::string> keys(size);
   for (int r = 0; r < size; ++r) keys[r] = c10::str("fp8comm/node/", r);
 
   std::vector<std::uint64_t> nodes;
   try {
     store.set(keys[rank], std::to_string(detail::node_id()));
+    // multiGet() would wait for as long as the store does, whatever the group's timeout.
+    store.wait(keys, timeout);
     for (const auto& text : store.multiGet(keys)) {
       nodes.push_back(std::stoull(std::string(text.begin(), text.end())));
     }
