@@ -41,6 +41,15 @@ target_compile_options(fp8comm_plugin PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 # The core's static CUDA runtime must not mix with the one that PyTorch has loaded.
 target_link_options(fp8comm_plugin PRIVATE LINKER:--exclude-libs,ALL)
 
-file(CONFIGURE OUTPUT _built.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+if(FP8COMM_HAS_CUDA)
+  set(cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+endif()
+file(CONFIGURE OUTPUT _built.py CONTENT [[
+VERSION = "${PROJECT_VERSION}"
+TORCH_VERSION = "${TORCH_VERSION}"
+CUDA_VERSION = "${cuda_version}"
+CUDA_ARCHITECTURES = "${architectures}"
+]])
 install(TARGETS fp8comm_plugin LIBRARY DESTINATION fp8comm COMPONENT plugin)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built.py DESTINATION fp8comm COMPONENT plugin)

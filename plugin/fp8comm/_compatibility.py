@@ -1,12 +1,49 @@
-"""Importing this refuses any PyTorch but the build's, since backends have no stable ABI."""
+"""Importing this loads the extension, or says why it cannot be loaded and how to mend that."""
+
+import importlib
+import sys
+from typing import NoReturn
 
 import torch
 
-from fp8comm._built import TORCH_VERSION
+_PIP = "pip install --no-build-isolation --no-deps --force-reinstall --no-cache-dir"
 
-if str(torch.__version__) != TORCH_VERSION:
-    raise ImportError(
-        f"fp8comm was built against PyTorch {TORCH_VERSION}, but this is {torch.__version__}; "
-        "rebuild it in its source folder with "
-        "`pip install --no-build-isolation --no-deps --force-reinstall .`"
-    )
+
+def rebuild(variables: str = "") -> str:
+    # Without --no-cache-dir, pip would reuse the wheel that it once made of an sdist or a commit.
+    command = f"{variables} {_PIP} SOURCE".lstrip()
+    return f"rebuild it with `{command}`, where SOURCE is its folder, sdist or git URL"
+
+
+def _is_the_program() -> bool:
+    """Whether `python -m fp8comm` is importing the package, ahead of its __main__."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("fp8comm", "-mfp8comm")
+
+
+def _refuse(message: str) -> NoReturn:
+    if _is_the_program():
+        sys.exit(message)
+    raise ImportError(message)
+
+
+def _load() -> None:
+    try:
+        built = importlib.import_module("fp8comm._built")
+    except ModuleNotFoundError:
+        _refuse(
+            f"{__file__} is in fp8comm's sources, which hold no extension; run `pip install "
+            "--no-build-isolation .` in the checkout, and keep its plugin folder off Python's path"
+        )
+    # Backends have no stable ABI.
+    if str(torch.__version__) != built.TORCH_VERSION:
+        _refuse(
+            f"fp8comm was built against PyTorch {built.TORCH_VERSION}, but this is "
+            f"{torch.__version__}; {rebuild()}"
+        )
+    try:
+        importlib.import_module("fp8comm._C")
+    except ImportError as error:
+        _refuse(f"fp8comm's extension does not load here ({error}); on this machine, {rebuild()}")
+
+
+_load()

@@ -110,8 +110,8 @@ def test_a_build_for_another_pytorch_fails_only_those_who_use_it(tmp_path):
         text=True,
     )
     refusal = (
-        f"fp8comm was built against PyTorch 2.3.4, but this is {torch.__version__}; rebuild it in "
-        "its source folder with `pip install --no-build-isolation --no-deps --force-reinstall .`"
+        f"fp8comm was built against PyTorch 2.3.4, but this is {torch.__version__}; rebuild it "
+        "with `pip install --no-build-isolation --no-deps --force-reinstall --no-cache-dir SOURCE`"
     )
     assert printed.count(refusal) == 2, printed
 
