@@ -1,4 +1,4 @@
-# Sets FP8COMM_HAS_CUDA, FP8COMM_HAS_NCCL and FP8COMM_HAS_MPI, and finds fmt.
+# Sets FP8COMM_HAS_CUDA, FP8COMM_HAS_NCCL and FP8COMM_HAS_MPI, and FP8COMM_FMT to fmt's target.
 
 function(fp8comm_decide part found missing)
   set(wish "${FP8COMM_${part}}")
@@ -38,20 +38,16 @@ if(FP8COMM_HAS_CUDA)
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   endif()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+    message(FATAL_ERROR "fp8comm needs CUDA 12 or newer, and ${CMAKE_CUDA_COMPILER} is "
+                        "${CMAKE_CUDA_COMPILER_VERSION}. Put a newer nvcc on the PATH, or set "
+                        "-DFP8COMM_CUDA=OFF (with pip: -Ccmake.define.FP8COMM_CUDA=OFF)")
+  endif()
   find_package(CUDAToolkit 12 REQUIRED)
 endif()
 
 if(FP8COMM_HAS_CUDA AND NOT FP8COMM_NCCL STREQUAL "OFF")
-  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
-            PATH_SUFFIXES include)
-  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
-               HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
-  if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
-    add_library(NCCL::nccl INTERFACE IMPORTED)
-    target_include_directories(NCCL::nccl INTERFACE ${NCCL_INCLUDE_DIR})
-    target_link_libraries(NCCL::nccl INTERFACE ${NCCL_LIBRARY} CUDA::cudart_static)
-    set(NCCL_FOUND ON)
-  endif()
+  include(${CMAKE_CURRENT_LIST_DIR}/Nccl.cmake)
 endif()
 fp8comm_decide(NCCL "${NCCL_FOUND}" "CUDA or NCCL was not found (set NCCL_ROOT)")
 
@@ -64,5 +60,12 @@ fp8comm_decide(MPI "${MPI_CXX_FOUND}" "MPI was not found")
 find_package(Threads REQUIRED)
 find_package(fmt 8 QUIET)
 if(NOT fmt_FOUND)
-  message(FATAL_ERROR "fp8comm needs the fmt library, 8 or newer (Debian and Ubuntu: libfmt-dev)")
+  message(FATAL_ERROR "fp8comm needs the fmt library, 8 or newer. Install it (Debian and Ubuntu: "
+                      "apt-get install libfmt-dev), or add its prefix to CMAKE_PREFIX_PATH")
+endif()
+# A wheel must load on a machine that has no libfmt.
+if(SKBUILD)
+  set(FP8COMM_FMT fmt::fmt-header-only)
+else()
+  set(FP8COMM_FMT fmt::fmt)
 endif()

@@ -1,7 +1,11 @@
 # Defines the target fp8comm_torch and TORCH_VERSION for the PyTorch of this Python. PyTorch's own
 # CMake package is not used, since a CUDA build of it demands a CUDA toolkit.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "The plugin needs Python 3.10 or newer with its headers (Debian and Ubuntu: "
+                      "apt-get install python3-dev)")
+endif()
 
 # Reading version.py spares the seconds that importing torch takes.
 execute_process(
@@ -12,9 +16,10 @@ print(root, runpy.run_path(root + "/version.py")["__version__"], sep=";", end=""
   OUTPUT_VARIABLE found RESULT_VARIABLE failed ERROR_QUIET)
 if(failed)
   message(FATAL_ERROR "The plugin is built against the PyTorch that it will run with, and "
-                      "${Python_EXECUTABLE} sees none. Run\n"
-                      "  pip install torch scikit-build-core\n"
-                      "  pip install --no-build-isolation .")
+                      "${Python_EXECUTABLE} sees none. With this folder, sdist or git URL as "
+                      "SOURCE, run\n"
+                      "  pip install torch scikit-build-core cmake ninja\n"
+                      "  pip install --no-build-isolation SOURCE")
 endif()
 list(GET found 0 torch_root)
 list(GET found 1 TORCH_VERSION)

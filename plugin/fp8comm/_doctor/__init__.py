@@ -7,6 +7,13 @@ import os
 from fp8comm._doctor import installation, self_test, variables
 from fp8comm._doctor.report import Report
 
+_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET": "Socket",
+}
+
 
 def _seconds(text: str) -> float:
     try:
@@ -31,7 +38,8 @@ def main() -> int:
         help="for the self-test of each device (default: %(default)s)",
     )
     timeout = parser.parse_args().timeout
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(_LOOPBACK)
+    os.environ.pop("NCCL_COMM_ID", None)
 
     report = Report()
     installation.versions(report)
