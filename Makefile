@@ -3,10 +3,13 @@
 #   make demo            gather a synthetic checkpoint in FP8, then train a small model with FSDP
 #   make test            all tests; test-cpp and test-python are its halves
 #   make test-torch      test-python on PyTorch TORCH=2.11.0 or any other, in a venv of its own
+#   make test-install    install in every supported way, building afresh, and run from there
 #   make bench           the benchmarks, into RESULTS
 #   make peer-check      check peer memory across this machine's GPUs, and time it against NCCL
 #   make sanitize        the CUDA tests under compute-sanitizer
-#   make races           the tests of scale snapshots under ThreadSanitizer
+#   make memory          the host tests under AddressSanitizer and UBSan
+#   make races           the tests of snapshots, watchdogs and threads under ThreadSanitizer
+#   make soak            the soak tests at full length
 #   make gpu             test, sanitize and bench; make -k goes on after a failure
 #   make lint            formatters and linters; make format applies the formatters
 #   make architectures   compile the CUDA code for every supported GPU
@@ -39,7 +42,7 @@ TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 60
   $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
 
-.PHONY: demo test test-cpp test-python test-torch gpu bench sanitize $(SANITIZERS) races lint \
+.PHONY: demo test test-cpp test-python test-torch gpu bench sanitize $(SANITIZERS) races memory lint \
         format architectures build build-minimal builds plugin $(SETUPS)
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
@@ -67,6 +70,10 @@ test-torch: setup-plugin
 	@$(MAKE) --no-print-directory test-python VENV=$(OWN_VENV) PYTHON=$(OWN_VENV)/bin/python \
 	  PLUGIN_NEEDS='torch==$(TORCH) scikit-build-core'
 
+.PHONY: test-install
+test-install: builds
+	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest -v -m '' tests/install
+
 gpu: export FP8COMM_TEST_HUGE = 1
 gpu: test sanitize bench
 
@@ -87,12 +94,20 @@ $(SANITIZERS): sanitize-%: setup-sanitizer build
 	cmake/mpirun-local 1 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
 	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='$(SANITIZED)'
 
-races: setup-cpp
-	cmake -S . -B $(BUILD)/races -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF \
-	  -DFP8COMM_PERF=OFF -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
-	cmake --build $(BUILD)/races --target fp8comm-tests
-	cmake/mpirun-local 1 setarch -R $(BUILD)/races/bin/fp8comm-tests \
-	  --gtest_filter='LocalUnit*:Local/UnitLifetimes*host'
+SANITIZE_races := thread
+SANITIZE_memory := address,undefined
+races memory: setup-cpp
+	cmake -S . -B $(BUILD)/$@ -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF -DFP8COMM_PERF=OFF \
+	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$(SANITIZE_$@) -fno-sanitize-recover=all'
+	cmake --build $(BUILD)/$@ --target fp8comm-tests
+	tests/sanitize.sh $@ $(BUILD)/$@/bin/fp8comm-tests
+
+.PHONY: soak
+soak: export FP8COMM_TEST_SOAK = 100
+soak: export MPIRUN_SECONDS = 3600
+soak: build
+	cmake/mpirun-local 1 $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='Local*Soak*'
+	cmake/mpirun-local 2 $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='Ranks*Soak*'
 
 # clang-tidy reads each file's flags from a build that has the file.
 lint: builds build-minimal

@@ -17,10 +17,12 @@ target_compile_options(
 function(fp8comm_library name)
   add_library(fp8comm_${name} STATIC ${ARGN})
   add_library(fp8comm::${name} ALIAS fp8comm_${name})
-  target_include_directories(fp8comm_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
+  set_target_properties(fp8comm_${name} PROPERTIES EXPORT_NAME ${name})
+  target_include_directories(fp8comm_${name}
+                             PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_features(fp8comm_${name} PUBLIC cxx_std_20)
   target_link_libraries(fp8comm_${name} PRIVATE $<BUILD_INTERFACE:fp8comm_internal>
-                                                fmt::fmt Threads::Threads)
+                                                ${FP8COMM_FMT} Threads::Threads)
 endfunction()
 
 fp8comm_library(
@@ -72,6 +74,7 @@ fp8comm_library(
   src/runtime/dtype.cpp
   src/runtime/parse_size.cpp
   src/runtime/recipe.cpp
+  src/runtime/residence.cpp
   src/runtime/shared_memory.cpp
   src/runtime/workspace.cpp
   src/transport/mailbox.cpp
@@ -104,7 +107,8 @@ if(FP8COMM_HAS_CUDA)
             kernels/cuda/unpack.cu
             kernels/cuda/upload.cpp
             src/runtime/gpu_cuda.cpp
-            src/runtime/gpu_sharing_cuda.cpp)
+            src/runtime/gpu_sharing_cuda.cpp
+            src/runtime/residence_cuda.cpp)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()

@@ -59,7 +59,7 @@ bool is_empty(const Piece& piece) { return detail::volume(piece.extent) == 0; }
 
 void amax(std::span<const AmaxItem> items, Stream stream) {
   std::vector<Piece> pieces;
-  Footprint footprint("amax");
+  Footprint footprint("amax", stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, scaling, output] = items[i];
     detail::require_wide(input.dtype, "input");
@@ -83,7 +83,7 @@ void amax(std::span<const AmaxItem> items, Stream stream) {
 
 void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* allocator) {
   std::vector<Piece> pieces;
-  Footprint footprint("quantize");
+  Footprint footprint("quantize", stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, amax] = items[i];
     detail::require_wide(input.dtype, "input");
@@ -108,7 +108,7 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
 
 void dequantize(std::span<const DequantizeItem> items, Stream stream) {
   std::vector<Piece> pieces;
-  Footprint footprint("dequantize");
+  Footprint footprint("dequantize", stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output] = items[i];
     detail::require_wide(output.dtype, "output");

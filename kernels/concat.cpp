@@ -7,6 +7,7 @@
 #include "kernels/layout.hpp"
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/gpu.hpp"
+#include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 
 // Both directions relate one whole to a list of items, and differ only in which side is written.
@@ -262,7 +263,7 @@ void checked(Footprint& footprint, Step step) {
 
 template <class Input>
 Shape joined_shape(std::span<const Input> inputs, int dim) {
-  Footprint footprint("concat");
+  Footprint footprint("concat", Stream::host());
   Shape shape;
   std::size_t axis = 0;
   checked(footprint, [&] {
@@ -280,15 +281,29 @@ Shape joined_shape(std::span<const Input> inputs, int dim) {
   return shape;
 }
 
+template <class View>
+void require_resident(Footprint& footprint, const View& input) {
+  if (std::ranges::count(input.shape, 0) > 0) return;
+  footprint.require_resident(input.data, "the input");
+  if constexpr (requires { input.scale; }) footprint.require_resident(input.scale, "its scale");
+}
+
 /// `item(i)` gives a view of an item. Only outputs go into the footprint: it knows no strides, and
 /// would sort a long list of inputs.
 template <class Plan, class View, class Item>
 void run(Footprint& footprint, Direction direction, const View& whole, int dim, std::size_t count,
          Item item, Stream stream) {
-  CopyList copies(count);
+  CopyList copies(std::min(count, detail::limits::kItems));
   std::optional<Plan> plan;
-  checked(footprint, [&] { plan.emplace(whole, dim, direction); });
-  footprint.check_items(count, [&](std::size_t i) { plan->add(item(i), copies); });
+  checked(footprint, [&] {
+    plan.emplace(whole, dim, direction);
+    if (direction == Direction::split) require_resident(footprint, whole);
+  });
+  footprint.check_items(count, [&](std::size_t i) {
+    const auto& view = item(i);
+    plan->add(view, copies);
+    if (direction == Direction::concat) require_resident(footprint, view);
+  });
   checked(footprint, [&] { plan->finish(copies); });
   const detail::gpu::DeviceGuard guard(stream);
   copies.run(stream);
@@ -296,7 +311,7 @@ void run(Footprint& footprint, Direction direction, const View& whole, int dim, 
 
 template <class Plan, class Input, class Output>
 void run_concat(std::span<const Input> inputs, int dim, const Output& output, Stream stream) {
-  Footprint footprint("concat");
+  Footprint footprint("concat", stream);
   checked(footprint, [&] { footprint.add(output, Footprint::kWrite, "output"); });
   const auto item = [&](std::size_t i) -> const Input& { return inputs[i]; };
   run<Plan>(footprint, Direction::concat, borrow(output), dim, inputs.size(), item, stream);
@@ -304,7 +319,7 @@ void run_concat(std::span<const Input> inputs, int dim, const Output& output, St
 
 template <class Plan, class Input, class Output>
 void run_split(const Input& input, int dim, std::span<const Output> outputs, Stream stream) {
-  Footprint footprint("split");
+  Footprint footprint("split", stream);
   const auto item = [&](std::size_t i) {
     footprint.add(outputs[i], Footprint::kWrite, "output");
     return borrow(outputs[i]);

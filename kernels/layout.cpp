@@ -3,11 +3,15 @@
 #include <algorithm>
 
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
 
 std::int64_t numel(const Shape& shape) {
+  FP8COMM_REQUIRE(shape.size() <= detail::limits::kDimensions,
+                  "a shape has {} dimensions; the limit is {}", shape.size(),
+                  detail::limits::kDimensions);
   // Zeros are left out of the bound, so that no stride can overflow either.
   constexpr std::int64_t kMost = std::int64_t{1} << 56;
   std::int64_t count = 1;

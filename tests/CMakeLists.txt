@@ -16,6 +16,9 @@ add_executable(
   collectives/reduce_check.cpp
   collectives/reductions_test.cpp
   collectives/streams_test.cpp
+  faults/arguments_test.cpp
+  faults/injected_test.cpp
+  faults/soak_test.cpp
   fsdp/adamw_test.cpp
   fsdp/gradients_test.cpp
   fsdp/lifetimes_test.cpp
@@ -61,6 +64,9 @@ fp8comm_mpi_test(NAME ranks RANKS 8 COMMAND ${tests}
 fp8comm_mpi_test(NAME portable RANKS 1 COMMAND ${tests}
                  --gtest_filter=Local/Values*/host:Local/Shapes*/host:Local/Reductions*2_threads_host:LocalHost*:-*Huge*)
 set_tests_properties(portable.np1 PROPERTIES ENVIRONMENT FP8COMM_HOST_ISA=portable)
+
+fp8comm_mpi_test(NAME soak RANKS 2 COMMAND ${tests} --gtest_filter=Ranks/Soak*host)
+set_tests_properties(soak.np2 PROPERTIES ENVIRONMENT FP8COMM_TEST_SOAK=100)
 
 fp8comm_mpi_test(NAME listener RANKS 2 COMMAND ${tests} --gtest_filter=Listener*
                  --gtest_also_run_disabled_tests)

@@ -10,7 +10,7 @@ namespace fp8comm {
 ///
 /// It is stream-ordered, as cudaMallocAsync and PyTorch's allocator are: deallocate() comes while
 /// work that uses the memory is still queued, so only later work on that stream may reuse it
-/// without waiting. After a failed transfer, which may still write, deallocate() never comes and
+/// without waiting. After a failed transfer that may still write, deallocate() never comes and
 /// the allocator is never destroyed.
 class Allocator {
  public:

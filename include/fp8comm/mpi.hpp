@@ -15,7 +15,8 @@ namespace fp8comm {
 /// exit.
 Communicator make_mpi_communicator(const Options& options = {});
 
-/// Collective over `comm`. Works on a duplicate, so `comm` stays the caller's to use and to free.
+/// Collective over `comm`. Works on a duplicate, so `comm` stays the caller's to use and to free,
+/// unless this times out. Threads that call at once need MPI_THREAD_MULTIPLE.
 Communicator borrow_mpi_communicator(MPI_Comm comm, const Options& options = {});
 
 }  // namespace fp8comm

@@ -28,8 +28,9 @@ class Stages {
     {
       const std::scoped_lock lock(mutex_);
       std::deque<Stage>& queue = queues_[capacity];
-      const auto idle = std::ranges::find_if(queue, gpu::is_done, &Stage::copied);
-      if (idle != queue.end()) {
+      const auto oldest = queue.begin() + std::min<std::ptrdiff_t>(std::ssize(queue), 8);
+      const auto idle = std::ranges::find_if(queue.begin(), oldest, gpu::is_done, &Stage::copied);
+      if (idle != oldest) {
         std::shared_ptr<std::byte> pinned = std::move(idle->pinned);
         queue.erase(idle);
         return pinned;

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "perf/bench/meter.hpp"
 #include "perf/bench/timing.hpp"
 #include "src/collectives/make_communicator.hpp"
 #include "src/runtime/backoff.hpp"
@@ -73,24 +74,6 @@ class Echo final : public detail::Transport {
   std::vector<std::uint64_t> nodes_ = std::vector<std::uint64_t>(kRanks);
 };
 
-class Meter final : public Allocator {
- public:
-  void* allocate(std::size_t bytes, Stream stream) override {
-    peak = std::max(peak, held_ += bytes);
-    return detail::default_allocator()->allocate(bytes, stream);
-  }
-
-  void deallocate(void* data, std::size_t bytes, Stream stream) noexcept override {
-    held_ -= bytes;
-    detail::default_allocator()->deallocate(data, bytes, stream);
-  }
-
-  std::size_t peak = 0;
-
- private:
-  std::size_t held_ = 0;
-};
-
 /// Whether `call` waits for the GPU: the stream is held shut until it returns, or for two seconds.
 template <class Call>
 bool waits_for_gpu(Stream stream, Call call) {
@@ -145,14 +128,14 @@ bool run(const Case& c, Stream stream) {
   const double share =
       static_cast<double>(stats.wire_bytes) / static_cast<double>(stats.original_bytes);
 
-  const bool kept =
-      !waits && meter->peak <= kWorkspaceBound && (c.scaling != Scaling::block || share <= 0.52) &&
-      (c.collectives == 0 ||
-       (launched == c.collectives + 1 && static_cast<int>(stats.collectives) == c.collectives));
+  const bool kept = !waits && meter->peak() <= kWorkspaceBound &&
+                    (c.scaling != Scaling::block || share <= 0.52) &&
+                    (c.collectives == 0 || (launched == c.collectives + 1 &&
+                                            static_cast<int>(stats.collectives) == c.collectives));
   fmt::print("{:<22}{:<8}{:>9}{:>9}{:>13}{:>7}{:>9.0f}{:>15.1f}{:>13.4f}{}\n",
              fmt::format("{} x [{}, {}]", c.tensors, c.shape[0], c.shape[1]), name(c.scaling),
              launched, zeroed, stats.collectives, waits ? "yes" : "no", host_seconds * 1e6,
-             static_cast<double>(meter->peak) / (1 << 20), share, kept ? "" : "  missed");
+             static_cast<double>(meter->peak()) / (1 << 20), share, kept ? "" : "  missed");
   return kept;
 }
 

@@ -32,6 +32,7 @@ mkdir -p "$results" || exit
 rm -f "$results/sweep.json"
 record kernels "$bin/fp8comm-bench-kernels"
 record copies "$bin/fp8comm-bench-copies"
+record growth "$bin/fp8comm-bench-growth"
 record cat "$python" "$root/perf/bench/cat.py"
 record accuracy "$python" "$root/perf/sweep/accuracy.py" "$bin/fp8comm-perf" "$results"
 # A build without CUDA has no such program.

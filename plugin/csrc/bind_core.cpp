@@ -9,6 +9,7 @@
 #include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
 #include "src/collectives/communicator_impl.hpp"
+#include "src/runtime/residence.hpp"
 
 // Python checks devices, allocates the outputs, and makes the inputs of casts contiguous.
 
@@ -29,6 +30,7 @@ void dequantize_into(const at::Tensor& output, const Scaled& input) {
 }  // namespace
 
 void bind_core(py::module_& module) {
+  detail::Residence::trust_all();
   module.attr("BUILT_WITH_CUDA") = built_with_cuda();
 
   py::class_<Recipe>(module, "Recipe")

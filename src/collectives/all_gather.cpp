@@ -33,10 +33,11 @@ Sharding check_item(const GatherItem& item, int rank, int size) {
   return sharding;
 }
 
-Gather check_items(std::span<const GatherItem> items, int rank, int size, std::size_t chunk_bytes) {
+Gather check_items(std::span<const GatherItem> items, int rank, int size, std::size_t chunk_bytes,
+                   Stream stream) {
   Gather gather;
   HeaderMaker header(chunk_bytes);
-  Footprint footprint(kAllGather);
+  Footprint footprint(kAllGather, stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const GatherItem& item = items[i];
     const Sharding& sharding = gather.shardings.emplace_back(check_item(item, rank, size));
@@ -69,7 +70,7 @@ Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) 
   using namespace detail;
   Impl& communicator = impl();
   const Options& options = communicator.options();
-  const Gather gather = check_items(items, rank(), size(), *options.chunk_bytes);
+  const Gather gather = check_items(items, rank(), size(), *options.chunk_bytes, stream);
   std::size_t original = 0;
   for (std::size_t i = 0; i < items.size(); ++i) {
     original +=

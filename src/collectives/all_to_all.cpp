@@ -163,7 +163,7 @@ Work Communicator::all_to_all(std::span<const AllToAllItem> items, Stream stream
   });
   HeaderMaker maker(*options.chunk_bytes);
   std::size_t original = 0;
-  Footprint footprint(kAllToAll);
+  Footprint footprint(kAllToAll, stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const AllToAllItem& item = items[i];
     check_item(item, rank(), size(), sent, received);

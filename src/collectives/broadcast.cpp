@@ -15,7 +15,7 @@ Work Communicator::broadcast(std::span<const BroadcastItem> items, int root, Str
   Gather gather{.root = root};
   HeaderMaker header(hash_of(*options.chunk_bytes, root));
   std::size_t original = 0;
-  Footprint footprint(kName);
+  Footprint footprint(kName, stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const Output& tensor = items[i].tensor;
     const Shape& shape = shape_of(tensor);

@@ -3,6 +3,7 @@
 
 #include "src/collectives/communicator_impl.hpp"
 #include "src/collectives/make_communicator.hpp"
+#include "src/runtime/arguments.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
@@ -20,6 +21,7 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
 
 Communicator detail::make_communicator(std::unique_ptr<Transport> transport,
                                        const Options& options) {
+  require_few_ranks(transport->size());
   const int rank = transport->rank();
   return Communicator(
       std::make_unique<Communicator::Impl>(std::move(transport), resolve(options), rank));
@@ -84,6 +86,7 @@ Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, cons
   detail::Workspace workspace(*options_.allocator, workspace_bytes, call.stream);
   if (*options_.deterministic)
     detail::set_bytes(workspace.data(), 0xFF, workspace_bytes, call.stream);
+  has_transferred_ = false;
   const auto state = std::make_shared<Work::State>(Work::State{health_, nullptr, captured});
   try {
     try {
@@ -94,7 +97,7 @@ Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, cons
     }
     state->done = end_call(call.stream);
   } catch (...) {
-    workspace.abandon(options_.allocator);
+    if (may_still_write()) workspace.abandon(options_.allocator);
     health_->fail(call);
   }
   if (!call.stream.is_cuda()) health_->check();

@@ -52,6 +52,11 @@ class Communicator::Impl {
   /// The same for a call that only some ranks make, and that therefore has no number.
   Work run_among_peers(std::string_view operation, Stream stream, const Body& body);
 
+  /// Of the call under way: whether an error must leave its buffers allocated.
+  [[nodiscard]] bool may_still_write() const {
+    return has_transferred_ && transport_->may_still_write();
+  }
+
   [[nodiscard]] detail::Frame frame_for(const Call& call,
                                         const std::optional<detail::Header>& header) const;
 
@@ -111,6 +116,7 @@ class Communicator::Impl {
   detail::Peers peers_;
   std::uint64_t drawer_;
   std::uint64_t sequence_ = 0;
+  bool has_transferred_ = false;
   mutable std::mutex stats_mutex_;
   Stats stats_;
 };

@@ -98,6 +98,7 @@ void Health::record(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
   } catch (const std::exception& error) {
+    if (dynamic_cast<const Mismatch*>(&error) == nullptr) may_have_lost_a_rank() = true;
     if (hooks_) hooks_->announce(error);
   }
 }

@@ -1,12 +1,15 @@
 #include "fp8comm/threads.hpp"
 #include "src/collectives/make_communicator.hpp"
+#include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 #include "src/transport/threads.hpp"
 
 namespace fp8comm {
 
 std::vector<Communicator> make_thread_communicators(int size, const Options& options) {
-  FP8COMM_REQUIRE(size >= 1, "make_thread_communicators: size is {}; it takes 1 or more", size);
+  FP8COMM_REQUIRE(size >= 1 && size <= detail::limits::kThreads,
+                  "make_thread_communicators: size is {}; it takes 1 to {}", size,
+                  detail::limits::kThreads);
   const Options resolved = detail::resolve(options);
   std::vector<Communicator> communicators;
   communicators.reserve(size);

@@ -88,7 +88,7 @@ struct Sorted {
 };
 
 Sorted sort_items(const Communicator::Impl& communicator, const Request& request,
-                  std::span<const ReduceItem> items) {
+                  std::span<const ReduceItem> items, Stream stream) {
   const Transport& transport = communicator.transport();
   const int rank = transport.rank();
   const int size = transport.size();
@@ -99,7 +99,7 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
                              request.op));
   const bool any_quantized =
       std::ranges::any_of(items, [](const ReduceItem& item) { return item.recipe.has_value(); });
-  Footprint footprint(request.name);
+  Footprint footprint(request.name, stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, recipe, sizes] = items[i];
     const Sharding& sharding =
@@ -143,7 +143,7 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
 
 Work run(Communicator::Impl& communicator, const Request& request,
          std::span<const ReduceItem> items, Stream stream) {
-  Sorted sorted = sort_items(communicator, request, items);
+  Sorted sorted = sort_items(communicator, request, items, stream);
   const int divisor = request.op == ReduceOp::avg ? communicator.transport().size() : 1;
   const ReduceRule rule{request.op, static_cast<float>(divisor), request.kind == Reduction::kAll};
   Reducer quantized(communicator, request.name, stream, std::move(sorted.quantized), rule);

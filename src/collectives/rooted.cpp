@@ -19,10 +19,10 @@ struct Rooted {
 };
 
 /// Each rank's part of the whole, in elements. All are empty but at the root.
-std::vector<std::size_t> check(const Rooted& call, int rank, int size) {
+std::vector<std::size_t> check(const Rooted& call, int rank, int size, Stream stream) {
   require_rank(call.root, size, call.name, "root");
   std::vector<std::size_t> offsets(size + 1);
-  Footprint footprint(call.name);
+  Footprint footprint(call.name, stream);
   footprint.check_items(1, [&](std::size_t) {
     FP8COMM_REQUIRE(!call.shard.shape.empty(), "the shard has no dimensions; give it shape [1]");
     footprint.add(call.shard, call.gathers ? Footprint::kRead : Footprint::kWrite, "shard");
@@ -41,7 +41,7 @@ std::vector<std::size_t> check(const Rooted& call, int rank, int size) {
 Work run(Communicator::Impl& communicator, const Rooted& rooted, Stream stream) {
   const int rank = communicator.transport().rank();
   const int size = communicator.transport().size();
-  std::vector<std::size_t> whole = check(rooted, rank, size);
+  std::vector<std::size_t> whole = check(rooted, rank, size, stream);
   std::vector<std::size_t> shard(rooted.root + 1, 0);
   shard.resize(size + 1, numel(rooted.shard.shape));
   std::vector<std::size_t>& out = rooted.gathers ? shard : whole;

@@ -16,7 +16,7 @@ Work Communicator::send_receive(std::span<const SendItem> sends,
 
   std::vector<Parcel> out;
   std::vector<Parcel> in;
-  Footprint footprint(kName);
+  Footprint footprint(kName, stream);
   footprint.check_items(sends.size() + receives.size(), [&](std::size_t i) {
     const bool sending = i < sends.size();
     const ConstTensor tensor = sending ? sends[i].tensor : receives[i - sends.size()].tensor;

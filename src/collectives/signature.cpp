@@ -1,7 +1,7 @@
 #include "src/collectives/signature.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <numeric>
 
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/require.hpp"
@@ -95,6 +95,14 @@ void Signature::compare(Transport& transport, const Call& call) const {
   }
 
   if (pairs_[0].hash == 0) return;  // The operation, and so all ranks, have no pairs.
+  // All pairs cancel out if they agree. Only naming one takes memory for every two ranks.
+  const int rank = transport.rank();
+  std::uint64_t balance = 0;
+  for (int peer = 0; peer < ranks; ++peer)
+    balance +=
+        hash_of(rank, peer, pairs_[peer].hash) - hash_of(peer, rank, pairs_[ranks + peer].hash);
+  const std::vector<std::uint64_t> balances = share(transport, call, balance);
+  if (std::reduce(balances.begin(), balances.end()) == 0) return;
   std::vector<Pair> pairs(ranks * pairs_.size());
   share(transport, call, std::as_bytes(std::span(pairs_)),
         std::as_writable_bytes(std::span(pairs)));

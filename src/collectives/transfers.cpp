@@ -112,6 +112,7 @@ void Communicator::Impl::reduce_natively(const Call& call,
 }
 
 void Communicator::Impl::count(std::size_t bytes, std::size_t internode_bytes) {
+  has_transferred_ = true;
   const std::scoped_lock lock(stats_mutex_);
   ++stats_.collectives;
   stats_.wire_bytes += bytes;

@@ -86,7 +86,7 @@ void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, S
   const detail::AdamWRule rule = rule_of(options);
   std::vector<AdamWJob> jobs;
   jobs.reserve(items.size());
-  Footprint footprint("adamw_step");
+  Footprint footprint("adamw_step", stream);
   footprint.check_items(items.size(), [&](std::size_t i) {
     if (const AdamWJob job = job_of(items[i], options, footprint); job.count > 0)
       jobs.push_back(job);

@@ -27,7 +27,8 @@ ShardedParameters::ShardedParameters(Communicator::Impl& communicator, std::stri
     });
   }
   in_unit(unit, nullptr, [&] {
-    Footprint footprint("borrowing");
+    require_one_stream(stream);
+    Footprint footprint("borrowing", stream);
     footprint.check_items(list_.size(), [&](std::size_t i) {
       if (list_[i].shard != nullptr) footprint.add(shard(i), Footprint::kWrite, "shard");
       if (list_[i].gradient != nullptr) footprint.add(gradient(i), Footprint::kWrite, "gradient");

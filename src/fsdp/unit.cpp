@@ -30,11 +30,10 @@ class Unit::Impl {
   }
 
   void require_device(Stream stream) const {
-    const auto place = [](int index) {
-      return index < 0 ? std::string("the host") : fmt::format("CUDA device {}", index);
-    };
+    check([&] { detail::require_one_stream(stream); });
     FP8COMM_REQUIRE(stream.device == device, "unit '{}' is on {}, but the stream is on {}",
-                    gather.unit(), place(device), place(stream.device));
+                    gather.unit(), detail::describe_device(device),
+                    detail::describe_device(stream.device));
   }
 
   [[nodiscard]] std::size_t find(std::string_view name) const {
@@ -156,7 +155,7 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
                     "load is given {} {}; it takes {} {}", fp8comm::name(whole.dtype),
                     detail::describe(whole.shape), fp8comm::name(target.shard_dtype),
                     detail::describe(target.shape));
-    Footprint footprint("load");
+    Footprint footprint("load", stream);
     footprint.check_items(1, [&](std::size_t) {
       footprint.add(whole, Footprint::kRead, "whole");
       footprint.add(unit.parameters.shard(i), Footprint::kWrite, "shard");
@@ -221,7 +220,7 @@ Work Unit::reduce_gradients(std::span<const std::optional<ConstTensor>> gradient
                     gradients.size(), list.size());
     FP8COMM_REQUIRE(options.op == ReduceOp::sum || options.op == ReduceOp::avg,
                     "op is {}; gradients take sum or avg", fp8comm::name(options.op));
-    Footprint footprint("reduce_gradients");
+    Footprint footprint("reduce_gradients", stream);
     footprint.check_items(list.size(), [&](std::size_t i) {
       const Parameter& parameter = list[i];
       const std::optional<ConstTensor>& whole = gradients[i];

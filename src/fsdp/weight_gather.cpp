@@ -32,7 +32,7 @@ Work run_into(SharedMemory& memory, Communicator::Impl& communicator, std::strin
     try {
       body(call, memory.data());
     } catch (...) {
-      memory.abandon();
+      if (communicator.may_still_write()) memory.abandon();
       throw;
     }
   });

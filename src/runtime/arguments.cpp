@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fp8comm/stream.hpp"
+#include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -23,6 +24,17 @@ void require_cuda_device(int device, std::string_view operation) {
   FP8COMM_REQUIRE(device >= 0 && device < count,
                   "{}: the CUDA device is {}, but this machine shows {} devices", operation, device,
                   count);
+}
+
+void require_one_stream(Stream stream) {
+  constexpr std::uintptr_t kPerThread = 2;
+  FP8COMM_REQUIRE(reinterpret_cast<std::uintptr_t>(stream.handle) != kPerThread,
+                  "the stream is cudaStreamPerThread, which differs among threads; create one");
+}
+
+void require_few_ranks(int size) {
+  FP8COMM_REQUIRE(size <= limits::kRanks, "a communicator has {} ranks; the limit is {}", size,
+                  limits::kRanks);
 }
 
 void require_wide(DType dtype, std::string_view argument) {
@@ -57,6 +69,10 @@ void Footprint::add(const void* data, std::int64_t count, DType dtype, Access ac
   FP8COMM_REQUIRE(data != nullptr, "{}{} is null, but has {} elements", argument, member, count);
   FP8COMM_REQUIRE(begin % width == 0, "{}{} is at {}; {} needs an alignment of {} bytes", argument,
                   member, data, name(dtype), width);
+  bytes_ += count * width;
+  FP8COMM_REQUIRE(bytes_ <= limits::kCallBytes,
+                  "with {}{}, the call's tensors have {} bytes; the limit is {}", argument, member,
+                  bytes_, limits::kCallBytes);
   ranges_.push_back({begin, begin + count * width, access, item_, argument, member});
 }
 
@@ -65,12 +81,25 @@ std::string Footprint::prefix(std::size_t count) const {
                     : fmt::format("{}: item {}: ", operation_, item_);
 }
 
-void Footprint::require_disjoint() {
+void Footprint::require_resident(const void* data, std::string_view argument) {
+  const auto complaint = residence_.complaint(reinterpret_cast<std::uintptr_t>(data));
+  FP8COMM_REQUIRE(!complaint, "{} {}", argument, *complaint);
+}
+
+void Footprint::require_few(std::size_t count) const {
+  FP8COMM_REQUIRE(count <= limits::kItems, "{}: there are {} tensors; the limit is {}", operation_,
+                  count, limits::kItems);
+}
+
+void Footprint::check_ranges() {
   std::sort(ranges_.begin(), ranges_.end(),
             [](const Range& a, const Range& b) { return a.begin < b.begin; });
   const Range* furthest = nullptr;
   const Range* last_write = nullptr;
   for (const Range& range : ranges_) {
+    const auto complaint = residence_.complaint(range.begin);
+    FP8COMM_REQUIRE(!complaint, "{}: {}{} of item {} {}", operation_, range.argument, range.member,
+                    range.item, *complaint);
     const Range* rival = range.access == kWrite ? furthest : last_write;
     FP8COMM_REQUIRE(rival == nullptr || rival->end <= range.begin,
                     "{}: {}{} of item {} overlaps {}{} of item {}; an output needs its own memory",

@@ -10,6 +10,7 @@
 
 #include "fp8comm/error.hpp"
 #include "fp8comm/tensor.hpp"
+#include "src/runtime/residence.hpp"
 
 namespace fp8comm::detail {
 
@@ -21,6 +22,11 @@ int resolve_dim(int dim, std::span<const std::int64_t> shape);
 
 void require_cuda_device(int device, std::string_view operation);
 
+/// For what outlasts a call, and so may meet the stream again in another thread.
+void require_one_stream(Stream stream);
+
+void require_few_ranks(int size);
+
 inline bool is_wide(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
 }
@@ -29,16 +35,19 @@ void require_wide(DType dtype, std::string_view argument);
 
 void require_valid(const Recipe& recipe, const Shape& shape);
 
-/// The memory that one call touches. Checks each pointer as it comes, and overlaps at the end.
+/// The memory that one call touches. Checks each pointer as it comes, and at the end their
+/// device and their overlaps.
 class Footprint {
  public:
   enum Access : std::uint8_t { kRead, kWrite };
 
-  explicit Footprint(std::string_view operation) : operation_(operation) {}
+  Footprint(std::string_view operation, Stream stream)
+      : operation_(operation), residence_(stream) {}
 
   /// Runs `check(i)` for every item, and adds the operation and the item to what it throws.
   template <class Check>
   void check_items(std::size_t count, Check check) {
+    require_few(count);
     for (item_ = 0; item_ < count; ++item_) {
       try {
         check(item_);
@@ -48,7 +57,7 @@ class Footprint {
         throw Unsupported(prefix(count) + error.what());
       }
     }
-    require_disjoint();
+    check_ranges();
   }
 
   void add(const ConstTensor& tensor, Access access, std::string_view argument);
@@ -59,6 +68,9 @@ class Footprint {
                   std::string_view argument) {
     std::visit([&](const auto& held) { add(held, access, argument); }, tensor);
   }
+
+  /// For memory that is not added, and so may overlap.
+  void require_resident(const void* data, std::string_view argument);
 
  private:
   struct Range {
@@ -73,10 +85,13 @@ class Footprint {
   void add(const void* data, std::int64_t count, DType dtype, Access access,
            std::string_view argument, std::string_view member);
   [[nodiscard]] std::string prefix(std::size_t count) const;
-  void require_disjoint();
+  void require_few(std::size_t count) const;
+  void check_ranges();
 
   std::string_view operation_;
+  Residence residence_;
   std::size_t item_ = 0;
+  std::size_t bytes_ = 0;
   std::vector<Range> ranges_;
 };
 

@@ -1,6 +1,7 @@
 #include "fp8comm/error.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/gpu_sharing.hpp"
+#include "src/runtime/residence.hpp"
 
 namespace fp8comm {
 
@@ -21,6 +22,8 @@ Range::Range(std::string_view) {}
 Range::~Range() = default;
 OutsideCapture::OutsideCapture() noexcept = default;
 OutsideCapture::~OutsideCapture() = default;
+
+Allocation allocation_at(std::uintptr_t) { return {}; }
 
 int exchange_device(int) { absent(); }
 Event record(Stream) { absent(); }

@@ -97,6 +97,7 @@ Event record(Stream stream) {
 }
 
 bool is_done(const Event& event) {
+  const OutsideCapture outside;
   const cudaError_t status = cudaEventQuery(native(event));
   if (status == cudaErrorNotReady) return false;
   check(status, "cudaEventQuery");

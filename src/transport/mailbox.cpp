@@ -23,8 +23,8 @@ void Mailbox::transfer(const Call& call, int rank, std::span<const Parcel> sends
     if (!failure_) failure_ = std::current_exception();
     changed_.notify_all();
     // Nobody may take away memory that is being read.
-    for (Letter& letter : letters)
-      std::erase(queues_[{rank, letter.parcel.peer, channel_of(call)}], &letter);
+    for (const Letter& letter : letters)
+      queues_[{rank, letter.parcel.peer, channel_of(call)}].clear();
     changed_.wait(lock,
                   [&] { return std::ranges::count(letters, Letter::kTaken, &Letter::state) == 0; });
     throw;

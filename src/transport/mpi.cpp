@@ -1,7 +1,6 @@
 #include "src/transport/mpi.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <climits>
 #include <cstdlib>
 #include <map>
@@ -21,15 +20,25 @@ namespace {
 constexpr std::size_t kUnit = 16;
 constexpr std::size_t kStagingBytes = std::size_t{32} << 20;
 
-/// MPI_Finalize would wait for ever behind a collective that never ended.
-std::atomic<bool> any_stranded = false;
-
 bool is_running() {
   int initialized = 0;
   int finalized = 0;
   MPI_Initialized(&initialized);
   MPI_Finalized(&finalized);
   return initialized != 0 && finalized == 0;
+}
+
+/// Below MPI_THREAD_SERIALIZED, only one thread may call MPI.
+void require_allowed_thread(std::string_view operation) {
+  int level = 0;
+  int is_main = 0;
+  MPI_Query_thread(&level);
+  MPI_Is_thread_main(&is_main);
+  if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return;
+  throw Unsupported(
+      fmt::format("{}: MPI was initialized for its main thread alone; ask MPI_Init_thread for "
+                  "MPI_THREAD_MULTIPLE",
+                  operation));
 }
 
 /// All that a pending operation may still touch. It is leaked if one never ends.
@@ -61,6 +70,9 @@ class MpiTransport final : public Transport {
 
   void connect(MPI_Comm parent, std::uint64_t node) {
     const Call call{"creating an MPI communicator"};
+    require_allowed_thread(call.operation);
+    // In Open MPI, a duplication that never ends would hold up every later one.
+    run(call, [&](MPI_Request* request) { return MPI_Ibarrier(parent, request); });
     run(call, [&](MPI_Request* request) { return MPI_Comm_idup(parent, &held_->comm, request); });
     check_mpi(MPI_Comm_set_errhandler(held_->comm, MPI_ERRORS_RETURN), call);
     int size = 0;
@@ -82,7 +94,10 @@ class MpiTransport final : public Transport {
 
   void accept(const Call& call) const override {
     FP8COMM_REQUIRE(is_running(), "{}: MPI has been finalized", call.operation);
+    require_allowed_thread(call.operation);
   }
+
+  [[nodiscard]] bool may_still_write() const override { return stranded_; }
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
@@ -161,7 +176,7 @@ class MpiTransport final : public Transport {
         if (clock.waited() > timeout_) throw timed_out(call, clock.waited());
       }
     } catch (...) {
-      any_stranded = stranded_ = true;
+      may_have_lost_a_rank() = stranded_ = true;
       std::rethrow_exception(after_waiting(clock.waited()));
     }
   }
@@ -240,10 +255,11 @@ void initialize_mpi() {
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided),
             Call{"initializing MPI"});
-  // A rank that fails must exit at once, for mpirun to end the job.
+  // A rank that fails must exit at once, for mpirun to end the job. MPI_Finalize would wait for
+  // ever for one that is lost.
   on_exit(
       [](int status, void*) {
-        if (status == 0 && is_running() && !any_stranded) MPI_Finalize();
+        if (status == 0 && is_running() && !may_have_lost_a_rank()) MPI_Finalize();
       },
       nullptr);
 }

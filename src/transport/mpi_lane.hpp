@@ -43,18 +43,25 @@ class Lane {
       }
       int done = 0;
       MPI_Status status;
-      check_mpi(MPI_Test(&request_, &done, &status), call);
+      const int result = MPI_Test(&request_, &done, &status);
+      if (result == MPI_ERR_TRUNCATE) {
+        throw Mismatch(fmt::format("{}: rank {} sends more bytes than rank {} expects",
+                                   describe(call), peer, rank));
+      }
+      check_mpi(result, call);
       if (done == 0) return false;
       if (!sends) {
         int count = 0;
         MPI_Get_count(&status, MPI_BYTE, &count);
         if (static_cast<std::size_t>(count) != bytes)
-          throw wrong_size(call, peer, count, rank, left);
+          throw wrong_size(call, peer, done_ + count, rank, done_ + left);
         copy(data, host, bytes, call.stream);
       }
       data += bytes;
       left -= bytes;
-      if (left == 0) parcels_.pop_front();
+      done_ = bytes < kSliceBytes ? 0 : done_ + bytes;
+      // A short slice, if need be an empty one, ends a parcel, so that the ends compare all of it.
+      if (bytes < kSliceBytes) parcels_.pop_front();
     }
     return true;
   }
@@ -66,6 +73,7 @@ class Lane {
   }
 
   std::deque<Parcel> parcels_;
+  std::size_t done_ = 0;  ///< Of the first.
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "src/runtime/arguments.hpp"
@@ -36,6 +38,24 @@ void check_nccl(ncclResult_t result, const Call& call) {
                                        ncclGetErrorString(result), ncclGetLastError(nullptr)));
 }
 
+/// NCCL's teardown waits for the other ranks of the node, with no limit. So it gets a thread, which
+/// is left behind if it takes too long.
+void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm,
+               std::chrono::milliseconds limit) noexcept {
+  if (comm == nullptr) return;
+  try {
+    std::packaged_task<ncclResult_t()> task([=] {
+      const gpu::OutsideCapture outside;
+      return end(comm);
+    });
+    const auto ended = task.get_future();
+    std::thread thread(std::move(task));
+    ended.wait_for(limit) == std::future_status::ready ? thread.join() : thread.detach();
+  } catch (...) {
+    end(comm);  // There is no thread to be had.
+  }
+}
+
 class NcclTransport final : public Transport {
  public:
   NcclTransport(int device, std::chrono::milliseconds timeout)
@@ -52,8 +72,7 @@ class NcclTransport final : public Transport {
       if (!owned_) return;
       const gpu::DeviceGuard guard(Stream::cuda(device_));
       issue(Call{"destroying an NCCL communicator"}, [&] { return ncclCommFinalize(comm_); });
-      const std::scoped_lock lock(inside_nccl_);
-      ncclCommDestroy(std::exchange(comm_, nullptr));
+      tear_down(ncclCommDestroy, take_owned(), timeout_);
     } catch (...) {
       abort();
     }
@@ -80,9 +99,7 @@ class NcclTransport final : public Transport {
     if (call.stream.device == device_) return;
     throw Unsupported(fmt::format(
         "{}: the stream is on {}; this NCCL communicator takes streams of CUDA device {}",
-        call.operation,
-        call.stream.is_cuda() ? fmt::format("CUDA device {}", call.stream.device) : "the host",
-        device_));
+        call.operation, describe_device(call.stream.device), device_));
   }
 
   [[nodiscard]] Stream own_stream() const override { return Stream::cuda(device_, side_.get()); }
@@ -191,7 +208,7 @@ class NcclTransport final : public Transport {
     const Stream stream = aside ? own_stream() : call.stream;
     gpu::Event start = gpu::record(call.stream);
     if (aside) gpu::order_after(stream, start);
-    issue(call, [&] { return transfer(gpu::native(stream)); });
+    issue(call, [&] { return transfer(gpu::native(stream)); }, start);
     gpu::Event end = gpu::record(stream);
     watchdog_.watch(call, std::move(start), end);
     if (aside && !overlap) gpu::order_after(call.stream, end);
@@ -199,16 +216,19 @@ class NcclTransport final : public Transport {
     return [end, waiter = call.stream] { gpu::order_after(waiter, end); };
   }
 
-  /// Makes an NCCL call, and polls until NCCL has put its work on the stream.
+  /// Makes an NCCL call, and polls until NCCL has put its work on the stream. That may wait for
+  /// what is queued ahead, so the clock runs only from `start`.
   template <class Make>
-  void issue(const Call& call, Make make) {
-    const Backoff backoff;
+  void issue(const Call& call, Make make, const gpu::Event& start = nullptr) {
+    Backoff backoff;
     try {
       const std::scoped_lock lock(inside_nccl_);
       check();
       ncclResult_t state = make();
       while (state == ncclInProgress) {
         check();
+        if (start && backoff.waited() > std::chrono::milliseconds(200) && !gpu::is_done(start))
+          backoff = {};
         if (backoff.waited() > timeout_) throw timed_out(call, backoff.waited());
         backoff.pause();
         check_nccl(ncclCommGetAsyncError(comm_, &state), call);
@@ -229,10 +249,13 @@ class NcclTransport final : public Transport {
     check_nccl(state, call);
   }
 
-  void abort() {
+  /// Null if it is borrowed, or gone.
+  ncclComm_t take_owned() {
     const std::scoped_lock lock(inside_nccl_);
-    if (owned_ && comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
+    return owned_ ? std::exchange(comm_, nullptr) : nullptr;
   }
+
+  void abort() { tear_down(ncclCommAbort, take_owned(), std::chrono::seconds(4)); }
 
   int device_;
   std::chrono::milliseconds timeout_;
@@ -257,6 +280,7 @@ std::unique_ptr<Transport> make_nccl_transport(const ncclUniqueId& id, int rank,
                                                int device, std::chrono::milliseconds timeout) {
   FP8COMM_REQUIRE(rank >= 0 && rank < size, "{}: rank is {} and size {}; it takes 0 <= rank < size",
                   kCreation.operation, rank, size);
+  require_few_ranks(size);
   require_cuda_device(device, kCreation.operation);
   const gpu::DeviceGuard guard(Stream::cuda(device));
   auto transport = std::make_unique<NcclTransport>(device, timeout);

@@ -113,6 +113,7 @@ class ThreadTransport final : public Transport {
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
+  [[nodiscard]] bool may_still_write() const override { return false; }
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {

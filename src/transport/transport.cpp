@@ -57,6 +57,11 @@ std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank) {
   return offsets;
 }
 
+std::atomic<bool>& may_have_lost_a_rank() {
+  static std::atomic<bool> flag = false;
+  return flag;
+}
+
 std::uint64_t node_id() {
   // Containers of one machine differ in name, but share its kernel's boot id.
   std::string identity;
@@ -121,7 +126,7 @@ void share(Transport& transport, const Call& call, std::span<const std::byte> ow
     transport.drain();
     transport.check();
   } catch (...) {
-    buffer.abandon(default_allocator());
+    if (transport.may_still_write()) buffer.abandon(default_allocator());
     throw;
   }
   copy_bytes(host.data(), buffer.data(), host.size(), call.stream);

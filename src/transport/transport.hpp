@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -48,6 +49,9 @@ using Join = std::function<void()>;
 inline void wait_for(const Join& join) {
   if (join) join();
 }
+
+/// Whether any communicator of this process has failed other than by a mismatch.
+std::atomic<bool>& may_have_lost_a_rank();
 
 /// Equal for the processes of one machine.
 std::uint64_t node_id();
@@ -98,6 +102,9 @@ class Transport {
 
   /// Throws a failure that came to light after its call had returned. Safe from any thread.
   virtual void check() const {}
+
+  /// Whether a transfer that has failed, or was never joined, may yet write to its buffers.
+  [[nodiscard]] virtual bool may_still_write() const { return true; }
 
   /// Blocks until every transfer has ended, or one has failed.
   virtual void drain() noexcept {}

@@ -43,7 +43,6 @@ void Watchdog::drain() {
 void Watchdog::run(int device) {
   try {
     gpu::exchange_device(device);
-    const gpu::OutsideCapture outside;
     for (;;) {
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return stopping_ || failure_ || !transfers_.empty(); });

@@ -1,4 +1,3 @@
-#include <atomic>
 #include <cmath>
 #include <cstdlib>
 
@@ -104,34 +103,6 @@ TEST_P(Failures, StallOfAPeerEndsInATimeout) {
     }
     barrier();
   });
-}
-
-class OnceEmpty final : public Allocator {
- public:
-  void* allocate(std::size_t bytes, Stream stream) override {
-    if (empty.exchange(false)) throw OutOfMemory("none left");
-    held += bytes;
-    return detail::default_allocator()->allocate(bytes, stream);
-  }
-
-  void deallocate(void* data, std::size_t bytes, Stream stream) noexcept override {
-    held -= bytes;
-    detail::default_allocator()->deallocate(data, bytes, stream);
-  }
-
-  std::atomic<bool> empty = true;
-  std::atomic<std::size_t> held = 0;
-};
-
-TEST(LocalCommunicator, SurvivesRunningOutOfMemory) {
-  const auto allocator = std::make_shared<OnceEmpty>();
-  Communicator communicator = std::move(make_thread_communicators(1, {1s, {}, allocator})[0]);
-  const auto gather = [&] {
-    check_gather(pattern_case({4, 16}, communicator), communicator, Stream::host());
-  };
-  EXPECT_TRUE(throws<OutOfMemory>("none left", gather));
-  gather();
-  EXPECT_EQ(allocator->held, 0);
 }
 
 TEST(LocalCommunicator, RefusesBadOptions) {

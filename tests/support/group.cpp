@@ -1,6 +1,7 @@
 #include "tests/support/group.hpp"
 
 #include <barrier>
+#include <cstdlib>
 #include <map>
 #include <thread>
 
@@ -75,6 +76,11 @@ std::vector<Fabric> process_fabrics() {
 std::vector<Fabric> with_peer_memory(std::vector<Fabric> fabrics) {
   std::erase_if(fabrics, [](const Fabric& fabric) { return !fabric.peer; });
   return fabrics;
+}
+
+int soak_length(int full) {
+  const char* percent = std::getenv("FP8COMM_TEST_SOAK");
+  return full / 100 * (percent != nullptr ? std::stoi(percent) : 1);
 }
 
 void drop_communicators() { kept.clear(); }

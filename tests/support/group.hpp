@@ -35,6 +35,9 @@ std::vector<Fabric> with_peer_memory(std::vector<Fabric> fabrics);
 constexpr std::size_t kDefaultChunk = std::size_t{256} << 20;
 constexpr std::size_t kSmallChunk = 4096;
 
+/// The share of `full` that FP8COMM_TEST_SOAK gives in percent, or else 1%.
+int soak_length(int full);
+
 /// Before MPI ends.
 void drop_communicators();
 

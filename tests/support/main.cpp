@@ -7,6 +7,9 @@
 #include <vector>
 
 #include "tests/support/group.hpp"
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 namespace {
 
@@ -33,13 +36,22 @@ class EveryRank : public testing::EmptyTestEventListener {
   }
 };
 
+/// Open MPI loses some of what it allocates at its start.
+template <class Step>
+void ignoring_leaks(Step step) {
+#ifdef __SANITIZE_ADDRESS__
+  const __lsan::ScopedDisabler disabler;
+#endif
+  step();
+}
+
 TEST(Listener, DISABLED_FailsOnTheLastRank) { EXPECT_NE(world_rank(), world_size() - 1); }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+  ignoring_leaks([&] { MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided); });
   // NCCL lets ranks share a GPU only if it takes them for different machines.
   setenv("NCCL_HOSTID", ("test-" + std::to_string(world_rank())).c_str(), 1);
   testing::InitGoogleTest(&argc, argv);
@@ -48,6 +60,9 @@ int main(int argc, char** argv) {
   listeners.Append(new EveryRank);
   const int status = RUN_ALL_TESTS();
   fp8comm::test::drop_communicators();
+#ifdef __SANITIZE_ADDRESS__
+  __lsan_do_leak_check();  // In place of the one at exit, when MPI has dropped its pointers.
+#endif
   MPI_Finalize();
   return status;
 }

@@ -33,6 +33,24 @@ TEST(RanksMpi, ASmallSendIsNotTakenForACollectivesMessage) {
   EXPECT_EQ(sent, 99);
 }
 
+TEST(RanksMpi, ATransferOfAnotherLengthIsCaughtAtTheEndOfASlice) {
+  if (world_size() != 2) GTEST_SKIP() << "it is written for two ranks";
+  constexpr std::int64_t kSlice = 2 << 20;
+  Bytes memory(kSlice + 16);
+  for (const bool longer : {true, false}) {
+    Communicator communicator = make_mpi_communicator();
+    const bool sends = communicator.rank() == 0;
+    const Tensor tensor{memory.data(), DType::u8, {sends == longer ? kSlice + 16 : kSlice}};
+    if (sends) {
+      communicator.send(tensor, 1, Stream::host());
+      continue;
+    }
+    EXPECT_TRUE(throws<Mismatch>(
+        longer ? "sends more bytes" : "sends 2097152 bytes, but rank 1 expects 2097168",
+        [&] { communicator.receive(tensor, 0, Stream::host()); }));
+  }
+}
+
 TEST(RanksMpi, ANullCommunicatorIsRefused) {
   EXPECT_TRUE(
       throws<InvalidArgument>("MPI_COMM_NULL", [] { borrow_mpi_communicator(MPI_COMM_NULL); }));

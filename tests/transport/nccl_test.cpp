@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 
+#include "fp8comm/nccl_mpi.hpp"
 #include "tests/collectives/gather_check.hpp"
 
 namespace fp8comm::test {
@@ -29,6 +30,20 @@ TEST(RanksNccl, ABorrowedCommunicatorStaysItsOwners) {
             ncclSuccess);
   EXPECT_EQ(count.read()[0], world_size());
   EXPECT_EQ(ncclCommDestroy(comm), ncclSuccess);
+}
+
+TEST(RanksNccl, StallThatFillsTheLaunchQueueIsNoTimeout) {
+  FP8COMM_NEEDS_GPU();
+  if (world_size() != 2) GTEST_SKIP() << "it is written for two ranks";
+  const std::chrono::seconds timeout(5);
+  const OwnStream stream(true);
+  Communicator communicator = make_nccl_communicator(MPI_COMM_WORLD, 0, {timeout});
+  const Gathering gathering(pattern_case({4, 16}, communicator), communicator, stream);
+  communicator.all_gather(gathering.item, stream).wait();
+  stall(stream, timeout + std::chrono::seconds(2));
+  for (int call = 0; call < 600; ++call) communicator.all_gather(gathering.item, stream);
+  communicator.barrier(stream).wait();
+  gathering.check();
 }
 
 TEST(LocalNccl, BadArgumentsAreRefused) {

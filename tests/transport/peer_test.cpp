@@ -259,7 +259,7 @@ TEST_P(Peer, APeerThatHasGoneIsNamedAtOnce) {
 }
 
 TEST_P(Peer, SoakOfRandomCallsWithRandomDelays) {
-  const int calls = std::getenv("FP8COMM_TEST_HUGE") != nullptr ? 20'000 : 200;
+  const int calls = soak_length(20'000);
   const auto body = [&](Communicator& communicator, Stream stream) {
     constexpr std::array kKinds = {Kind::scatter, Kind::all, Kind::root};
     Sampler shared(62);

@@ -151,10 +151,8 @@ void Link::end_call(const gpu::Event& done) {
 }
 
 void Link::drain() const {
-  if (!last_call_) return;
-  const gpu::OutsideCapture outside;
   const Backoff backoff;
-  while (!gpu::is_done(last_call_)) backoff.pause();
+  while (last_call_ && !gpu::is_done(last_call_)) backoff.pause();
 }
 
 }  // namespace fp8comm::detail::peer

@@ -1,0 +1,36 @@
+#include "src/runtime/residence.hpp"
+
+#include <fmt/format.h>
+
+#include <atomic>
+
+#include "src/runtime/gpu.hpp"
+
+namespace fp8comm::detail {
+namespace {
+
+std::atomic<bool> trusts_pointers = false;
+
+}  // namespace
+
+std::string describe_device(int device) {
+  return device < 0 ? "the host" : fmt::format("CUDA device {}", device);
+}
+
+std::optional<std::string> Residence::complaint(std::uintptr_t address) {
+  if (trusts_pointers || (address >= last_.begin && address < last_.end)) return {};
+  const Allocation found = gpu::allocation_at(address);
+  if (found.device.value_or(stream_.device) == stream_.device) {
+    last_ = found;
+    return {};
+  }
+  // What a graph allocates exists only once it runs.
+  const gpu::DeviceGuard guard(stream_);
+  if (stream_.is_cuda() && found.device == -1 && gpu::is_capturing(stream_)) return {};
+  return fmt::format("is on {}, but the stream is on {}",
+                     describe_device(found.device.value_or(-1)), describe_device(stream_.device));
+}
+
+void Residence::trust_all() { trusts_pointers = true; }
+
+}  // namespace fp8comm::detail

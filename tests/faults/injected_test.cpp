@@ -1,0 +1,194 @@
+// Faults put into a transport, an allocator and the watchdog, at each place where they can strike.
+
+#include <cmath>
+#include <thread>
+
+#include "src/collectives/make_communicator.hpp"
+#include "src/transport/threads.hpp"
+#include "tests/collectives/gather_check.hpp"
+#include "tests/faults/workload.hpp"
+#if FP8COMM_HAS_NCCL
+#include "src/transport/watchdog.hpp"
+#endif
+
+namespace fp8comm::test {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::Call;
+using detail::Join;
+
+/// Passes transfers on, and shows `tamper` what each is about to send.
+class Tampered final : public detail::Transport {
+ public:
+  using Tamper = std::function<void(std::span<std::byte>)>;
+
+  Tampered(std::unique_ptr<Transport> inner, Tamper tamper)
+      : inner_(std::move(inner)), tamper_(std::move(tamper)) {}
+
+  [[nodiscard]] int rank() const override { return inner_->rank(); }
+  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return inner_->nodes(); }
+
+  Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                  std::size_t bytes) override {
+    tamper_({const_cast<std::byte*>(send), bytes});
+    return inner_->all_gather(call, send, receive, bytes);
+  }
+
+  Join all_gather_uneven(const Call& call, std::byte* buffer,
+                         std::span<const std::size_t> offsets) override {
+    tamper_({buffer + offsets[rank()], buffer + offsets[rank() + 1]});
+    return inner_->all_gather_uneven(call, buffer, offsets);
+  }
+
+  void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
+    tamper_({});
+    inner_->all_reduce_max(call, values, count);
+  }
+
+  Join transfer(const Call& call, std::span<const detail::Parcel> sends,
+                std::span<const detail::Parcel> receives) override {
+    tamper_(sends.empty() ? std::span<std::byte>() : std::span(sends[0].data, sends[0].bytes));
+    return inner_->transfer(call, sends, receives);
+  }
+
+ private:
+  std::unique_ptr<Transport> inner_;
+  Tamper tamper_;
+};
+
+/// Two ranks on the host, of which rank 1 is tampered with. Each is destroyed when it is done.
+void with_tampering(const Options& options, const Tampered::Tamper& tamper,
+                    const std::function<void(Communicator&)>& body) {
+  auto transports = detail::make_thread_transports(2, options.timeout);
+  transports[1] = std::make_unique<Tampered>(std::move(transports[1]), tamper);
+  const auto run = [&](int rank) {
+    Communicator communicator = detail::make_communicator(std::move(transports[rank]), options);
+    body(communicator);
+  };
+  const std::jthread other(run, 1);
+  run(0);
+}
+
+TEST(LocalInjected, ATransferThatThrowsFailsBothRanksForGood) {
+  int failing = 0;
+  for (bool struck = true; struck;) {
+    SCOPED_TRACE("transfer " + std::to_string(++failing));
+    int transfers = 0;
+    const auto tamper = [&](std::span<std::byte>) {
+      if (++transfers == failing) throw std::runtime_error("the link is down");
+    };
+    std::array<std::string, 2> errors;
+    with_tampering({30s}, tamper, [&](Communicator& communicator) {
+      Workload workload(communicator, Stream::host());
+      std::string& first = errors[communicator.rank()];
+      try {
+        for (int call = 0; call < Workload::kCalls; ++call) workload.call(call).wait();
+        return workload.check();
+      } catch (const CommunicationError& error) {
+        first = error.what();
+      }
+      for (int call = 0; call < Workload::kCalls; ++call)
+        EXPECT_TRUE(throws<CommunicationError>(first, [&] { workload.call(call); }));
+    });
+    struck = transfers >= failing;
+    EXPECT_EQ(errors[0].find("rank 1 has destroyed") != std::string::npos, struck) << errors[0];
+    EXPECT_EQ(errors[1].ends_with(": the link is down"), struck) << errors[1];
+    EXPECT_EQ(errors[1].find(" #") != std::string::npos, struck) << errors[1];
+  }
+  EXPECT_GT(failing, Workload::kCalls);
+}
+
+TEST(LocalInjected, AnyFlippedBitOfAHeaderGivesNanAndAnError) {
+  for (int bit = 0; bit < 128; ++bit) {
+    const auto flip = [&](std::span<std::byte> sent) { sent[bit / 8] ^= std::byte{1} << bit % 8; };
+    with_tampering({30s}, flip, [](Communicator& communicator) {
+      const Gathering gathering(pattern_case({4, 128}, communicator), communicator, Stream::host());
+      EXPECT_TRUE(throws<Mismatch>("and rank 1 differ in", [&] {
+        communicator.all_gather(gathering.item, Stream::host());
+      }));
+      EXPECT_TRUE(std::isnan(gathering.values().back()));
+    });
+  }
+}
+
+TEST(LocalInjected, TheCheckCatchesAnotherVersion) {
+  // A version's hash and text open the first message of the check, in every version.
+  const auto age = [](std::span<std::byte> sent) {
+    sent[0] ^= std::byte{1};
+    std::ranges::copy(std::as_bytes(std::span("0.0.0")), sent.begin() + 8);
+  };
+  const auto allocator = std::make_shared<CountingAllocator>();
+  with_tampering(
+      {.timeout = 30s, .allocator = allocator, .check = true}, age, [](Communicator& communicator) {
+        EXPECT_TRUE(throws<Mismatch>(
+            "rank 0 and rank 1 differ in the library's version: " FP8COMM_VERSION " against 0.0.0",
+            [&] { communicator.barrier(Stream::host()); }));
+        EXPECT_EQ(communicator.stats().wire_bytes, 0);
+      });
+  EXPECT_EQ(allocator->calls, 2);
+  EXPECT_EQ(allocator->held, 0);
+}
+
+class Exhaustion : public OnEachFabric {};
+INSTANTIATE_TEST_SUITE_P(Local, Exhaustion, testing::ValuesIn(thread_fabrics()),
+                         testing::PrintToStringParamName());
+
+TEST_P(Exhaustion, AnyAllocationMayFailAndItsCallBeMadeAgain) {
+  const auto allocator = std::make_shared<CountingAllocator>();
+  std::atomic<int> refusals = 0;
+  const auto retry = [&](auto step) {
+    try {
+      step();
+    } catch (const OutOfMemory&) {
+      ++refusals;
+      step();
+    }
+  };
+  int rounds = 0;
+  each_new_rank({.timeout = 30s, .allocator = allocator},
+                [&](Communicator& communicator, Stream stream) {
+                  // One allocation of one rank fails in each round, until there is no later one.
+                  for (int failing = 1;; ++failing) {
+                    if (communicator.rank() == 0) {
+                      allocator->calls = 0;
+                      allocator->failing = rounds = failing;
+                    }
+                    barrier();
+                    {
+                      std::optional<Workload> workload;
+                      retry([&] { workload.emplace(communicator, stream); });
+                      for (int call = 0; call < Workload::kCalls; ++call)
+                        retry([&] { workload->call(call).wait(); });
+                      workload->check();
+                    }
+                    barrier();
+                    EXPECT_EQ(allocator->held, 0);
+                    const bool struck = allocator->calls >= failing;
+                    barrier();
+                    if (!struck) return;
+                  }
+                });
+  EXPECT_EQ(refusals, rounds - 1);
+  EXPECT_GT(rounds, Workload::kCalls);
+}
+
+#if FP8COMM_HAS_NCCL
+TEST(LocalInjected, StallThatMakesTheWatchdogThrowReachesTheCaller) {
+  FP8COMM_NEEDS_GPU();
+  const OwnStream stream(true);
+  std::atomic<bool> released = false;
+  detail::Watchdog watchdog(
+      0, 30s, {[](const Call&) { throw std::bad_alloc(); }, [&] { released = true; }});
+  const auto start = detail::gpu::record(stream);
+  stall(stream, 200ms);
+  watchdog.watch({"test", 1, stream}, start, detail::gpu::record(stream));
+  watchdog.drain();
+  EXPECT_TRUE(released);
+  EXPECT_THROW(watchdog.check(), std::bad_alloc);
+  detail::finish(stream);
+}
+#endif
+
+}  // namespace
+}  // namespace fp8comm::test
