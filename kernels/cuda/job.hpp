@@ -46,12 +46,18 @@ Job make_job(Kernel kernel, const Piece& piece);
 std::int64_t task_count(const Job& job);
 
 /// The one argument of the kernels that pack and unpack.
-struct Grid {
+template <std::size_t kJobs>
+struct GridOf {
   Frame frame;
   Kernel kernel = Kernel::pack;
   std::uint32_t job_tasks = 0;  ///< Later blocks write the frame.
-  Table<Job, 16> jobs;
+  Table<Job, kJobs> jobs;
 };
+using Grid = GridOf<16>;
+
+/// A launch copies all of its argument, used or not, and that is much of a small call's time.
+constexpr std::size_t kFewJobs = 4;
+using SmallGrid = GridOf<kFewJobs>;
 
 constexpr int kSumThreads = 128;
 constexpr int kSumVector = 16;  ///< Neighbours that a thread takes at once.
@@ -77,6 +83,8 @@ static_assert(sizeof(Grid) <= 4096 && sizeof(SumGrid) <= 4096, "what any driver 
 // For cudaLaunchKernel.
 const void* pack_kernel(bool stochastic);  ///< It serves Kernel::amax too.
 const void* unpack_kernel();
+const void* small_pack_kernel();  ///< It never draws.
+const void* small_unpack_kernel();
 const void* sum_kernel(bool regular);
 const void* combine_kernel();
 /// One thread stores an offset for draws, which differs at each run.

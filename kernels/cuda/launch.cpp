@@ -40,16 +40,22 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
     job.sender_tasks = static_cast<std::uint32_t>(task_count(job));
     tasks += task_count(job) * piece.senders;
   }
-  Grid grid{frame, kernel, static_cast<std::uint32_t>(tasks)};
+  const auto job_tasks = static_cast<std::uint32_t>(tasks);
   tasks += std::max<std::int64_t>(ceil_div(frame.padding_bytes, kPaddingPerTask),
                                   frame.header_slot != nullptr ? 1 : 0);
   if (tasks == 0) return;
-  const Upload table(grid.jobs, jobs, stream);
 
+  const bool unpacks = kernel == Kernel::unpack;
   const bool draws = kernel == Kernel::pack && std::ranges::any_of(pieces, &Piece::stochastic);
-  const Replay replay(grid.frame, draws, stream);
-  start_kernel(kernel == Kernel::unpack ? unpack_kernel() : pack_kernel(draws), tasks, kThreads,
-               &grid, stream);
+  const auto start = [&](auto grid, const void* entry) {
+    const Upload table(grid.jobs, jobs, stream);
+    const Replay replay(grid.frame, draws, stream);
+    start_kernel(entry, tasks, kThreads, &grid, stream);
+  };
+  if (jobs.size() <= kFewJobs && !draws)
+    return start(SmallGrid{frame, kernel, job_tasks},
+                 unpacks ? small_unpack_kernel() : small_pack_kernel());
+  start(Grid{frame, kernel, job_tasks}, unpacks ? unpack_kernel() : pack_kernel(draws));
 }
 
 void launch(std::span<const Sum> sums, const Terms& terms, const Frame* frame, Stream stream) {

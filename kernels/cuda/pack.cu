@@ -8,7 +8,8 @@ namespace {
 template <class Wide>
 constexpr int kParts = kSpanBytes / sizeof(Values<Wide>);
 
-__device__ __forceinline__ void write_frame(const Grid& grid) {
+template <class AnyGrid>
+__device__ __forceinline__ void write_frame(const AnyGrid& grid) {
   const Frame& frame = grid.frame;
   const std::int64_t task = blockIdx.x - grid.job_tasks;
   if (task == 0 && threadIdx.x == 0 && frame.header_slot != nullptr) {
@@ -90,8 +91,9 @@ __device__ __forceinline__ void narrow_line(Line line) {
 
 /// A task of several windows measures them backwards, then encodes them forwards from the one that
 /// it still holds. Stochastic rounding has a kernel of its own, since it needs more registers.
-template <bool kMayDraw>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) pack(const __grid_constant__ Grid grid) {
+template <bool kMayDraw, class AnyGrid>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    pack(const __grid_constant__ AnyGrid grid) {
   __shared__ std::uint32_t most[kThreads];  // By leader.
   if (blockIdx.x >= grid.job_tasks) return write_frame(grid);
   most[threadIdx.x] = 0;
@@ -151,8 +153,10 @@ __global__ void count_replay(std::uint64_t* offset) {
 }  // namespace
 
 const void* pack_kernel(bool stochastic) {
-  return reinterpret_cast<const void*>(stochastic ? &pack<true> : &pack<false>);
+  return reinterpret_cast<const void*>(stochastic ? &pack<true, Grid> : &pack<false, Grid>);
 }
+
+const void* small_pack_kernel() { return reinterpret_cast<const void*>(&pack<false, SmallGrid>); }
 
 const void* replay_kernel() { return reinterpret_cast<const void*>(&count_replay); }
 

@@ -58,7 +58,8 @@ __device__ __forceinline__ void copy(const Job& job, const Span& span, Line line
 }
 
 /// The block's job, narrowed to the one sender that its task is of.
-__device__ __forceinline__ const Job& fetch_senders_job(const Grid& grid) {
+template <class AnyGrid>
+__device__ __forceinline__ const Job& fetch_senders_job(const AnyGrid& grid) {
   Job& job = fetch_job(grid.jobs);
   if (job.piece.senders == 1) return job;
   if (threadIdx.x == 0) {
@@ -71,8 +72,9 @@ __device__ __forceinline__ const Job& fetch_senders_job(const Grid& grid) {
   return job;
 }
 
+template <class AnyGrid>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    unpack(const __grid_constant__ Grid grid) {
+    unpack(const __grid_constant__ AnyGrid grid) {
   const Job& job = fetch_senders_job(grid);
   const Piece& piece = job.piece;
   const Span span(job, 0);
@@ -90,6 +92,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 }  // namespace
 
-const void* unpack_kernel() { return reinterpret_cast<const void*>(&unpack); }
+const void* unpack_kernel() { return reinterpret_cast<const void*>(&unpack<Grid>); }
+
+const void* small_unpack_kernel() { return reinterpret_cast<const void*>(&unpack<SmallGrid>); }
 
 }  // namespace fp8comm::detail::cuda

@@ -1,9 +1,11 @@
 #include <nvtx3/nvToolsExt.h>
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/cuda_check.hpp"
@@ -36,6 +38,46 @@ nvtxDomainHandle_t domain() {
   static auto* const handle = nvtxDomainCreateA("fp8comm");
   return handle;
 }
+
+/// Making an event takes a lock of the driver's, for which threads queue far longer than they work.
+class SpareEvents {
+ public:
+  static SpareEvents& instance() {
+    static SpareEvents& spares = *new SpareEvents;  // Events may outlive static destructors.
+    return spares;
+  }
+
+  Event take(int device) {
+    cudaEvent_t event = nullptr;
+    {
+      const std::scoped_lock lock(mutex_);
+      Shelf& shelf = shelves_[device];
+      if (shelf.count > 0) event = shelf.events[--shelf.count];
+    }
+    if (event == nullptr)
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+    return {event, [this, device](cudaEvent_t used) { put(device, used); }};
+  }
+
+ private:
+  struct Shelf {
+    std::array<cudaEvent_t, 256> events;
+    std::size_t count = 0;
+  };
+
+  void put(int device, cudaEvent_t event) {
+    {
+      const std::scoped_lock lock(mutex_);
+      Shelf& shelf = shelves_[device];
+      if (shelf.count < shelf.events.size())
+        shelf.events[shelf.count++] = std::exchange(event, nullptr);
+    }
+    if (event != nullptr) cudaEventDestroy(event);
+  }
+
+  std::mutex mutex_;
+  std::map<int, Shelf> shelves_;
+};
 
 cudaMemPool_t pool_of(int device) {
   static std::mutex mutex;
@@ -89,11 +131,9 @@ int exchange_device(int device) {
 }
 
 Event record(Stream stream) {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
-  Event owner(event, cudaEventDestroy);
-  check(cudaEventRecord(event, native(stream)), "cudaEventRecord");
-  return owner;
+  Event event = SpareEvents::instance().take(stream.device);
+  check(cudaEventRecord(native(event), native(stream)), "cudaEventRecord");
+  return event;
 }
 
 bool is_done(const Event& event) {
