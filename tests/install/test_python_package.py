@@ -43,9 +43,9 @@ def make_venv(folder, without=("fp8comm",)):
     return folder / "venv/bin/python"
 
 
-def install(python, source, folder, *flags, fails=False):
+def install(python, source, folder, *flags, env=OUTSIDE, fails=False):
     command = [python, *PIP, "install", *OFFLINE, *flags, source]
-    return run(*command, cwd=folder, env=OUTSIDE, fails=fails)
+    return run(*command, cwd=folder, env=env, fails=fails)
 
 
 def install_and_run_the_job(source, folder):
@@ -75,8 +75,8 @@ def check_metadata(text):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    script = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
-    run(sys.executable, "-c", script, folder, cwd=ROOT)
+    script = "import sys, build_backend; build_backend.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", script, folder, cwd=ROOT, env={"PYTHONPATH": str(ROOT / "cmake")})
     (path,) = folder.glob("*.tar.gz")
     return path
 
@@ -152,3 +152,16 @@ def test_a_build_says_what_it_lacks(sdist, tmp_path, absent, advice):
     printed = unwrapped(install(python, sdist, tmp_path, "--no-deps", hide, fails=True))
     assert re.search(advice, printed), printed
     assert "fp8comm's build needs a C++20 compiler" in printed
+
+
+@pytest.mark.rebuilds
+@pytest.mark.parametrize("absent", ["scikit_build_core", "cmake", "ninja"])
+def test_a_build_says_which_tool_it_lacks(sdist, tmp_path, absent):
+    python = make_venv(tmp_path, without=("fp8comm", absent))
+    path = tmp_path / "bin"
+    path.mkdir()
+    if absent != "cmake":
+        (path / "cmake").symlink_to(shutil.which("cmake"))
+    printed = install(python, sdist, tmp_path, env=OUTSIDE | {"PATH": str(path)}, fails=True)
+    advice = f"fp8comm: .*{absent}.*; run `pip install scikit-build-core cmake ninja`"
+    assert re.search(advice, printed, re.IGNORECASE), printed
