@@ -116,7 +116,7 @@ lint: builds build-minimal
 	$(VENV)/bin/python -m ruff format --check .
 	$(VENV)/bin/python -m ruff check .
 	$(VENV)/bin/python -m mypy
-	$(VENV)/bin/python -m mypy cmake/setup_venv.py .ci/tidy.py
+	$(VENV)/bin/python -m mypy cmake/setup_venv.py cmake/build_backend.py .ci/tidy.py
 	@$(VENV)/bin/python .ci/tidy.py --jobs $(JOBS) $(CXX_FILES) \
 	  --builds $(BUILD)/cpp $(SKBUILD_BUILD_DIR) $(BUILD)/minimal
 

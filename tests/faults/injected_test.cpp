@@ -28,6 +28,7 @@ class Tampered final : public detail::Transport {
 
   [[nodiscard]] int rank() const override { return inner_->rank(); }
   [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return inner_->nodes(); }
+  [[nodiscard]] bool may_still_write() const override { return inner_->may_still_write(); }
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes) override {
