@@ -11,20 +11,22 @@
 #include "src/collectives/communicator_impl.hpp"
 #include "src/runtime/residence.hpp"
 
-// Python checks devices, allocates the outputs, and makes the inputs of casts contiguous.
+// Python checks devices, and allocates the outputs.
 
 namespace fp8comm::plugin {
 namespace {
 
 void quantize_into(const Scaled& output, const at::Tensor& input,
                    const std::optional<at::Tensor>& amax) {
-  const QuantizeItem item{view_of(input), view_of(output),
+  const auto dense = std::get<at::Tensor>(contiguous(input));
+  const QuantizeItem item{view_of(dense), view_of(output),
                           amax ? static_cast<const float*>(view_of(*amax).data) : nullptr};
   quantize(item, current_stream(input.device()), torch_allocator().get());
 }
 
 void dequantize_into(const at::Tensor& output, const Scaled& input) {
-  dequantize({view_of(input), view_of(output)}, current_stream(output.device()));
+  const auto dense = std::get<Scaled>(contiguous(input));
+  dequantize({view_of(dense), view_of(output)}, current_stream(output.device()));
 }
 
 }  // namespace

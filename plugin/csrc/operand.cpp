@@ -11,7 +11,9 @@ at::Tensor copyable(const at::Tensor& tensor) {
 }
 
 void make_contiguous(at::Tensor& tensor) {
-  if (!tensor.is_contiguous()) tensor = copyable(tensor).contiguous().view(tensor.scalar_type());
+  if (tensor.is_contiguous()) return;
+  require_storage(tensor);
+  tensor = copyable(tensor).contiguous().view(tensor.scalar_type());
 }
 
 }  // namespace

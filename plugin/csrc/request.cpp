@@ -90,6 +90,7 @@ void Request::check(int rank, int size) const {
                         tensor.device(), " and another on ", sample().device());
       TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, operation, ": a tensor is ",
                        tensor.layout(), "; beside FP8 it takes dense ones");
+      require_storage(tensor);
     }
     for (const at::Tensor& output : item.outputs) {
       TORCH_CHECK_VALUE(at::has_internal_overlap(output) != at::MemOverlap::Yes, operation,

@@ -1,5 +1,6 @@
 #include "plugin/csrc/views.hpp"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 
 #include <utility>
@@ -9,13 +10,22 @@
 
 namespace fp8comm::plugin {
 
+// FSDP frees a parameter's storage and leaves its shape.
+void require_storage(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  const std::size_t end =
+      tensor.is_contiguous()
+          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
+  TORCH_CHECK_VALUE(end <= tensor.storage().nbytes(), "fp8comm: a tensor of shape ", tensor.sizes(),
+                    " needs ", end, " bytes, but its storage has ", tensor.storage().nbytes());
+}
+
 void* address_of(const at::Tensor& tensor) {
   TORCH_INTERNAL_ASSERT(tensor.is_contiguous());
   if (tensor.numel() == 0) return nullptr;
-  // FSDP frees a parameter's storage and leaves its shape.
-  const std::size_t end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size();
-  TORCH_CHECK_VALUE(end <= tensor.storage().nbytes(), "fp8comm: a tensor of shape ", tensor.sizes(),
-                    " needs ", end, " bytes, but its storage has ", tensor.storage().nbytes());
+  require_storage(tensor);
   TORCH_CHECK_VALUE(!tensor.is_neg(), "fp8comm: a tensor is negated lazily; call resolve_neg()");
   return tensor.data_ptr();
 }

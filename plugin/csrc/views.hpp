@@ -17,6 +17,9 @@ using Scaled = std::tuple<at::Tensor, at::Tensor, Recipe>;
 /// Throws InvalidArgument for a dtype that the core has no name for.
 DType dtype_of(at::ScalarType dtype);
 
+/// Refuses a tensor whose storage has been freed, on which PyTorch's own copies crash.
+void require_storage(const at::Tensor& tensor);
+
 /// Null if it is empty. Refuses a tensor whose storage has been freed.
 void* address_of(const at::Tensor& tensor);
 

@@ -18,6 +18,7 @@ FP8 = (
 )
 # operator.index() would tie a traced graph to one value.
 _INTS = (int, torch.SymInt)
+_MOST_ELEMENTS = 2**56
 
 
 def _check_class(what: str, value: object) -> None:
@@ -80,4 +81,6 @@ def as_lengths(what: str, sizes: Sequence[int] | None, ranks: int) -> list[int]:
         raise ValueError(
             f"{what} is {lengths}; it takes {ranks} lengths, one a rank, of at least 0"
         )
+    if not is_traced() and sum(lengths) > _MOST_ELEMENTS:
+        raise ValueError(f"{what} is {lengths}; their sum is beyond the limit of 2^56")
     return lengths

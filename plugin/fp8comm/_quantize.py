@@ -32,7 +32,7 @@ def _per_group(amax: torch.Tensor | float, x: torch.Tensor, recipe: Recipe) -> t
 def _quantize(x: torch.Tensor, recipe: Recipe, amax: torch.Tensor | None) -> ScaledTensor:
     output = allocate(x, x.shape, recipe)
     parts = output.data, output.scale, native(recipe)
-    _C.quantize(parts, x.contiguous(), None if amax is None else amax.contiguous())
+    _C.quantize(parts, x, None if amax is None else amax.contiguous())
     return output
 
 

@@ -74,7 +74,7 @@ def _dequantize(
     data: torch.Tensor, scale: torch.Tensor, recipe: Recipe, dtype: torch.dtype
 ) -> torch.Tensor:
     output = data.new_empty(data.shape, dtype=dtype)
-    _C.dequantize(output, (data.contiguous(), scale.contiguous(), native(recipe)))
+    _C.dequantize(output, (data, scale, native(recipe)))
     return output
 
 

@@ -18,7 +18,8 @@ import torch.distributed as dist
 import placement
 
 SIZE = 4
-PATIENCE = 90
+HUGE = os.environ.get("FP8COMM_TEST_HUGE") == "1"
+PATIENCE = 600 if HUGE else 90
 # Once a rank has failed, the others are probably waiting for it.
 PATIENCE_AFTER_FAILURE = 5
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
