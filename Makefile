@@ -105,9 +105,10 @@ races memory: setup-cpp
 .PHONY: soak
 soak: export FP8COMM_TEST_SOAK = 100
 soak: export MPIRUN_SECONDS = 3600
-soak: build
+soak: builds
 	cmake/mpirun-local 1 $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='Local*Soak*'
 	cmake/mpirun-local 2 $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='Ranks*Soak*'
+	$(VENV)/bin/python -m pytest tests/plugin/test_soak.py
 
 # clang-tidy reads each file's flags from a build that has the file.
 lint: builds build-minimal

@@ -20,8 +20,12 @@ MOST_BREAKDOWNS = 3
 ONCE = {
     "test_clients.py",
     "test_ddp.py",
+    "test_docs.py",
+    "test_doctor.py",
+    "test_faults.py",
     "test_optim_sharded.py",
     "test_package.py",
+    "test_soak.py",
     "test_torch_suite.py",
 }
 

@@ -227,8 +227,8 @@ def _live(case, rank, folder, pipe):
         if case.aborts:
             abort.join()
         pipe.send((name, (first, _outcome(later, case.device))))
-        if case.by_peers and case.device == "cuda":
-            # NCCL has not noticed the loss, and its orderly shutdown may wait for the other rank.
+        if case.device == "cuda" and (case.by_peers or case.loss == signal.SIGKILL):
+            # NCCL's orderly shutdown may wait for the other rank, or raise that it has gone.
             group.abort()
         # It waits for the watchdog's abort, which must not meet the next call's kernel.
         dist.destroy_process_group(group)

@@ -18,8 +18,8 @@ import torch.distributed as dist
 import placement
 
 SIZE = 4
-HUGE = os.environ.get("FP8COMM_TEST_HUGE") == "1"
-PATIENCE = 600 if HUGE else 90
+SOAK_PERCENT = int(os.environ.get("FP8COMM_TEST_SOAK", "1"))
+PATIENCE = 150 + 6 * SOAK_PERCENT
 # Once a rank has failed, the others are probably waiting for it.
 PATIENCE_AFTER_FAILURE = 5
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

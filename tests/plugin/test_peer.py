@@ -12,6 +12,7 @@ import fp8comm
 from fp8comm import _C
 from fsdp_models import Net, line
 from fsdp_pair import Pair
+from pool import PATIENCE
 from samples import SCALINGS, afresh, assert_same, temporary
 
 PEER = {"FP8COMM_TRANSPORT": "peer"}
@@ -83,7 +84,7 @@ def test_a_missing_rank_meets_the_groups_timeout(group, device):
     try:
         with afresh(group, **PEER):
             fp8comm.all_gather(x, group=group).cpu()
-            group.set_timeout(timedelta(seconds=180))
+            group.set_timeout(timedelta(seconds=2 * PATIENCE))
             if group.rank() == 0:
 
                 def gather_twice():
@@ -94,4 +95,4 @@ def test_a_missing_rank_meets_the_groups_timeout(group, device):
                     gather_twice()
             dist.barrier(group)
     finally:
-        group.set_timeout(timedelta(seconds=180))
+        group.set_timeout(timedelta(seconds=2 * PATIENCE))

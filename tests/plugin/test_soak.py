@@ -1,4 +1,4 @@
-"""Memory, descriptors and threads stay flat. FP8COMM_TEST_HUGE=1 makes the runs long."""
+"""Memory, descriptors and threads stay flat. `make soak` runs these at full length."""
 
 import ctypes
 import gc
@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 import fp8comm
 from lost_rank import ddp_backward, fsdp_backward
-from pool import HUGE, PATIENCE
+from pool import PATIENCE, SOAK_PERCENT
 from samples import E4M3, SCALINGS, pattern, temporary
 
-CALLS, CYCLES = (100_000, 200) if HUGE else (1000, 6)
+CALLS, CYCLES = 1000 * SOAK_PERCENT, max(6, 2 * SOAK_PERCENT)
 # One block of 64 bytes lost at each call exceeds this in the long run.
 SLACK_BYTES = 4 << 20
 

@@ -33,8 +33,8 @@ void Warden::set_timeout(std::chrono::milliseconds timeout) {
 }
 
 void Warden::run() {
-  std::unique_lock lock(mutex_);
   board_.enter();
+  std::unique_lock lock(mutex_);
   entered_ = true;
   changed_.notify_all();
   while (!changed_.wait_for(lock, 10ms, [&] { return stopping_; })) {
