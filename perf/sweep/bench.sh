@@ -29,7 +29,7 @@ large() {
 }
 
 mkdir -p "$results" || exit
-rm -f "$results/sweep.json"
+rm -f "$results/sweep.json" "$results/steps.svg"
 record kernels "$bin/fp8comm-bench-kernels"
 record copies "$bin/fp8comm-bench-copies"
 record growth "$bin/fp8comm-bench-growth"
@@ -65,6 +65,7 @@ if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
   "$root/perf/fsdp/bench.sh" "$results" "$python" || failed+=(fsdp)
   "$root/perf/clients/bench.sh" "$results" "$python" || failed+=(clients)
+  "$python" "$root/perf/plot_steps.py" "$results" || failed+=(steps)
 else
   echo "No GPU, or no CUDA in this build: launch counts, peer memory, wire-bound collectives," \
     "FSDP and the other clients are left out."
