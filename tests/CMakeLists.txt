@@ -95,3 +95,5 @@ target_link_libraries(fp8comm-example-fsdp PRIVATE fp8comm::mpi)
 fp8comm_mpi_test(NAME example RANKS 3 COMMAND $<TARGET_FILE:fp8comm-example-fsdp>)
 set_tests_properties(example.np3 PROPERTIES PASS_REGULAR_EXPRESSION
                      "0.57.. -> 0.02[78]., 79.5 MB sent.fp8 block loss 0.57.. -> 0.02[78]., 21.0 MB")
+
+add_subdirectory(docs)
