@@ -81,7 +81,7 @@ def test_make_targets_and_files_exist(page):
         for path in re.findall(rf"(?<![\w/.])(?:{FOLDERS})/[\w./-]*", command):
             # Those that end in .cc are NCCL's.
             assert (ROOT / path).exists() or path.endswith(".cc"), command
-        for module in re.findall(r"python -m (\S+)", command):
+        for module in re.findall(r"python -m (?!torch)(\S+)", command):
             main = Path(*module.split("."), "__main__.py")
             assert (ROOT / main).exists() or (ROOT / "plugin" / main).exists(), command
 
