@@ -126,7 +126,10 @@ std::span<std::byte* const> Link::meet(const Call& call) {
     await(call, buffers_.threads, &Seat::queued);
     gpu::signal(nullptr, arrivals_, round_, call.stream);
   }
-  return tables_[round_ % 2];
+  // Ranks that have been released no longer keep in step, and the seal discards what is read.
+  std::vector<std::byte*>& table = tables_[round_ % 2];
+  if (board_.has_failed()) std::ranges::fill(table, +table[board_.rank()]);
+  return table;
 }
 
 void Link::await(const Call& call, const std::vector<int>& ranks,
