@@ -20,7 +20,6 @@ MOST_BREAKDOWNS = 3
 ONCE = {
     "test_clients.py",
     "test_ddp.py",
-    "test_docs.py",
     "test_doctor.py",
     "test_faults.py",
     "test_optim_sharded.py",
