@@ -72,11 +72,12 @@ fp8comm_library(
   src/fsdp/weight_gather.cpp
   src/runtime/arguments.cpp
   src/runtime/dtype.cpp
+  src/runtime/names.cpp
   src/runtime/parse_size.cpp
-  src/runtime/recipe.cpp
   src/runtime/residence.cpp
   src/runtime/shared_memory.cpp
   src/runtime/workspace.cpp
+  src/transport/call.cpp
   src/transport/mailbox.cpp
   src/transport/peer/board.cpp
   src/transport/peer/connect.cpp

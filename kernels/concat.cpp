@@ -255,18 +255,12 @@ StridedScaledTensor borrow(const ScaledTensor& tensor) {
   return {tensor.data, tensor.scale, tensor.shape, tensor.recipe};
 }
 
-/// Adds the operation's name to what `step` throws.
-template <class Step>
-void checked(Footprint& footprint, Step step) {
-  footprint.check_items(1, [&](std::size_t) { step(); });
-}
-
 template <class Input>
 Shape joined_shape(std::span<const Input> inputs, int dim) {
   Footprint footprint("concat", Stream::host());
   Shape shape;
   std::size_t axis = 0;
-  checked(footprint, [&] {
+  footprint.check_one([&] {
     FP8COMM_REQUIRE(!inputs.empty(), "there are no inputs; it takes at least one");
     axis = resolve(dim, inputs[0].shape);
     shape.assign(inputs[0].shape.begin(), inputs[0].shape.end());
@@ -277,7 +271,7 @@ Shape joined_shape(std::span<const Input> inputs, int dim) {
     FP8COMM_REQUIRE(!__builtin_add_overflow(shape[axis], length, &shape[axis]),
                     "the lengths in dimension {} add up to more than 2^63", axis);
   });
-  checked(footprint, [&] { numel(shape); });
+  footprint.check_one([&] { numel(shape); });
   return shape;
 }
 
@@ -295,7 +289,7 @@ void run(Footprint& footprint, Direction direction, const View& whole, int dim, 
          Item item, Stream stream) {
   CopyList copies(std::min(count, detail::limits::kItems));
   std::optional<Plan> plan;
-  checked(footprint, [&] {
+  footprint.check_one([&] {
     plan.emplace(whole, dim, direction);
     if (direction == Direction::split) require_resident(footprint, whole);
   });
@@ -304,7 +298,7 @@ void run(Footprint& footprint, Direction direction, const View& whole, int dim, 
     plan->add(view, copies);
     if (direction == Direction::concat) require_resident(footprint, view);
   });
-  checked(footprint, [&] { plan->finish(copies); });
+  footprint.check_one([&] { plan->finish(copies); });
   const detail::gpu::DeviceGuard guard(stream);
   copies.run(stream);
 }
@@ -312,7 +306,7 @@ void run(Footprint& footprint, Direction direction, const View& whole, int dim, 
 template <class Plan, class Input, class Output>
 void run_concat(std::span<const Input> inputs, int dim, const Output& output, Stream stream) {
   Footprint footprint("concat", stream);
-  checked(footprint, [&] { footprint.add(output, Footprint::kWrite, "output"); });
+  footprint.check_one([&] { footprint.add(output, Footprint::kWrite, "output"); });
   const auto item = [&](std::size_t i) -> const Input& { return inputs[i]; };
   run<Plan>(footprint, Direction::concat, borrow(output), dim, inputs.size(), item, stream);
 }

@@ -77,7 +77,7 @@ void fill_on_host(std::byte* data, std::size_t bytes, std::uint64_t pattern) {
 void fill_empty(const Tensor& tensor, Stream stream) {
   std::uint64_t pattern = 0;
   detail::Footprint footprint("fill_empty", stream);
-  footprint.check_items(1, [&](std::size_t) {
+  footprint.check_one([&] {
     footprint.add(tensor, detail::Footprint::kWrite, "tensor");
     pattern = empty_pattern(tensor.dtype);
   });

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "fp8comm/allocator.hpp"
+#include "fp8comm/stream.hpp"
 #include "kernels/sum.hpp"
 
 // Each kernel serves a list of pieces in one launch. The stream's device must be current.

@@ -26,6 +26,8 @@ std::int64_t numel(const Shape& shape) {
   return empty ? 0 : count;
 }
 
+DType scale_dtype(Scaling scaling) { return scaling == Scaling::mx ? DType::e8m0fnu : DType::f32; }
+
 Shape scale_shape(const Shape& shape, Scaling scaling) {
   name(scaling);
   numel(shape);

@@ -11,7 +11,7 @@ namespace fp8comm {
 /// It is stream-ordered, as cudaMallocAsync and PyTorch's allocator are: deallocate() comes while
 /// work that uses the memory is still queued, so only later work on that stream may reuse it
 /// without waiting. After a failed transfer that may still write, deallocate() never comes and
-/// the allocator is never destroyed.
+/// the allocator is never destroyed. One that several threads' calls share must be safe for that.
 class Allocator {
  public:
   virtual ~Allocator() = default;

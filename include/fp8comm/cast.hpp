@@ -7,8 +7,9 @@
 #include "fp8comm/tensor.hpp"
 
 // Local casts between f32, bf16 or f16 and FP8. Host and GPU give the same bits. Each call takes a
-// list, whose items may differ in shape, dtype and recipe, and serves it in one launch. Outputs
-// must not overlap each other or an input. Bad arguments throw before anything is written.
+// list, whose items may differ in shape, dtype and recipe, and serves it in one launch on `stream`.
+// Outputs must not overlap each other or an input. InvalidArgument comes before anything is
+// written.
 
 namespace fp8comm {
 

@@ -8,7 +8,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "fp8comm/allocator.hpp"
 #include "fp8comm/items.hpp"
@@ -59,18 +58,22 @@ struct Stats {
   std::uint64_t peer_collectives = 0;  ///< The part of `collectives` that went by peer memory.
 };
 
-/// One rank of a group. Create it with mpi.hpp, nccl.hpp, nccl_mpi.hpp or threads.hpp.
+/// One rank of a group of up to 65,536. Create it with mpi.hpp, nccl.hpp, nccl_mpi.hpp or
+/// threads.hpp.
 ///
 /// All ranks make the same collective calls in the same order, each from one thread at a time.
 /// Destruction waits for transfers in flight, until they end or time out.
 ///
-/// Calls are ordered on `stream`. InvalidArgument, Unsupported and OutOfMemory come before anything
-/// is sent. After a CommunicationError the communicator has failed.
+/// Calls are ordered on `stream`, and borrow their tensors until it has passed them. The lists and
+/// shapes need last only until the call returns. A stream that is capturing a CUDA graph is
+/// Unsupported.
+///
+/// InvalidArgument, Unsupported and OutOfMemory come before anything is sent, and only on the rank
+/// concerned: the others wait for it. After a CommunicationError the communicator has failed.
 class Communicator {
  public:
-  class Impl;
+  class Impl;  ///< Not part of the API.
 
-  explicit Communicator(std::unique_ptr<Impl> impl);
   Communicator(Communicator&& other) noexcept;
   Communicator& operator=(Communicator&& other) noexcept;
   ~Communicator();
@@ -134,15 +137,17 @@ class Communicator {
   /// order of `key` and then of rank. A negative color joins none.
   std::optional<Communicator> split(int color, int key = 0);
 
-  /// Bytes as they are, among the ranks named. Transfers between two ranks match in order. A send
-  /// may wait for its receive, so ranks that both send and receive do so in one call, and both
-  /// ends place a transfer alike among their collectives. NCCL cannot tell if they do not.
+  /// Not collective: bytes as they are, among the ranks named. Transfers between two ranks match in
+  /// order. A send may wait for its receive, so ranks that both send and receive do so in one call,
+  /// and both ends place a transfer alike among their collectives. NCCL cannot tell if they do not.
   Work send_receive(std::span<const SendItem> sends, std::span<const ReceiveItem> receives,
                     Stream stream);
   Work send(const ConstTensor& tensor, int to, Stream stream);
   Work receive(const Tensor& tensor, int from, Stream stream);
 
  private:
+  explicit Communicator(std::unique_ptr<Impl> impl);
+
   [[nodiscard]] Impl& impl() const;
 
   std::unique_ptr<Impl> impl_;

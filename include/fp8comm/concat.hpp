@@ -6,10 +6,10 @@
 #include "fp8comm/stream.hpp"
 #include "fp8comm/tensor.hpp"
 
-// Concatenation and its inverse, for any dtype. Inputs may be strided, and outputs are dense. A
-// negative `dim` counts from the end. Each call is one launch, however long its list. Outputs must
-// not overlap each other, or lie between the first and last bytes of an input. Bad arguments throw
-// before anything is written.
+// Local concatenation and its inverse, for any dtype. Inputs may be strided, and outputs are dense.
+// A negative `dim` counts from the end. Each call is one launch on `stream`, however long its list.
+// Outputs must not overlap each other, or lie between the first and last bytes of an input.
+// InvalidArgument comes before anything is written.
 
 namespace fp8comm {
 

@@ -29,7 +29,4 @@ std::size_t size_of(DType dtype);
 /// The enumerator's own spelling.
 std::string_view name(DType dtype);
 
-/// The inverse of name(). Throws InvalidArgument, which lists the valid names.
-DType parse_dtype(std::string_view text);
-
 }  // namespace fp8comm

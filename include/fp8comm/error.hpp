@@ -22,11 +22,13 @@ class Unsupported : public Error {
   using Error::Error;
 };
 
+/// Of workspace, or of other memory that the library allocates.
 class OutOfMemory : public Error {
  public:
   using Error::Error;
 };
 
+/// A call to CUDA failed. Once a collective is under way, that is a CommunicationError instead.
 class CudaError : public Error {
  public:
   using Error::Error;

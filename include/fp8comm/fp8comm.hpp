@@ -1,6 +1,6 @@
 #pragma once
 
-// The whole API that needs no header of MPI, NCCL or CUDA.
+// The whole API that needs no header of MPI, NCCL or CUDA. Namespace `detail` is not part of it.
 
 #include "fp8comm/allocator.hpp"
 #include "fp8comm/cast.hpp"

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "fp8comm/communicator.hpp"
@@ -56,7 +56,7 @@ struct Recipes {
 /// Copies share it, and may outlive the unit. The stream that made it must outlive them.
 class Scales {
  public:
-  struct State;
+  struct State;  ///< Not part of the API.
 
   Scales() = default;
 
@@ -77,7 +77,8 @@ struct GradientOptions {
 /// One thread at a time calls it, though another may call refresh_scales(). The communicators
 /// outlive it, and so does every stream that it is given. The caller orders each call's stream
 /// after its own use of the shards and gradients. The unit orders all else, and frees no memory
-/// before every stream is done with it. Errors are as Communicator's, and name the unit.
+/// before every stream is done with it. Errors are as Communicator's, and name the unit. It
+/// refuses cudaStreamPerThread, which differs among threads.
 class Unit {
  public:
   /// Not collective, but all ranks give the same names. Its memory comes from the communicator's
@@ -99,7 +100,8 @@ class Unit {
   /// Drops a prefetch and a refresh, and refuses earlier Scales from now on. All ranks do so alike.
   void invalidate();
 
-  /// Copies this rank's part of `whole`, which has the shard's dtype, and calls invalidate().
+  /// Copies this rank's part of `whole`, which has the shard's dtype, and calls invalidate(). It
+  /// sends nothing.
   void load(std::string_view parameter, const ConstTensor& whole, Stream stream);
 
   /// Collective, for forward. Takes the scales from the shards as they are now, or from a refresh.
@@ -121,7 +123,7 @@ class Unit {
   /// The same, of a parameter with keep_fp8.
   [[nodiscard]] ConstScaledTensor scaled_weight(std::string_view parameter, Stream stream);
 
-  /// Frees the whole parameters, and any prefetch.
+  /// Not collective. Frees the whole parameters, and any prefetch.
   void reshard();
 
   /// Collective. Reduce-scatters whole gradients of f32, bf16 or f16, one for each parameter in

@@ -63,9 +63,6 @@ enum class ReduceOp : std::uint8_t { sum, avg, min, max, prod, bit_and, bit_or, 
 /// The enumerator's own spelling.
 std::string_view name(ReduceOp op);
 
-/// The inverse of name(). Throws InvalidArgument, which lists the valid names.
-ReduceOp parse_reduce_op(std::string_view text);
-
 /// One tensor of a reduction.
 struct ReduceItem {
   ConstTensor input;

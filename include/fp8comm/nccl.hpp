@@ -19,9 +19,8 @@ Communicator make_nccl_communicator(const ncclUniqueId& id, int rank, int size, 
 
 /// Collective over `comm`, which must outlive the result and is never destroyed or aborted here:
 /// after a Timeout its owner calls ncclCommAbort to release the stream. The owner's calls and ours
-/// must come in one order on all ranks, and never at once. The timeout cannot end a
-/// wait inside a blocking communicator, which connects its ranks at first use: create it with
-/// `blocking = 0`.
+/// must come in one order on all ranks, and never at once. The timeout cannot end a wait inside a
+/// blocking communicator, which connects its ranks at first use: create it with `blocking = 0`.
 Communicator borrow_nccl_communicator(ncclComm_t comm, const Options& options = {});
 
 }  // namespace fp8comm

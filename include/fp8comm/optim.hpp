@@ -34,9 +34,10 @@ struct AdamWItem {
   std::int64_t step = 1;               ///< The number of this one, from 1.
 };
 
-/// Updates the parameters and their state in one launch. It works in f32, and rounds each result
-/// once; host and GPU give the same bits. A gradient that is not finite turns its whole block of an
-/// FP8 moment into NaN. Bad arguments throw before anything is written.
+/// Not collective. Updates the parameters and their state in one launch on `stream`. It works in
+/// f32, and rounds each result once; host and GPU give the same bits. A gradient that is not finite
+/// turns its whole block of an FP8 moment into NaN. InvalidArgument comes before anything is
+/// written, as does Unsupported for a stream that is capturing a CUDA graph.
 ///
 /// A narrow moment that rounds back to its old value, though the gradient is under half of that, is
 /// stored one step nearer to zero. So it decays, as the second moment does.

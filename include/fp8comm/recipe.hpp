@@ -30,9 +30,6 @@ struct Recipe {
 /// The enumerator's own spelling.
 std::string_view name(Scaling scaling);
 
-/// The inverse of name(). Throws InvalidArgument, which lists the valid names.
-Scaling parse_scaling(std::string_view text);
-
 /// e8m0fnu for mx, and f32 otherwise.
 DType scale_dtype(Scaling scaling);
 

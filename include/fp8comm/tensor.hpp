@@ -10,7 +10,7 @@ namespace fp8comm {
 
 using Shape = std::vector<std::int64_t>;
 
-/// Throws InvalidArgument for a negative length, or a count beyond 2^56.
+/// Throws InvalidArgument for a negative length, over 64 dimensions, or a count beyond 2^56.
 std::int64_t numel(const Shape& shape);
 
 /// The shape of the scales of a tensor. Throws InvalidArgument for `tile` under two dimensions.
@@ -18,6 +18,9 @@ Shape scale_shape(const Shape& shape, Scaling scaling);
 
 // These are views of dense row-major memory, and own nothing. A pointer needs only its element's
 // alignment, and may be null where there are no elements.
+//
+// A call takes up to 2^20 items and 2^42 bytes of tensors, each of up to 64 dimensions. Beyond that
+// it throws InvalidArgument.
 
 struct ConstTensor {
   const void* data = nullptr;

@@ -10,11 +10,8 @@ namespace fp8comm {
 /// handle cancels nothing, and it may outlive its communicator.
 class Work {
  public:
-  struct State;
-
   /// A handle on nothing, which is complete.
   Work() = default;
-  explicit Work(std::shared_ptr<const State> state);
 
   /// Never blocks. Throws CommunicationError if the communicator has failed.
   [[nodiscard]] bool is_completed() const;
@@ -24,9 +21,15 @@ class Work {
   void wait() const;
 
   /// Orders later work on `stream` after the collective. Only a host stream blocks this thread.
+  /// Throws CommunicationError if the communicator is known to have failed.
   void wait(Stream stream) const;
 
  private:
+  friend class Communicator;
+  struct State;
+
+  explicit Work(std::shared_ptr<const State> state);
+
   std::shared_ptr<const State> state_;
 };
 

@@ -82,7 +82,8 @@ void add(const Sum& sum, const Terms& terms, const Frame& frame) {
   each_strip(sum.result, 1, false, [&](const Strip& strip) {
     Total total(sum, strip);
     total.compute(terms, foreign);
-    sum.result.codes != nullptr&& sum.result.has_scales() ? total.requantize() : total.store();
+    if (sum.result.codes != nullptr && sum.result.has_scales()) return total.requantize();
+    total.store();
   });
   for (int i = 0; sum.result.codes != nullptr && i < kWireAlignment; ++i)
     frame_piece(sum.result, frame, i);

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/kernels.hpp"
+#include "kernels/sum.hpp"
 #include "src/runtime/workspace.hpp"
 #if FP8COMM_HAS_CUDA
 #include "src/runtime/cuda_check.hpp"
@@ -59,7 +59,7 @@ double median_seconds(Stream stream, int repeats, const std::function<void()>& j
 void fill_normal(std::byte* data, std::int64_t count, DType dtype, Stream stream) {
   const std::size_t bytes = count * size_of(dtype);
   std::size_t done = 0;
-  detail::visit_wide(detail::cast_piece(nullptr, dtype, {}, {}, {}).element, [&]<class Wide>(Wide) {
+  detail::visit_wide(detail::element_of(dtype), [&]<class Wide>(Wide) {
     std::mt19937 engine(1);
     std::normal_distribution<float> normal;
     std::vector<typename Wide::Storage> values(std::min<std::int64_t>(count, 100'003));

@@ -49,6 +49,15 @@ void for_each_run(const Memory& memory, const std::byte* actual, DType dtype,
   });
 }
 
+std::uint64_t digest(const Memory& memory, std::span<const std::byte> actual) {
+  std::uint64_t total = 0;
+  for_each_piece(memory, actual, [&](auto piece, std::size_t) {
+    const std::string_view text(reinterpret_cast<const char*>(piece.data()), piece.size());
+    total = total * 31 + std::hash<std::string_view>()(text);
+  });
+  return total;
+}
+
 }  // namespace
 
 std::uint64_t count_wrong(const Memory& memory, const std::byte* actual,
@@ -116,15 +125,6 @@ std::uint64_t count_beyond(const Memory& memory, const std::byte* actual, DType 
   };
   for_each_run(memory, actual, dtype, exact, add);
   return wrong;
-}
-
-std::uint64_t digest(const Memory& memory, std::span<const std::byte> actual) {
-  std::uint64_t total = 0;
-  for_each_piece(memory, actual, [&](auto piece, std::size_t) {
-    const std::string_view text(reinterpret_cast<const char*>(piece.data()), piece.size());
-    total = total * 31 + std::hash<std::string_view>()(text);
-  });
-  return total;
 }
 
 bool differs_from(int other, const Job& job, const Memory& memory,

@@ -47,8 +47,6 @@ std::uint64_t count_beyond(const Memory& memory, const std::byte* actual, DType 
                            const ConstTensor& exact, const float* magnitudes,
                            const Tolerance& tolerance);
 
-std::uint64_t digest(const Memory& memory, std::span<const std::byte> actual);
-
 /// Collective. Whether this rank's bytes are not those of rank `other`.
 bool differs_from(int other, const Job& job, const Memory& memory,
                   std::span<const std::byte> actual);

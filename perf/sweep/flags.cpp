@@ -13,6 +13,7 @@
 
 #include "fp8comm/error.hpp"
 #include "perf/sweep/collective.hpp"
+#include "src/runtime/names.hpp"
 #include "src/runtime/parse_size.hpp"
 
 namespace fp8comm::perf {
@@ -171,7 +172,7 @@ ReduceOp choose_op(const Flags& flags, std::string_view op) {
                     flags.fp8_baseline ? "--baseline fp8" : "--against-all-to-all", collective));
   }
   if (op == "sum" || op == "avg" || (flags.form == Form::bytes && (op == "min" || op == "max"))) {
-    return parse_reduce_op(op);
+    return detail::parse_reduce_op(op);
   }
   throw InvalidArgument(fmt::format(
       "-o (--op) is '{}'; {} takes sum or avg, and with --form bytes min or max", op, collective));

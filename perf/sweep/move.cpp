@@ -1,6 +1,5 @@
 // The collectives in which slices of rows go from rank to rank, and nothing is summed.
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <vector>

@@ -1,6 +1,5 @@
 // Reduce-scatter, all-reduce and reduce.
 
-#include <algorithm>
 #include <array>
 #include <vector>
 

@@ -9,6 +9,7 @@
 #include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
 #include "src/collectives/communicator_impl.hpp"
+#include "src/runtime/names.hpp"
 #include "src/runtime/residence.hpp"
 
 // Python checks devices, and allocates the outputs.
@@ -38,7 +39,7 @@ void bind_core(py::module_& module) {
   py::class_<Recipe>(module, "Recipe")
       .def(py::init([](std::string_view scaling, at::ScalarType dtype, bool pow2, bool stochastic,
                        std::uint64_t seed) {
-        return Recipe{parse_scaling(scaling), dtype_of(dtype), pow2, stochastic, seed};
+        return Recipe{detail::parse_scaling(scaling), dtype_of(dtype), pow2, stochastic, seed};
       }));
   module.def("scale_shape", [](const Shape& shape, const Recipe& recipe) {
     return scale_shape(shape, recipe.scaling);

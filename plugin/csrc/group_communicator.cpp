@@ -7,6 +7,7 @@
 
 #include "plugin/csrc/group_transport.hpp"
 #include "plugin/csrc/streams.hpp"
+#include "src/runtime/names.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -83,7 +84,7 @@ Completion GroupCommunicator::reduce_scatter(const at::Tensor& output, const at:
   const Operand written(output);
   return run(&written, x, async_op, [&](const Operand& input, Stream stream) {
     const ReduceItem item{view_of(std::get<at::Tensor>(input)), view_of(output), recipe, sizes};
-    return communicator_.reduce_scatter(item, parse_reduce_op(op), stream);
+    return communicator_.reduce_scatter(item, detail::parse_reduce_op(op), stream);
   });
 }
 
@@ -92,7 +93,7 @@ Completion GroupCommunicator::all_reduce(const at::Tensor& x, const std::optiona
   const Operand both(x);
   return run(&both, both, async_op, [&](const Operand& dense, Stream stream) {
     const Tensor view = view_of(std::get<at::Tensor>(dense));
-    return communicator_.all_reduce(ReduceItem{view, view, recipe, {}}, parse_reduce_op(op),
+    return communicator_.all_reduce(ReduceItem{view, view, recipe, {}}, detail::parse_reduce_op(op),
                                     stream);
   });
 }
@@ -112,7 +113,8 @@ Completion GroupCommunicator::all_reduce_list(const std::vector<at::Tensor>& ten
     items.push_back({view, view, recipes[i], {}});
   }
   const c10::DeviceGuard guard(device);
-  return {communicator_.all_reduce(items, parse_reduce_op(op), current_stream(device)), device};
+  return {communicator_.all_reduce(items, detail::parse_reduce_op(op), current_stream(device)),
+          device};
 }
 
 }  // namespace fp8comm::plugin

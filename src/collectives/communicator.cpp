@@ -23,7 +23,7 @@ Communicator detail::make_communicator(std::unique_ptr<Transport> transport,
                                        const Options& options) {
   require_few_ranks(transport->size());
   const int rank = transport->rank();
-  return Communicator(
+  return Communicator::Impl::wrap(
       std::make_unique<Communicator::Impl>(std::move(transport), resolve(options), rank));
 }
 

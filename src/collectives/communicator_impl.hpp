@@ -33,6 +33,7 @@ class Communicator::Impl {
   ~Impl();
 
   static Impl& of(const Communicator& communicator) { return communicator.impl(); }
+  static Communicator wrap(std::unique_ptr<Impl> impl) { return Communicator(std::move(impl)); }
 
   [[nodiscard]] detail::Transport& transport() const { return *transport_; }
   [[nodiscard]] const Options& options() const { return options_; }

@@ -10,7 +10,7 @@
 #include "fp8comm/work.hpp"
 #include "kernels/header.hpp"
 #include "src/runtime/gpu.hpp"
-#include "src/transport/transport.hpp"
+#include "src/transport/call.hpp"
 
 namespace fp8comm {
 namespace detail {

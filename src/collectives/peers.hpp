@@ -3,7 +3,6 @@
 #include <array>
 #include <mutex>
 #include <optional>
-#include <string>
 
 #include "fp8comm/communicator.hpp"
 #include "src/transport/peer/connect.hpp"

@@ -16,7 +16,7 @@ void run_pipeline(std::size_t chunks, int stages, Step step) {
   const auto advance = [&](std::size_t lane, std::size_t time) {
     const std::size_t chunk = time / stages * 2 + lane;
     if (chunk >= chunks) return;
-    if (joins[lane]) joins[lane]();
+    wait_for(joins[lane]);
     joins[lane] = step(chunk, static_cast<int>(time % stages));
   };
   for (std::size_t time = 0; time < (chunks + 1) / 2 * stages; ++time) {

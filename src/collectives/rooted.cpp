@@ -23,7 +23,7 @@ std::vector<std::size_t> check(const Rooted& call, int rank, int size, Stream st
   require_rank(call.root, size, call.name, "root");
   std::vector<std::size_t> offsets(size + 1);
   Footprint footprint(call.name, stream);
-  footprint.check_items(1, [&](std::size_t) {
+  footprint.check_one([&] {
     FP8COMM_REQUIRE(!call.shard.shape.empty(), "the shard has no dimensions; give it shape [1]");
     footprint.add(call.shard, call.gathers ? Footprint::kRead : Footprint::kWrite, "shard");
     if (rank != call.root) return;

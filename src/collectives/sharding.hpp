@@ -106,9 +106,7 @@ class HeaderMaker {
            std::span<const std::int64_t> bounds, int dim = 0);
 
   /// Keeps apart tensors that are alike in all else.
-  void add_name(std::string_view name) {
-    for (const char letter : name) hash_.add(letter);
-  }
+  void add_name(std::string_view name) { hash_.add_text(name); }
 
   /// All but its sequence number.
   [[nodiscard]] std::optional<Header> header() const;

@@ -24,10 +24,7 @@ struct Entry {
 using Entries = std::array<Entry, 32>;
 
 Entry entry_of(const std::string& text) {
-  Entry entry;
-  Hash hash;
-  for (const char c : text) hash.add(c);
-  entry.hash = hash.value();
+  Entry entry{hash_of_text(text)};
   const std::size_t room = entry.text.size() - 1;
   (text.size() <= room ? text : text.substr(0, room - 3) + "...").copy(entry.text.data(), room);
   return entry;

@@ -11,10 +11,6 @@ namespace {
 
 using enum ReduceOp;
 
-// In the order of the enumerators.
-constexpr std::array<std::string_view, 8> kOps = {"sum",  "avg",     "min",    "max",
-                                                  "prod", "bit_and", "bit_or", "bit_xor"};
-
 struct Row {
   std::vector<DType> dtypes;
   std::vector<ReduceOp> ops;
@@ -35,16 +31,6 @@ const Row& row_of(DType dtype) {
 }
 
 }  // namespace
-
-std::string_view name(ReduceOp op) {
-  const auto index = static_cast<std::size_t>(op);
-  FP8COMM_REQUIRE(index < kOps.size(), "{} is no ReduceOp", index);
-  return kOps[index];
-}
-
-ReduceOp parse_reduce_op(std::string_view text) {
-  return static_cast<ReduceOp>(detail::parse_choice(text, kOps, "op"));
-}
 
 void detail::require_reducible(DType dtype, ReduceOp op) {
   const std::vector<ReduceOp>& ops = row_of(dtype).ops;

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "fp8comm/optim.hpp"
-#include "kernels/kernels.hpp"
+#include "kernels/sum.hpp"
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "src/runtime/arguments.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <map>
 #include <optional>
-#include <span>
+#include <string>
 #include <string_view>
-#include <vector>
 
 #include "fp8comm/fsdp.hpp"
 #include "src/collectives/communicator_impl.hpp"
+#include "src/runtime/arguments.hpp"
 
 // How a parameter is divided, and in which format it travels.
 
@@ -36,17 +37,11 @@ Shape shard_shape(const Parameter& parameter, int rank, int ranks);
 /// Runs `check`, and adds the unit and the parameter, if there is one, to a refusal.
 template <class Check>
 auto in_unit(std::string_view unit, const Parameter* parameter, Check check) {
-  const auto explain = [&](const Error& error) {
+  const auto prefix = [&] {
     return "unit '" + std::string(unit) +
-           (parameter != nullptr ? "', parameter '" + parameter->name : "") + "': " + error.what();
+           (parameter != nullptr ? "', parameter '" + parameter->name : "") + "': ";
   };
-  try {
-    return check();
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(explain(error));
-  } catch (const Unsupported& error) {
-    throw Unsupported(explain(error));
-  }
+  return in_context(prefix, check);
 }
 
 /// What one collective adds to its communicator's Stats, besides its transfers.

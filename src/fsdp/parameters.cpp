@@ -61,6 +61,7 @@ void ShardedParameters::allocate(std::shared_ptr<Allocator> allocator, Stream st
 std::size_t ShardedParameters::find(std::string_view name) const {
   if (const auto found = numbers_.find(name); found != numbers_.end()) return found->second;
   std::vector<std::string_view> names;
+  names.reserve(numbers_.size());
   for (const auto& [known, number] : numbers_) names.push_back(known);
   throw InvalidArgument(
       fmt::format("it has no parameter '{}'; it has {}", name, fmt::join(names, ", ")));

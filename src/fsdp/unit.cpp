@@ -156,7 +156,7 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
                     detail::describe(whole.shape), fp8comm::name(target.shard_dtype),
                     detail::describe(target.shape));
     Footprint footprint("load", stream);
-    footprint.check_items(1, [&](std::size_t) {
+    footprint.check_one([&] {
       footprint.add(whole, Footprint::kRead, "whole");
       footprint.add(unit.parameters.shard(i), Footprint::kWrite, "shard");
     });

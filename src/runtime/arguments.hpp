@@ -35,6 +35,18 @@ void require_wide(DType dtype, std::string_view argument);
 
 void require_valid(const Recipe& recipe, const Shape& shape);
 
+/// Runs `check`, and puts `prefix()` before the message of a refusal.
+template <class Prefix, class Check>
+auto in_context(Prefix prefix, Check check) {
+  try {
+    return check();
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(prefix() + error.what());
+  } catch (const Unsupported& error) {
+    throw Unsupported(prefix() + error.what());
+  }
+}
+
 /// The memory that one call touches. Checks each pointer as it comes, and at the end their
 /// device and their overlaps.
 class Footprint {
@@ -48,16 +60,15 @@ class Footprint {
   template <class Check>
   void check_items(std::size_t count, Check check) {
     require_few(count);
-    for (item_ = 0; item_ < count; ++item_) {
-      try {
-        check(item_);
-      } catch (const InvalidArgument& error) {
-        throw InvalidArgument(prefix(count) + error.what());
-      } catch (const Unsupported& error) {
-        throw Unsupported(prefix(count) + error.what());
-      }
-    }
+    for (item_ = 0; item_ < count; ++item_)
+      in_context([&] { return prefix(count); }, [&] { check(item_); });
     check_ranges();
+  }
+
+  /// The same, for arguments that are no list.
+  template <class Check>
+  void check_one(Check check) {
+    check_items(1, [&](std::size_t) { check(); });
   }
 
   void add(const ConstTensor& tensor, Access access, std::string_view argument);

@@ -1,6 +1,5 @@
 #include "fp8comm/dtype.hpp"
 
-#include <algorithm>
 #include <array>
 
 #include "src/runtime/require.hpp"
@@ -31,22 +30,10 @@ constexpr auto kDTypes = std::to_array<DTypeRow>({
     {"f64", 8},
 });
 
-const DTypeRow& row(DType dtype) {
-  const auto index = static_cast<std::size_t>(dtype);
-  FP8COMM_REQUIRE(index < kDTypes.size(), "{} is no DType", index);
-  return kDTypes[index];
-}
-
 }  // namespace
 
-std::size_t size_of(DType dtype) { return row(dtype).size; }
+std::size_t size_of(DType dtype) { return detail::row_for(dtype, kDTypes, "DType").size; }
 
-std::string_view name(DType dtype) { return row(dtype).name; }
-
-DType parse_dtype(std::string_view text) {
-  std::array<std::string_view, kDTypes.size()> names;
-  std::transform(kDTypes.begin(), kDTypes.end(), names.begin(), [](DTypeRow r) { return r.name; });
-  return static_cast<DType>(detail::parse_choice(text, names, "the dtype"));
-}
+std::string_view name(DType dtype) { return detail::row_for(dtype, kDTypes, "DType").name; }
 
 }  // namespace fp8comm

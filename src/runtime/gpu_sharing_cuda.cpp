@@ -77,8 +77,8 @@ std::uint64_t stream_id(Stream stream) {
   return id;
 }
 
-void signal(std::uint32_t* own,  // NOLINT(readability-non-const-parameter): the GPU writes it.
-            std::span<std::uint32_t* const> awaited, std::uint32_t value, Stream stream) {
+void signal(std::uint32_t* own, std::span<std::uint32_t* const> awaited, std::uint32_t value,
+            Stream stream) {
   static auto* const submit = find_batch_function();
   std::vector<CUstreamBatchMemOpParams> steps;
   steps.reserve(awaited.size() + 2);

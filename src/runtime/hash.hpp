@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace fp8comm::detail {
 
@@ -10,6 +11,10 @@ class Hash {
   template <class... Values>
   void add(Values... values) {
     (mix(static_cast<std::uint64_t>(values)), ...);
+  }
+
+  void add_text(std::string_view text) {
+    for (const char letter : text) add(letter);
   }
 
   [[nodiscard]] std::uint64_t value() const { return state_; }
@@ -28,6 +33,12 @@ template <class... Values>
 std::uint64_t hash_of(Values... values) {
   Hash hash;
   hash.add(values..., 0);
+  return hash.value();
+}
+
+inline std::uint64_t hash_of_text(std::string_view text) {
+  Hash hash;
+  hash.add_text(text);
   return hash.value();
 }
 

@@ -17,6 +17,14 @@
 
 namespace fp8comm::detail {
 
+/// From a table in the order of the enumerators of `type`.
+template <class Enum, class Table>
+const auto& row_for(Enum value, const Table& table, std::string_view type) {
+  const auto index = static_cast<std::size_t>(value);
+  FP8COMM_REQUIRE(index < table.size(), "{} is no {}", index, type);
+  return table[index];
+}
+
 /// The position of `text` among `names`.
 template <class Names>
 std::size_t parse_choice(std::string_view text, const Names& names, std::string_view what) {

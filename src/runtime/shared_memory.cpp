@@ -1,7 +1,5 @@
 #include "src/runtime/shared_memory.hpp"
 
-#include <algorithm>
-
 namespace fp8comm::detail {
 
 void LastWrite::record(Stream stream) {

@@ -154,7 +154,7 @@ class MpiTransport final : public Transport {
   // MPI's split cannot be timed, but all ranks have just met to learn their members.
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
-    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    const int rank = rank_among(members);
     MPI_Comm part = MPI_COMM_NULL;
     check_mpi(
         MPI_Comm_split(held_->comm, members.empty() ? MPI_UNDEFINED : members[0], rank, &part),

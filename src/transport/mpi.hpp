@@ -9,7 +9,7 @@
 
 namespace fp8comm::detail {
 
-/// Initializes MPI unless someone has. It is then finalized at exit, unless a transfer failed.
+/// Initializes MPI unless someone has. See make_mpi_communicator() for who finalizes it.
 void initialize_mpi();
 
 /// Collective over `comm`, which it duplicates.

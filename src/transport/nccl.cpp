@@ -1,6 +1,5 @@
 #include "src/transport/nccl.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <future>
 #include <map>
@@ -165,7 +164,7 @@ class NcclTransport final : public Transport {
   // A communicator of its own, since a split of a borrowed one could be neither timed nor aborted.
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
-    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    const int rank = rank_among(members);
     const auto ids =
         share(*this, call, !members.empty() && rank == 0 ? make_nccl_id() : ncclUniqueId{});
     if (members.empty()) return nullptr;

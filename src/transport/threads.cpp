@@ -169,7 +169,7 @@ class ThreadTransport final : public Transport {
                             }
                           });
     if (!room) return nullptr;
-    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    const int rank = rank_among(members);
     return std::make_unique<ThreadTransport>(std::move(room), rank, std::move(nodes));
   }
 

@@ -19,47 +19,10 @@ namespace {
 
 }  // namespace
 
-std::string describe(const Call& call) {
-  if (call.sequence == 0) return std::string(call.operation);
-  return fmt::format("{} #{}", call.operation, call.sequence);
-}
-
-Timeout timed_out(const Call& call, std::chrono::milliseconds waited) {
-  return Timeout(fmt::format(
-      "{} timed out after {} ms: another rank is stalled, has died, or did not make this call",
-      describe(call), waited.count()));
-}
-
-std::exception_ptr after_waiting(std::chrono::milliseconds waited) {
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    if (typeid(error) != typeid(CommunicationError)) return std::current_exception();
-    return std::make_exception_ptr(
-        CommunicationError(fmt::format("{} (after {} ms)", error.what(), waited.count())));
-  }
-}
-
-CommunicationError has_gone(const Call& call, int rank) {
-  return CommunicationError(
-      fmt::format("{}: rank {} has destroyed its communicator", describe(call), rank));
-}
-
-Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
-                    std::size_t expected) {
-  return Mismatch(fmt::format("{}: rank {} sends {} bytes, but rank {} expects {}", describe(call),
-                              sender, sent, receiver, expected));
-}
-
 std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank) {
   std::vector<std::size_t> offsets(size + 1);
   for (int rank = 0; rank <= size; ++rank) offsets[rank] = rank * bytes_per_rank;
   return offsets;
-}
-
-std::atomic<bool>& may_have_lost_a_rank() {
-  static std::atomic<bool> flag = false;
-  return flag;
 }
 
 std::uint64_t node_id() {
@@ -71,9 +34,7 @@ std::uint64_t node_id() {
     gethostname(name.data(), name.size() - 1);
     identity = name.data();
   }
-  Hash hash;
-  for (const char c : identity) hash.add(c);
-  return hash.value();
+  return hash_of_text(identity);
 }
 
 Join Transport::all_to_all(const Call& call, const std::byte* send,
@@ -110,6 +71,10 @@ void Transport::reduce(const Call& call, std::span<const Reduction>) { lacks(cal
 
 std::unique_ptr<Transport> Transport::split(const Call& call, std::span<const int>, std::uint64_t) {
   lacks(call);
+}
+
+int Transport::rank_among(std::span<const int> members) const {
+  return static_cast<int>(std::ranges::find(members, rank()) - members.begin());
 }
 
 void share(Transport& transport, const Call& call, std::span<const std::byte> own,

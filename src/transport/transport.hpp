@@ -1,47 +1,17 @@
 #pragma once
 
-#include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "fp8comm/error.hpp"
 #include "fp8comm/items.hpp"
 #include "fp8comm/stream.hpp"
+#include "src/transport/call.hpp"
 
 namespace fp8comm::detail {
-
-/// The library call on whose behalf a transfer runs.
-struct Call {
-  std::string_view operation;  ///< A literal.
-  std::uint64_t sequence = 0;  ///< From 1. Zero for creation, sends and receives.
-  Stream stream;
-  /// More work will be queued on the stream before the transfer is joined, and may run beside it.
-  bool overlap = false;
-};
-
-/// Keeps a caller's own sends from matching the transfers of a collective.
-inline int channel_of(const Call& call) { return call.sequence == 0 ? 0 : 1; }
-
-/// Such as "all_gather #12", to begin an error with.
-std::string describe(const Call& call);
-
-/// The error for a call that has waited in vain.
-Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
-
-/// From a catch block. Adds the time to a plain CommunicationError, and leaves the others.
-std::exception_ptr after_waiting(std::chrono::milliseconds waited);
-
-CommunicationError has_gone(const Call& call, int rank);
-Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
-                    std::size_t expected);
 
 /// Orders the call's stream after a transfer. Empty where it already is.
 using Join = std::function<void()>;
@@ -49,9 +19,6 @@ using Join = std::function<void()>;
 inline void wait_for(const Join& join) {
   if (join) join();
 }
-
-/// Whether any communicator of this process has failed other than by a mismatch.
-std::atomic<bool>& may_have_lost_a_rank();
 
 /// Equal for the processes of one machine.
 std::uint64_t node_id();
@@ -145,6 +112,10 @@ class Transport {
   [[nodiscard]] virtual std::unique_ptr<Transport> split(const Call& call,
                                                          std::span<const int> members,
                                                          std::uint64_t node);
+
+ protected:
+  /// This rank's place in the result of a split().
+  [[nodiscard]] int rank_among(std::span<const int> members) const;
 };
 
 /// Gathers a few host bytes from each rank, and waits for them.

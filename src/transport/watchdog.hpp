@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "src/runtime/gpu.hpp"
-#include "src/transport/transport.hpp"
+#include "src/transport/call.hpp"
 
 namespace fp8comm::detail {
 

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <numeric>
 
 #include "tests/collectives/gather_check.hpp"

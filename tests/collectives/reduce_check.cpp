@@ -1,6 +1,5 @@
 #include "tests/collectives/reduce_check.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <map>
 #include <numeric>

@@ -112,6 +112,7 @@ class Trained {
 TEST_P(AdamW, AMomentThatRoundingWouldHoldStillEqualsTheOracle) {
   Sampler sampler(52);
   std::vector<Trained> trained;
+  trained.reserve(12);
   for (int i = 0; i < 12; ++i) trained.emplace_back(sampler, 515, stream);
   for (int step = 1; step <= 4; ++step) {
     const optim::AdamWOptions options{.beta1 = step == 1 ? 0 : 0.999};

@@ -1,4 +1,3 @@
-#include <thread>
 
 #include "tests/collectives/reduce_check.hpp"
 #include "tests/fsdp/model.hpp"
@@ -117,18 +116,13 @@ TEST(LocalUnit, RanksThatLeaveOutDifferentGradientsGetAMismatch) {
   Model model;
   model.add({2, 32});
   model.add({2, 32});
-  std::vector<Communicator> communicators = make_thread_communicators(2);
-  std::vector<std::jthread> threads;
-  threads.reserve(2);
-  for (Communicator& communicator : communicators) {
-    threads.emplace_back([&] {
-      fsdp::Unit unit = model.make_unit(communicator, {});
-      std::vector<Floats> values(2);
-      values[communicator.rank()] = pattern(64);
-      EXPECT_TRUE(throws<Mismatch>("reduce_gradients",
-                                   [&] { reduce_values(unit, model, values, {}, {}); }));
-    });
-  }
+  on_threads(2, [&](Communicator& communicator) {
+    fsdp::Unit unit = model.make_unit(communicator, {});
+    std::vector<Floats> values(2);
+    values[communicator.rank()] = pattern(64);
+    EXPECT_TRUE(
+        throws<Mismatch>("reduce_gradients", [&] { reduce_values(unit, model, values, {}, {}); }));
+  });
 }
 
 TEST(LocalUnit, BadGradientsAreRefusedAndChangeNothing) {

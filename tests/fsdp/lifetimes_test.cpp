@@ -209,21 +209,16 @@ TEST(LocalUnit, RefreshesFromASecondThreadNeverMixVersions) {
 
 TEST(LocalUnit, RanksWithDifferentSnapshotsGetAMismatch) {
   const Model model = one_matrix(Scaling::tensor);
-  std::vector<Communicator> communicators = make_thread_communicators(2);
-  std::vector<std::jthread> threads;
-  threads.reserve(2);
-  for (Communicator& communicator : communicators) {
-    threads.emplace_back([&] {
-      fsdp::Unit unit = model.make_unit(communicator, {});
-      std::array<fsdp::Scales, 2> scales;
-      for (fsdp::Scales& each : scales) {
-        each = unit.unshard({});
-        unit.reshard();
-      }
-      EXPECT_TRUE(
-          throws<Mismatch>("unshard", [&] { unit.unshard(scales[communicator.rank()], {}); }));
-    });
-  }
+  on_threads(2, [&](Communicator& communicator) {
+    fsdp::Unit unit = model.make_unit(communicator, {});
+    std::array<fsdp::Scales, 2> scales;
+    for (fsdp::Scales& each : scales) {
+      each = unit.unshard({});
+      unit.reshard();
+    }
+    EXPECT_TRUE(
+        throws<Mismatch>("unshard", [&] { unit.unshard(scales[communicator.rank()], {}); }));
+  });
 }
 
 TEST(LocalUnit, UnshardedBytesDoNotGrowWithDepth) {

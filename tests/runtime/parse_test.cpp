@@ -1,3 +1,4 @@
+#include "src/runtime/names.hpp"
 #include "src/runtime/parse_size.hpp"
 #include "tests/support/buffer.hpp"
 
@@ -20,12 +21,9 @@ TEST(LocalParse, WhatIsNoSizeIsNamed) {
 }
 
 TEST(LocalParse, NamesRoundTripAndAMisspellingListsThem) {
-  for (int i = 0; i <= static_cast<int>(DType::f64); ++i) {
-    EXPECT_EQ(parse_dtype(name(static_cast<DType>(i))), static_cast<DType>(i));
-  }
-  EXPECT_EQ(parse_scaling("mx"), Scaling::mx);
-  EXPECT_TRUE(
-      throws<InvalidArgument>("tensor, row, block, tile, mx", [] { parse_scaling("blok"); }));
+  EXPECT_EQ(detail::parse_scaling(name(Scaling::mx)), Scaling::mx);
+  EXPECT_TRUE(throws<InvalidArgument>("tensor, row, block, tile, mx",
+                                      [] { detail::parse_scaling("blok"); }));
 }
 
 }  // namespace

@@ -59,7 +59,7 @@ testing::AssertionResult same(const Bytes& actual, const Bytes& expected);
 
 /// Whether `call` throws E with `text` in its message.
 template <class E, class Call>
-testing::AssertionResult throws(const std::string& text, Call call) {
+testing::AssertionResult throws(const std::string& text, const Call& call) {
   try {
     call();
   } catch (const E& error) {

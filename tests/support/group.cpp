@@ -83,6 +83,14 @@ int soak_length(int full) {
   return full / 100 * (percent != nullptr ? std::stoi(percent) : 1);
 }
 
+void on_threads(int size, const std::function<void(Communicator&)>& body, const Options& options) {
+  std::vector<Communicator> communicators = make_thread_communicators(size, options);
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (Communicator& communicator : communicators)
+    threads.emplace_back(body, std::ref(communicator));
+}
+
 void drop_communicators() { kept.clear(); }
 
 void OnEachFabric::SetUp() {
@@ -121,12 +129,9 @@ void OnEachFabric::each_new_rank(Options options, const Body& body) {
     return run_rank(communicator, fabric.cuda, body);
   }
   thread_barrier = std::make_unique<std::barrier<>>(fabric.threads);
-  std::vector<Communicator> communicators = make_thread_communicators(fabric.threads, options);
-  std::vector<std::jthread> threads;
-  threads.reserve(fabric.threads);
-  for (Communicator& communicator : communicators) {
-    threads.emplace_back([&] { run_rank(communicator, fabric.cuda, body); });
-  }
+  on_threads(
+      fabric.threads,
+      [&](Communicator& communicator) { run_rank(communicator, fabric.cuda, body); }, options);
 }
 
 void OnEachFabric::barrier() {

@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <ostream>
-#include <string>
 #include <vector>
 
 #include "fp8comm/fp8comm.hpp"
@@ -37,6 +36,10 @@ constexpr std::size_t kSmallChunk = 4096;
 
 /// The share of `full` that FP8COMM_TEST_SOAK gives in percent, or else 1%.
 int soak_length(int full);
+
+/// Runs `body` on a thread for each rank of a new group, and waits for them.
+void on_threads(int size, const std::function<void(Communicator&)>& body,
+                const Options& options = {});
 
 /// Before MPI ends.
 void drop_communicators();

@@ -176,6 +176,7 @@ TEST_P(Peer, StallOfTheCallBeforeHoldsOneOnAnotherStream) {
     std::vector<Gathering> gatherings;
     const auto stream_of = [&](int call) { return call % 2 == 0 ? first : Stream(second); };
     Sampler sampler(61);
+    gatherings.reserve(6);
     for (int call = 0; call < 6; ++call)
       gatherings.emplace_back(random_case(sampler, communicator.size(), 5000), communicator,
                               stream_of(call));

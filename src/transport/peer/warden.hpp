@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "src/runtime/backoff.hpp"
+#include "src/transport/call.hpp"
 #include "src/transport/peer/board.hpp"
-#include "src/transport/transport.hpp"
 
 namespace fp8comm::detail::peer {
 

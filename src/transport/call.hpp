@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include "fp8comm/error.hpp"
+#include "fp8comm/stream.hpp"
+
+// A call as the transports see it, and the errors that they share.
+
+namespace fp8comm::detail {
+
+/// The library call on whose behalf a transfer runs.
+struct Call {
+  std::string_view operation;  ///< A literal.
+  std::uint64_t sequence = 0;  ///< From 1. Zero for creation, sends and receives.
+  Stream stream;
+  /// More work will be queued on the stream before the transfer is joined, and may run beside it.
+  bool overlap = false;
+};
+
+/// Keeps a caller's own sends from matching the transfers of a collective.
+inline int channel_of(const Call& call) { return call.sequence == 0 ? 0 : 1; }
+
+/// Such as "all_gather #12", to begin an error with.
+std::string describe(const Call& call);
+
+/// The error for a call that has waited in vain.
+Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
+
+/// From a catch block. Adds the time to a plain CommunicationError, and leaves the others.
+std::exception_ptr after_waiting(std::chrono::milliseconds waited);
+
+CommunicationError has_gone(const Call& call, int rank);
+Mismatch wrong_size(const Call& call, int sender, std::size_t sent, int receiver,
+                    std::size_t expected);
+
+/// Whether any communicator of this process has failed other than by a mismatch.
+std::atomic<bool>& may_have_lost_a_rank();
+
+}  // namespace fp8comm::detail
