@@ -1,10 +1,7 @@
 """Time of a DDP step that the wire bounds, beside PyTorch's bf16 hook. Run it under torchrun."""
 
-import os
 import statistics
-import sys
 from collections.abc import Callable
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -13,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
+import launch
 import llama
 import placement
 import report
@@ -84,34 +82,19 @@ def compare(
 
 
 def main() -> None:
-    parser = report.flags(__doc__)
-    parser.add_argument("--nccl-defaults", action="store_true", help="without the two settings")
-    arguments = report.parse(parser)
+    arguments = report.parse(launch.flags(__doc__))
     shape, tokens, rounds = (TINY, 32, 2) if arguments.tiny else (WIDE, 512, 7)
-    device, meaning = placement.choose_device("cpu" if arguments.tiny else "cuda")
-    if arguments.nccl_defaults:
-        for name in placement.NCCL_TUNING:
-            os.environ.pop(name, None)
-    settings = {name: os.environ.get(name, "default") for name in placement.NCCL_TUNING}
-    dist.init_process_group(placement.backend(device), timeout=timedelta(seconds=40))
+    device, results = launch.start(arguments)
 
-    results = report.Report(arguments.output, arguments.tiny, dist.get_rank())
     ranks, count = dist.get_world_size(), parameters(shape)
-    results.figures |= {"setting": meaning, "nccl": settings, "ranks": ranks}
     results.figures |= {"shape": vars(shape), "parameters": count, "tokens_a_rank": tokens}
-    results.say(meaning)
-    results.say(" ".join(f"{name}={value}" for name, value in settings.items()))
     results.say(f"{count:,} fp32 parameters, bf16 autocast, gradient_as_bucket_view: {shape}")
     results.say(f"{ranks} ranks, {tokens} tokens each, {rounds} steps; PyTorch {torch.__version__}")
     for bucket_mib in BUCKETS_MIB:
         with results.attempt(f"bucket_cap_mb={bucket_mib}"):
             jobs = {name: Job(name, shape, tokens, bucket_mib, device) for name in CONTENDERS}
             compare(results, jobs, bucket_mib, rounds, device.type)
-    status = results.close()
-    # torchrun ends every rank once one has failed.
-    placement.over_ranks(0)
-    dist.destroy_process_group()
-    sys.exit(status)
+    launch.end(results.close())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -23,6 +22,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fp8comm
+import launch
 import placement
 import report
 import training
@@ -170,11 +170,7 @@ def main() -> None:
         ours, theirs = ([*gather(blocks[name], x), blocks[name](x)] for name in (OURS, TORCHAO))
         wrong = differing_bytes(ours, theirs)
         results.judge("bytes of codes, scale and output unlike torchao's", wrong, "<=", 0)
-    status = results.close()
-    # torchrun ends every rank once one has failed.
-    placement.over_ranks(0)
-    dist.destroy_process_group()
-    sys.exit(status)
+    launch.end(results.close())
 
 
 if __name__ == "__main__":

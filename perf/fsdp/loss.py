@@ -5,7 +5,6 @@ output as a line of JSON, for curves.py.
 """
 
 import json
-import sys
 import time
 import traceback
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import corpus
+import launch
 import llama
 import placement
 import report
@@ -113,10 +113,7 @@ def main() -> None:
                 file.write(f"{json.dumps(setting | result)}\n".encode())
             outcome = f"{result['final_loss']:.4f} in {result['seconds']:.1f} s"
             print(f"{contender.name}, seed {seed}: {outcome}", flush=True)
-    # torchrun ends every rank once one has failed.
-    placement.over_ranks(0)
-    dist.destroy_process_group()
-    sys.exit(status)
+    launch.end(status)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """Time and peak memory of a training step that the wire bounds. Run it under torchrun."""
 
 import gc
-import os
 import statistics
-import sys
 from dataclasses import replace
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+import launch
 import llama
 import placement
 import report
@@ -153,27 +151,17 @@ def compare_memory(
 
 
 def main() -> None:
-    parser = report.flags(__doc__)
-    parser.add_argument("--nccl-defaults", action="store_true", help="without the two settings")
+    parser = launch.flags(__doc__)
     parser.add_argument(
         "--depths", type=int, choices=range(3), default=2, help="at how many to measure memory"
     )
     arguments = report.parse(parser)
     shape, tokens, rounds = (TINY, 32, 2) if arguments.tiny else (WIDE, 512, 5)
-    device, meaning = placement.choose_device("cpu" if arguments.tiny else "cuda")
-    if arguments.nccl_defaults:
-        for name in placement.NCCL_TUNING:
-            os.environ.pop(name, None)
-    settings = {name: os.environ.get(name, "default") for name in placement.NCCL_TUNING}
-    dist.init_process_group(placement.backend(device), timeout=timedelta(seconds=40))
+    device, results = launch.start(arguments)
     mesh = training.world_mesh(device.type)
 
-    results = report.Report(arguments.output, arguments.tiny, dist.get_rank())
     count = parameters(shape)
-    results.figures |= {"setting": meaning, "nccl": settings, "ranks": mesh.size()}
     results.figures |= {"shape": vars(shape), "parameters": count, "tokens_a_rank": tokens}
-    results.say(meaning)
-    results.say(" ".join(f"{name}={value}" for name, value in settings.items()))
     results.say(f"{count:,} parameters, a unit a block: {shape}")
     results.say(f"{mesh.size()} ranks, {tokens} tokens each; PyTorch {torch.__version__}, eager")
     compare_times(results, shape, tokens, mesh, rounds)
@@ -182,11 +170,7 @@ def main() -> None:
         if arguments.tiny:
             results.say("\nOnly GPU memory is measured, so these are all 0.")
         compare_memory(results, shape, tokens, mesh, arguments.depths)
-    status = results.close()
-    # torchrun ends every rank once one has failed.
-    placement.over_ranks(0)
-    dist.destroy_process_group()
-    sys.exit(status)
+    launch.end(results.close())
 
 
 if __name__ == "__main__":

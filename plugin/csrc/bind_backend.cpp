@@ -47,11 +47,12 @@ void bind_backend(py::module_& module) {
       .def("begin", &begin_compression)
       .def("end", &end_compression);
 
+  // Users can reach it, so names without an underscore are only those that PyTorch looks for.
   // The destructor joins threads that may need the GIL to free tensors.
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(
       module, "Backend", py::release_gil_before_calling_cpp_dtor())
-      .def("stats", &Backend::stats)
-      .def_property_readonly("nccl", &Backend::nccl)
+      .def("_stats", &Backend::stats)
+      .def_property_readonly("_nccl", &Backend::nccl)
       .def("perform_nocolor_split",
            [](Backend& self, const py::object& device) {
              if (self.nccl()) py::cast(self.nccl()).attr("perform_nocolor_split")(device);

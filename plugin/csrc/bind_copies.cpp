@@ -95,12 +95,9 @@ std::pair<at::Tensor, at::Tensor> cat_scaled(const std::vector<Scaled>& items, i
     const std::size_t i = inputs.size();
     TORCH_CHECK_VALUE(data.device() == device && scale.device() == device, "cat: item ", i,
                       " is on ", data.device(), " and item 0 on ", device);
-    // A change in place can undo the checks that ScaledTensor's constructor made.
-    TORCH_CHECK_VALUE(
-        scale.sizes() == at::IntArrayRef(scale_shape(data.sizes().vec(), recipe.scaling)) &&
-            scale.itemsize() == size_of(scale_dtype(recipe.scaling)),
-        "cat: item ", i, ": scale (", scale.toString(), scale.sizes(), ") no longer fits data (",
-        data.toString(), data.sizes(), ")");
+    TORCH_CHECK_VALUE(scale_fits(scale, data.sizes().vec(), recipe), "cat: item ", i, ": scale (",
+                      scale.toString(), scale.sizes(), ") no longer fits data (", data.toString(),
+                      data.sizes(), ")");
     StridedTensor codes;
     StridedTensor scales;
     point_at(codes, data, i);

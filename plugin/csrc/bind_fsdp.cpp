@@ -47,8 +47,7 @@ void bind_fsdp(py::module_& module) {
             return gather.start(shards, scales != nullptr ? scales->snapshot : nullptr, stream,
                                 outputs);
           },
-          py::arg("shards"), py::arg("scales"), py::arg("stream"),
-          py::arg("outputs") = std::vector<at::Tensor>(), WithoutGil())
+          WithoutGil())
       .def("finish", &WeightGather::finish, WithoutGil())
       .def("magnitudes", &WeightGather::magnitudes, WithoutGil())
       .def("magnitude_index", &WeightGather::magnitude_index);

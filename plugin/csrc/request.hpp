@@ -21,7 +21,7 @@ struct Item {
   Tensors outputs;
   /// Set where it is to be quantized.
   std::optional<Recipe> recipe;
-  /// Where it is: the shape of what lies along dimension 0. Empty if it is taken as a vector.
+  /// Set with `recipe`: the shape past dimension 0. Empty if it is taken as a vector.
   Shape row;
 };
 

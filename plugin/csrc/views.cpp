@@ -50,6 +50,11 @@ DType dtype_of(at::ScalarType dtype) {
   throw InvalidArgument(c10::str("fp8comm has no dtype for ", dtype));
 }
 
+bool scale_fits(const at::Tensor& scale, const Shape& shape, const Recipe& recipe) {
+  return scale.sizes() == at::IntArrayRef(scale_shape(shape, recipe.scaling)) &&
+         scale.itemsize() == size_of(scale_dtype(recipe.scaling));
+}
+
 Tensor view_of(const at::Tensor& tensor) {
   return {address_of(tensor), dtype_of(tensor.scalar_type()), tensor.sizes().vec()};
 }
@@ -57,10 +62,7 @@ Tensor view_of(const at::Tensor& tensor) {
 ScaledTensor view_of(const Scaled& scaled) {
   const auto& [data, scale, recipe] = scaled;
   Shape shape = data.sizes().vec();
-  // A change in place can undo the checks that ScaledTensor's constructor made.
-  TORCH_CHECK_VALUE(scale.sizes() == at::IntArrayRef(scale_shape(shape, recipe.scaling)) &&
-                        scale.itemsize() == size_of(scale_dtype(recipe.scaling)) &&
-                        scale.device() == data.device(),
+  TORCH_CHECK_VALUE(scale_fits(scale, shape, recipe) && scale.device() == data.device(),
                     "ScaledTensor: scale (", scale.toString(), scale.sizes(),
                     ") no longer fits data (", data.toString(), data.sizes(), ")");
   return {address_of(data), address_of(scale), std::move(shape), recipe};

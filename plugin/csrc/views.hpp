@@ -23,6 +23,10 @@ void require_storage(const at::Tensor& tensor);
 /// Null if it is empty. Refuses a tensor whose storage has been freed.
 void* address_of(const at::Tensor& tensor);
 
+/// Whether `scale` suits codes of `shape`. A change in place can undo the checks that
+/// ScaledTensor's constructor made.
+bool scale_fits(const at::Tensor& scale, const Shape& shape, const Recipe& recipe);
+
 Tensor view_of(const at::Tensor& tensor);
 ScaledTensor view_of(const Scaled& scaled);
 

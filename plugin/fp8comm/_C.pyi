@@ -129,7 +129,7 @@ class WeightGather:
         shards: Sequence[torch.Tensor],
         scales: Scales | None,
         stream: torch.Stream | None,
-        outputs: Sequence[torch.Tensor] = ...,
+        outputs: Sequence[torch.Tensor],
         /,
     ) -> Message: ...
     def finish(self, message: Message, outputs: Sequence[torch.Tensor], /) -> None: ...
@@ -169,8 +169,8 @@ def adamw_step(
 
 class Backend(c10d.Backend):
     @property
-    def nccl(self) -> c10d.ProcessGroupNCCL | None: ...
-    def stats(self) -> Stats: ...
+    def _nccl(self) -> c10d.ProcessGroupNCCL | None: ...
+    def _stats(self) -> Stats: ...
 
 class Compression:
     def __init__(

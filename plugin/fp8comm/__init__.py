@@ -40,5 +40,9 @@ __all__ = [
     "tp",
 ]
 
+# A pickle names a class by its module, and the private ones may move.
+Recipe.__module__ = ScaledTensor.__module__ = __name__
+optim.AdamW.__module__ = optim.__name__
+
 # PyTorch skips the entry point under TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 _fp8comm_entry.register()

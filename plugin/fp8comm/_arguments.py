@@ -33,20 +33,24 @@ def _check_class(what: str, value: object) -> None:
         raise TypeError(f"{what} is a {name}; it takes a plain tensor{hint}")
 
 
+def check_device(what: str, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{what} is on {device}; it takes cpu or cuda")
+    if device.type == "cuda" and not _C.BUILT_WITH_CUDA:
+        raise NotImplementedError(
+            f"{what} is on {device}, but fp8comm was built without CUDA; "
+            "install it again with nvcc on the PATH"
+        )
+
+
 def check_plain(what: str, value: torch.Tensor) -> None:
     if type(value) is not torch.Tensor:
         _check_class(what, value)
     if value.layout is not torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{what} is {kind}; it takes a dense tensor")
-    if value.is_cuda:
-        if not _C.BUILT_WITH_CUDA:
-            raise NotImplementedError(
-                f"{what} is on {value.device}, but fp8comm was built without CUDA; "
-                "install it again with nvcc on the PATH"
-            )
-    elif not value.is_cpu:
-        raise ValueError(f"{what} is on {value.device}; it takes cpu or cuda")
+    if not (_C.BUILT_WITH_CUDA if value.is_cuda else value.is_cpu):
+        check_device(what, value.device)
 
 
 def check_tensor(what: str, value: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Builds the two sides of backend "fp8". All use of c10d's private names is here."""
+"""Builds the two sides of backend "fp8", and finds it in a group, by c10d's private names."""
 
 import copy
 from datetime import timedelta
@@ -45,7 +45,7 @@ def _nccl_options(group: _DistributedBackendOptions, given: object) -> Any:  # n
     options.group_name = group.group_id
     source = _split_source(group)
     if isinstance(source, _C.Backend):
-        source = source.nccl
+        source = source._nccl
     if isinstance(source, dist.ProcessGroupNCCL):
         options.split_from = source
         options.split_color = c10d._process_group_color(group.global_ranks_in_group)

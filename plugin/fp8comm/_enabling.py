@@ -37,16 +37,6 @@ def optional_recipe(operation: str, direction: str, given: Recipe | str | None) 
         raise ValueError(f"{operation}: {direction}: {error}") from None
 
 
-def check_device(operation: str, name: str, device_type: str) -> None:
-    if device_type not in ("cpu", "cuda"):
-        raise ValueError(f"{operation}: {name} is on {device_type}; it takes cpu or cuda")
-    if device_type == "cuda" and not _C.BUILT_WITH_CUDA:
-        raise NotImplementedError(
-            f"{operation}: {name} is on cuda, but fp8comm was built without CUDA; "
-            "install it again with nvcc on the PATH"
-        )
-
-
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 

@@ -15,8 +15,12 @@ class Stats(TypedDict):
 
 
 def _of_group(group: dist.ProcessGroup) -> _C.Stats:
-    sources = (_groups.communicators.get(group), backend_of(group))
-    return sum((source.stats() for source in sources if source is not None), _C.Stats())
+    totals = _C.Stats()
+    if (communicator := _groups.communicators.get(group)) is not None:
+        totals += communicator.stats()
+    if (backend := backend_of(group)) is not None:
+        totals += backend._stats()
+    return totals
 
 
 def stats(group: dist.ProcessGroup | None = None) -> Stats:

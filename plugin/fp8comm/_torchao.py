@@ -24,6 +24,11 @@ def is_wrapped(weight: torch.Tensor) -> bool:
     return _is_a(weight, "fsdp_utils", "WeightWithDynamicFloat8CastTensor")
 
 
+def unwrap(weight: Any) -> torch.Tensor:  # noqa: ANN401
+    plain: torch.Tensor = weight._tensor if is_wrapped(weight) else weight
+    return plain
+
+
 def has_one_scale(cast: Any) -> bool:  # noqa: ANN401
     """Of a CastConfig."""
     return (cast.scaling_type.name, cast.scaling_granularity.name) == ("DYNAMIC", "TENSORWISE")

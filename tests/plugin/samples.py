@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -62,6 +63,15 @@ def assert_same(actual, expected):
     assert wrong == 0, f"{wrong} of {expected.numel()} elements differ:\n{actual}\n{expected}"
 
 
+def assert_all_same(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, fp8comm.ScaledTensor):
+            assert ours.recipe == theirs.recipe
+            assert_all_same([ours.data, ours.scale], [theirs.data, theirs.scale])
+        else:
+            assert_same(ours.detach(), theirs.detach())
+
+
 def assert_quantized(scaled, x, recipe):
     codes, scale = oracle.quantize(x, recipe.scaling, recipe.dtype, recipe.pow2)
     assert scaled.recipe == recipe
@@ -76,6 +86,14 @@ def counted(group):
     yield added
     after = fp8comm.stats(group)
     added.update({key: after[key] - before[key] for key in after if key != "fallbacks"})
+
+
+@contextmanager
+def fallbacks(group):
+    """Yields a dict that, afterwards, holds the fallbacks that the block added."""
+    before, added = Counter(fp8comm.stats(group)["fallbacks"]), {}
+    yield added
+    added.update(Counter(fp8comm.stats(group)["fallbacks"]) - before)
 
 
 @contextmanager

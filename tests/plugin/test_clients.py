@@ -12,7 +12,7 @@ import fp8comm
 from clients import WIDTH, Ddp, Fsdp1, Fsdp2, HuggingFace, TensorParallel
 from fsdp_models import TOKENS
 from pool import Members, group_of
-from samples import assert_same, counted
+from samples import assert_all_same, counted
 
 NEEDS_TRANSFORMERS = pytest.mark.skipif(
     not importlib.util.find_spec("transformers"), reason="needs transformers"
@@ -23,11 +23,6 @@ CLIENTS = [Ddp, Fsdp1, Fsdp2, TensorParallel, pytest.param(HuggingFace, marks=NE
 def compressing(group):
     """With no least size, since the models are tiny."""
     return fp8comm.compress(group=group, min_bytes=0)
-
-
-def assert_all_same(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_same(ours, theirs)
 
 
 @pytest.mark.ranks(4)

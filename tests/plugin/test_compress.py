@@ -1,8 +1,6 @@
 """fp8comm.compress, on torch.distributed's own calls."""
 
 import threading
-from collections import Counter
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -20,6 +18,7 @@ from samples import (
     all_gather_single,
     assert_same,
     counted,
+    fallbacks,
     noise,
     reduce_scatter_single,
     stall,
@@ -33,13 +32,6 @@ EVERYTHING = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
 def everything(recipe="block", min_bytes=0):
     return fp8comm.compress(recipe, collectives=EVERYTHING, min_bytes=min_bytes)
-
-
-@contextmanager
-def fallbacks(group):
-    before, added = Counter(fp8comm.stats(group)["fallbacks"]), {}
-    yield added
-    added.update(Counter(fp8comm.stats(group)["fallbacks"]) - before)
 
 
 def inputs_of(group, *shape, dtype=torch.float32):

@@ -6,8 +6,6 @@ import io
 import logging
 import math
 import weakref
-from collections import Counter
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -20,7 +18,7 @@ import fp8comm
 from fp8comm import Recipe
 from fsdp_reference import from_every_rank
 from reference import over_the_wire, slice_sum
-from samples import E5M2, WIDE, assert_same, counted, noise, stall
+from samples import E5M2, WIDE, assert_same, counted, fallbacks, noise, stall
 
 BLOCK = Recipe()
 SHAPES = {"first": (40, 50), "bias": (77,), "stack": (2, 9, 33), "tall": (260, 6), "gain": ()}
@@ -97,13 +95,6 @@ def train(model, steps, recipe=BLOCK, wide=VECTORS, set_to_none=True):
         everyones = drawn(model, model.process_group.size(), step)
         backward(model, everyones)
         check(model, everyones, recipe, wide)
-
-
-@contextmanager
-def fallbacks(group):
-    before, added = Counter(fp8comm.stats(group)["fallbacks"]), {}
-    yield added
-    added.update(Counter(fp8comm.stats(group)["fallbacks"]) - before)
 
 
 @pytest.mark.ranks(3)

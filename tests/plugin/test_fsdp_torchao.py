@@ -13,7 +13,7 @@ from fp8comm.fsdp import enable
 from fsdp_models import grid, initialized, line
 from fsdp_pair import BF16, FP32
 from reference import over_the_wire
-from samples import E4M3, E5M2, assert_same, noise
+from samples import E4M3, E5M2, assert_all_same, assert_same, noise
 
 pytest.importorskip("torchao")
 
@@ -94,11 +94,6 @@ def train(model, mesh, precompute=False, watch=True):
     for hook in hooks:
         hook.remove()
     return seen + [getattr(local(p), "_tensor", local(p)).detach() for p in model.parameters()]
-
-
-def assert_all_same(ours, theirs):
-    for actual, expected in zip(ours, theirs, strict=True):
-        assert_same(actual, expected)
 
 
 @pytest.mark.ranks(1, 2)

@@ -15,7 +15,17 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8comm
 from fp8comm import Recipe, ScaledTensor
-from samples import E4M3, E5M2, SCALINGS, afresh, assert_same, counted, noise, pattern
+from samples import (
+    E4M3,
+    E5M2,
+    SCALINGS,
+    afresh,
+    assert_all_same,
+    assert_same,
+    counted,
+    noise,
+    pattern,
+)
 
 STOCHASTIC = Recipe(stochastic=True, seed=2**64 - 1)
 
@@ -25,15 +35,6 @@ def compiled(function, backend="aot_eager", **options):
     torch._dynamo.reset()
     once = torch._dynamo.config.patch(error_on_recompile=True)
     return once(torch.compile(function, fullgraph=True, backend=backend, **options))
-
-
-def assert_all_same(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        if isinstance(theirs, ScaledTensor):
-            assert ours.recipe == theirs.recipe
-            assert_all_same([ours.data, ours.scale], [theirs.data, theirs.scale])
-        else:
-            assert_same(ours.detach(), theirs.detach())
 
 
 def local_calls(x, given):

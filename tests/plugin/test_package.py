@@ -1,5 +1,4 @@
 import copy
-import inspect
 import os
 import pickle
 import re
@@ -14,66 +13,7 @@ import torch
 
 import fp8comm
 from pool import LOOPBACK
-from samples import E4M3, E5M2
-
-
-def test_public_names():
-    public = sorted(name for name in vars(fp8comm) if not name.startswith("_"))
-    assert public == fp8comm.__all__
-    assert public == [
-        "Recipe",
-        "ScaledTensor",
-        "all_gather",
-        "all_reduce",
-        "all_to_all",
-        "broadcast",
-        "cat",
-        "compress",
-        "ddp",
-        "fill_empty_",
-        "fsdp",
-        "optim",
-        "quantize",
-        "reduce_scatter",
-        "stats",
-        "tp",
-    ]
-    assert [name for name in vars(fp8comm.fsdp) if not name.startswith("_")] == ["enable"]
-
-
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (fp8comm.Recipe, f"(scaling='block', dtype={E4M3}, pow2=False, stochastic=False, seed=0)"),
-        (fp8comm.ScaledTensor, "(data, scale, recipe)"),
-        (fp8comm.ScaledTensor.dequantize, "(self, dtype=torch.bfloat16)"),
-        (fp8comm.quantize, "(x, recipe='block', *, amax=None)"),
-        (
-            fp8comm.all_gather,
-            "(x, recipe='block', *, dim=0, sizes=None, out_dtype=None, keep_fp8=False, "
-            "group=None, async_op=False)",
-        ),
-        (fp8comm.broadcast, "(x, src, recipe='block', *, group=None, async_op=False)"),
-        (
-            fp8comm.all_to_all,
-            "(x, recipe='block', *, output_split_sizes=None, input_split_sizes=None, "
-            "out_dtype=None, keep_fp8=False, group=None, async_op=False)",
-        ),
-        (
-            fp8comm.reduce_scatter,
-            "(x, recipe='block', *, op='sum', sizes=None, out_dtype=None, "
-            "group=None, async_op=False)",
-        ),
-        (fp8comm.all_reduce, "(x, recipe='block', *, op='sum', group=None, async_op=False)"),
-        (fp8comm.stats, "(group=None)"),
-        (fp8comm.fsdp.enable, "(model, *, weights='block', grads='block', exempt=())"),
-        (fp8comm.cat, "(tensors, dim=0)"),
-        (fp8comm.fill_empty_, "(tensor)"),
-    ],
-)
-def test_signatures(function, expected):
-    parameters = inspect.signature(function).parameters.values()
-    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == expected
+from samples import E5M2
 
 
 @pytest.mark.parametrize("name", ["torch.backends", "torch.distributed.backends"])

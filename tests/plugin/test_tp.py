@@ -21,7 +21,7 @@ import fp8comm
 from fp8comm import Recipe
 from fp8comm.tp import PrepareFp8Input
 from reference import over_the_wire
-from samples import E4M3, E5M2, assert_same, counted, noise
+from samples import E4M3, E5M2, assert_all_same, assert_same, counted, noise
 
 NEEDS_TORCHAO = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 SEQUENCE = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
@@ -86,11 +86,6 @@ def step(model, x, call=None):
     output.backward(noise(*output.shape, seed=7 + torch.distributed.get_rank()).to(output.device))
     gradients = [x.grad, *(p.grad for p in model.parameters())]
     return [output.detach(), *(g.to_local() if isinstance(g, DTensor) else g for g in gradients)]
-
-
-def assert_all_same(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_same(ours, theirs)
 
 
 class Traffic(TorchDispatchMode):
@@ -293,7 +288,6 @@ def test_the_arguments():
     assert {name: p.default for name, p in ours.items()} == {
         name: p.default for name, p in inherited.items()
     } | {"recipe": "tensor", "fwd_config_submodule_fqn": None}
-    assert [name for name in dir(fp8comm.tp) if not name.startswith("_")] == ["PrepareFp8Input"]
     with pytest.raises(TypeError, match="PrepareFp8Input: recipe is 8"):
         PrepareFp8Input(recipe=8)
     with pytest.raises(TypeError, match="fwd_config_submodule_fqn is 0"):

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _exempt
-from fp8comm._enabling import check_device, log, optional_recipe, summary
+from fp8comm._arguments import check_device
+from fp8comm._enabling import log, optional_recipe, summary
 from fp8comm._recipe import Recipe
 from fp8comm.ddp import _hook, _internals
 from fp8comm.ddp._plan import Plan
@@ -32,7 +33,7 @@ def _sparse(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
 
 
 def _check(wrapper: DistributedDataParallel) -> None:
-    check_device("ddp.enable", "model", wrapper.device_type)
+    check_device("ddp.enable: model", torch.device(wrapper.device_type))
     _internals.check_reducer(wrapper)
     if _hook.installed(wrapper) is None and (other := _internals.hook_name(wrapper)):
         raise ValueError(

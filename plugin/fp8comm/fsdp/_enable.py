@@ -2,7 +2,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from fp8comm._enabling import check_device, log, optional_recipe
+from fp8comm._arguments import check_device
+from fp8comm._enabling import log, optional_recipe
 from fp8comm._recipe import Recipe
 from fp8comm.fsdp import _report, _setters
 from fp8comm.fsdp._gradients import GradientScatter
@@ -22,7 +23,7 @@ def _check(unit: Unit, gather: WeightGather | None, grads: bool) -> None:
             "and after a step that raised only once another has ended"
         )
     if gather or grads:
-        check_device("fsdp.enable", unit.name, group.device.type)
+        check_device(f"fsdp.enable: {unit.name}", group.device)
     group.check_setters(weights=gather is not None, grads=grads)
     for member in _special(gather) + _special(group.gather):
         if member.parameter.has_unreduced_gradient:

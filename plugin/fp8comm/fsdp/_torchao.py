@@ -7,16 +7,10 @@ import torch
 
 from fp8comm import _torchao
 from fp8comm._recipe import Recipe
-from fp8comm._torchao import is_wrapped as is_wrapped
 from fp8comm.fsdp._internals import Parameter
 
 # cuBLAS and compiled kernels expect each scale at a multiple of 16 bytes.
 _SCALE_STRIDE = 4
-
-
-def unwrap(weight: Any) -> torch.Tensor:  # noqa: ANN401
-    plain: torch.Tensor = weight._tensor if is_wrapped(weight) else weight
-    return plain
 
 
 def _multiplies_with(linear: Any, recipe: Recipe) -> bool:  # noqa: ANN401

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fp8comm import _C, _groups
 from fp8comm._arguments import WIDE
 from fp8comm._recipe import Recipe, native
+from fp8comm._torchao import is_wrapped, unwrap
 from fp8comm.fsdp import _torchao
 from fp8comm.fsdp._internals import Started, check_hooks_run_eagerly
 from fp8comm.fsdp._unit import Member, Unit
@@ -46,7 +47,7 @@ class Weight:
 
 def _check_class(unit: Unit, member: Member) -> None:
     master = member.parameter.master
-    if _torchao.is_wrapped(master):
+    if is_wrapped(master):
         if unit.group.reshards_to_fewer_ranks:
             raise ValueError(
                 f"fsdp.enable: {member.name} is of torchao's all-gather subclass, which FSDP2 "
@@ -104,7 +105,7 @@ class WeightGather:
         return [
             weight.member
             for weight in self.weights
-            if weight.keep_fp8 or _torchao.is_wrapped(weight.member.parameter.master)
+            if weight.keep_fp8 or is_wrapped(weight.member.parameter.master)
         ]
 
     def _adopt(self, shards: list[torch.Tensor], generation: int) -> None:
@@ -121,7 +122,7 @@ class WeightGather:
                 not (w.member.is_empty or w.route(self._recipe).fallback) for w in weights
             )
             self.weights, self._outputs, self._snapshot = weights, [], None
-        self._wrapped = any(map(_torchao.is_wrapped, shards))
+        self._wrapped = any(map(is_wrapped, shards))
         self._staged = any(w.cast or w.member.parameter.offloaded for w in weights)
         self._generation = generation
 
@@ -160,7 +161,7 @@ class WeightGather:
         outputs: list[torch.Tensor],
     ) -> _C.Message:
         if self._wrapped:
-            shards = list(map(_torchao.unwrap, shards))
+            shards = list(map(unwrap, shards))
         sources = self._stage(shards, stream) if self._staged else shards
         message = self._plan.start(sources, self._snapshot if replay else None, stream, outputs)
         if not replay:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8comm.fsdp._torchao import unwrap
+from fp8comm._torchao import unwrap
 
 PLAIN = (nn.Parameter, torch.Tensor)
 
