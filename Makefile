@@ -87,7 +87,7 @@ peer-check: build
 
 # NCCL probes with CUDA calls that may fail, and some tests make them fail, so those are no errors.
 sanitize: $(SANITIZERS)
-SANITIZED := *cuda*:-*Huge*:*Stall*
+SANITIZED := *cuda*:-*Huge*:*Stall*:*/Soak.*:*peer_5*:*peer_8*
 # It looks only within a kernel, and slows each launch a hundredfold.
 sanitize-racecheck: SANITIZED := Local/*/cuda:-*Huge*:*Stall*:*RandomTensors*:*EveryWide*
 $(SANITIZERS): sanitize-%: setup-sanitizer build

@@ -13,6 +13,9 @@ target_compile_options(
   fp8comm_internal
   INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
             -ffp-contract=off -fno-trapping-math> $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -fmad=false>)
+if(SKBUILD) # GCC 13 warns falsely within fmt 9, once that is compiled from its headers.
+  target_compile_options(fp8comm_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>)
+endif()
 
 function(fp8comm_library name)
   add_library(fp8comm_${name} STATIC ${ARGN})
@@ -86,11 +89,6 @@ fp8comm_library(
   src/transport/peer/warden.cpp
   src/transport/threads.cpp
   src/transport/transport.cpp)
-# Most files take longer to parse their headers than to compile. The kernels gain nothing from it.
-get_target_property(sources fp8comm_core SOURCES)
-list(FILTER sources INCLUDE REGEX "^kernels/host")
-set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_target_properties(fp8comm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 # Before glibc 2.34, shm_open is in a library of its own.
 target_link_libraries(fp8comm_core PRIVATE rt)
 if(FP8COMM_HAS_CUDA)
@@ -115,6 +113,12 @@ if(FP8COMM_HAS_CUDA)
 else()
   target_sources(fp8comm_core PRIVATE src/runtime/gpu_absent.cpp)
 endif()
+# Most files take longer to parse their headers than to compile. The kernels gain nothing from it,
+# and their private names clash. CMake merges CUDA files too from 3.31 on.
+get_target_property(sources fp8comm_core SOURCES)
+list(FILTER sources INCLUDE REGEX "^kernels/host|[.]cu$")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(fp8comm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 
 if(FP8COMM_HAS_MPI)
   fp8comm_library(mpi src/collectives/make_mpi.cpp src/transport/mpi.cpp)

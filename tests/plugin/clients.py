@@ -23,7 +23,9 @@ class Client:
         torch.manual_seed(seed)
         self.net = self.build().to(self.device, torch.bfloat16)
         self.model = self.distribute(self.net)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9, foreach=False)
+        self.optimizer = torch.optim.SGD(
+            self.model.parameters(), lr=0.01, momentum=0.9, foreach=False
+        )
 
     def build(self):
         return Net(hidden=WIDTH, inner=WIDTH)

@@ -227,6 +227,8 @@ def _live(case, rank, folder, pipe):
         if case.aborts:
             abort.join()
         pipe.send((name, (first, _outcome(later, case.device))))
+        # NCCL's abort is under the timeout too.
+        group.set_timeout(timedelta(seconds=PATIENCE))
         if case.device == "cuda" and (case.by_peers or case.loss == signal.SIGKILL):
             # NCCL's orderly shutdown may wait for the other rank, or raise that it has gone.
             group.abort()
