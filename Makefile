@@ -99,8 +99,8 @@ SANITIZE_memory := address,undefined
 races memory: setup-cpp
 	cmake -S . -B $(BUILD)/$@ -G Ninja -DCMAKE_BUILD_TYPE=None -DFP8COMM_CUDA=OFF -DFP8COMM_PERF=OFF \
 	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$(SANITIZE_$@) -fno-sanitize-recover=all'
-	cmake --build $(BUILD)/$@ --target fp8comm-tests
-	tests/sanitize.sh $@ $(BUILD)/$@/bin/fp8comm-tests
+	cmake --build $(BUILD)/$@ --target fp8comm-tests fp8comm-watchdog-tests
+	tests/sanitize.sh $@ $(BUILD)/$@/bin
 
 .PHONY: soak
 soak: export FP8COMM_TEST_SOAK = 100

@@ -72,6 +72,14 @@ fp8comm_mpi_test(NAME listener RANKS 2 COMMAND ${tests} --gtest_filter=Listener*
                  --gtest_also_run_disabled_tests)
 set_tests_properties(listener.np2 PROPERTIES PASS_REGULAR_EXPRESSION "failed on rank 1")
 
+add_executable(fp8comm-watchdog-tests transport/watchdog_test.cpp ../src/transport/call.cpp
+                                      ../src/transport/watchdog.cpp)
+target_include_directories(fp8comm-watchdog-tests PRIVATE ../include)
+target_link_libraries(fp8comm-watchdog-tests PRIVATE fp8comm_internal fmt::fmt GTest::gtest_main)
+target_compile_options(fp8comm-watchdog-tests PRIVATE -O0 -Wno-sign-compare)
+add_test(NAME watchdog COMMAND fp8comm-watchdog-tests)
+set_tests_properties(watchdog PROPERTIES TIMEOUT 60)
+
 add_executable(fp8comm-lose-rank faults/lose_rank.cpp)
 target_link_libraries(fp8comm-lose-rank PRIVATE fp8comm_internal fp8comm::mpi fmt::fmt)
 target_compile_options(fp8comm-lose-rank PRIVATE -O0)

@@ -1,8 +1,8 @@
 #!/bin/bash
-# sanitize.sh memory|races TESTS
-# Runs the host's cases of a fp8comm-tests that was built with sanitizers. Any report fails it.
+# sanitize.sh memory|races BIN
+# Runs the host's cases of tests that were built with sanitizers. Any report fails it.
 set -euo pipefail
-tests=$2
+tests=$2/fp8comm-tests
 
 # run RANKS FILTER
 # Sanitizers of older compilers cannot map their shadow memory beside a randomized address space.
@@ -12,6 +12,7 @@ run() {
 }
 
 export UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
+timeout 60 setarch -R "$2/fp8comm-watchdog-tests" --gtest_brief=1
 if [[ $1 == memory ]]; then
   run 1 'Local*:-*Huge*'
   run 3 'Ranks*:-*Huge*'

@@ -35,6 +35,14 @@ record copies "$bin/fp8comm-bench-copies"
 record growth "$bin/fp8comm-bench-growth"
 record cat "$python" "$root/perf/bench/cat.py"
 record accuracy "$python" "$root/perf/sweep/accuracy.py" "$bin/fp8comm-perf" "$results"
+fetch='import huggingface_hub as hub, sys; hub.hf_hub_download(sys.argv[1], "model.safetensors")'
+if timeout 600 "$python" -c "$fetch" openai-community/gpt2 2>/dev/null; then
+  GLOO_SOCKET_IFNAME=lo record gpt2 timeout 600 "$python" -m torch.distributed.run --standalone \
+    --local-addr 127.0.0.1 --nproc-per-node 2 "$root/plugin/examples/gather_checkpoint.py" \
+    openai-community/gpt2 --device cpu
+else
+  echo "GPT-2 could not be downloaded, and is left out."
+fi
 # A build without CUDA has no such program.
 if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   record sums "$bin/fp8comm-bench-sums"

@@ -1,4 +1,4 @@
-// Faults put into a transport, an allocator and the watchdog, at each place where they can strike.
+// Faults put into a transport and an allocator, at each place where they can strike.
 
 #include <cmath>
 #include <thread>
@@ -7,9 +7,6 @@
 #include "src/transport/threads.hpp"
 #include "tests/collectives/gather_check.hpp"
 #include "tests/faults/workload.hpp"
-#if FP8COMM_HAS_NCCL
-#include "src/transport/watchdog.hpp"
-#endif
 
 namespace fp8comm::test {
 namespace {
@@ -173,23 +170,6 @@ TEST_P(Exhaustion, AnyAllocationMayFailAndItsCallBeMadeAgain) {
   EXPECT_EQ(refusals, rounds - 1);
   EXPECT_GT(rounds, Workload::kCalls);
 }
-
-#if FP8COMM_HAS_NCCL
-TEST(LocalInjected, StallThatMakesTheWatchdogThrowReachesTheCaller) {
-  FP8COMM_NEEDS_GPU();
-  const OwnStream stream(true);
-  std::atomic<bool> released = false;
-  detail::Watchdog watchdog(
-      0, 30s, {[](const Call&) { throw std::bad_alloc(); }, [&] { released = true; }});
-  const auto start = detail::gpu::record(stream);
-  stall(stream, 200ms);
-  watchdog.watch({"test", 1, stream}, start, detail::gpu::record(stream));
-  watchdog.drain();
-  EXPECT_TRUE(released);
-  EXPECT_THROW(watchdog.check(), std::bad_alloc);
-  detail::finish(stream);
-}
-#endif
 
 }  // namespace
 }  // namespace fp8comm::test
