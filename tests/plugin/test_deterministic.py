@@ -16,6 +16,10 @@ class Unwritten(TorchDispatchMode):
         self.outputs, self.wires = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "fp8comm":
+            # A mode is off within an operator, which is where the memory is allocated.
+            with self:
+                return function._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
         if function is torch.ops.c10d._allgather_base_.default:
             self.wires.append(args[0].clone())
         result = function(*args, **kwargs or {})
