@@ -12,6 +12,7 @@ run() {
 }
 
 export UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
+export LSAN_OPTIONS="suppressions=$(realpath "$(dirname "$0")/leaks.supp")"
 timeout 60 setarch -R "$2/fp8comm-watchdog-tests" --gtest_brief=1
 if [[ $1 == memory ]]; then
   run 1 'Local*:-*Huge*'
