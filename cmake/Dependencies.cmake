@@ -53,9 +53,9 @@ fp8comm_decide(NCCL "${NCCL_FOUND}" "CUDA or NCCL was not found (set NCCL_ROOT)"
 
 if(NOT FP8COMM_MPI STREQUAL "OFF")
   set(MPI_CXX_SKIP_MPICXX ON)
-  find_package(MPI QUIET COMPONENTS CXX)
+  include(${CMAKE_CURRENT_LIST_DIR}/Mpi.cmake)
 endif()
-fp8comm_decide(MPI "${MPI_CXX_FOUND}" "MPI was not found")
+fp8comm_decide(MPI "${MPI_CXX_FOUND}" "MPI was not found (Debian and Ubuntu: libopenmpi-dev)")
 
 find_package(Threads REQUIRED)
 find_package(fmt 8 QUIET)

@@ -91,6 +91,29 @@ def test_refusals(prefix, tmp_path, wanted, absent, message):
     assert message in unwrapped(configure(prefix, tmp_path, wanted, *absent, fails=True))
 
 
+def test_an_mpi_without_headers_counts_as_missing(prefix, tmp_path, monkeypatch):
+    wrapper = tmp_path / "mpicxx"
+    wrapper.write_text(
+        f"""#!/bin/sh
+case $1 in
+  *incdirs) echo {tmp_path}/include ;;
+  *compile) echo -I{tmp_path}/include ;;
+  *) exec {shutil.which("mpicxx")} "$@" ;;
+esac
+"""
+    )
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+
+    run("cmake", "-S", ROOT / "cmake/probe", "-B", tmp_path / "probe", "-GNinja", "-DLIBRARIES=MPI")
+    assert (tmp_path / "probe/missing.txt").read_text() == "libopenmpi-dev"
+    options = [f"-DFP8COMM_{part}=OFF" for part in ("CUDA", "TESTS", "PERF")]
+    printed = run("cmake", "-S", ROOT, "-B", tmp_path / "build", "-GNinja", *options)
+    assert "building without MPI" in printed
+    refusal = configure(prefix, tmp_path, "COMPONENTS mpi", fails=True)
+    assert "MPI was not found; install it" in unwrapped(refusal)
+
+
 @pytest.mark.rebuilds
 @pytest.mark.timeout(BUILD_SECONDS)
 @pytest.mark.parametrize(
