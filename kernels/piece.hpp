@@ -35,7 +35,7 @@ struct Piece {
   std::int64_t message_step = 0;
   std::uint32_t senders = 1;
   std::uint32_t sender = 0;
-  std::uint32_t salt = 0;  ///< What only this message's two ranks know, as part of its header.
+  std::uint32_t salt = 0;  ///< Part of its header that the launch's frame does not hold.
   Element element = Element::byte;
   /// A wide type here takes the place of FP8, and has no scales. Pack narrows f32 to it.
   Element wire = Element::byte;

@@ -103,9 +103,10 @@ class Exchanger {
   }
 
   void run(Call call, std::byte* workspace) const {
-    const Frame frame = communicator_.frame_for(call, header_);
+    const Frame of_call = communicator_.frame_for(call, header_);
     call.overlap = sent_.chunks.size() > 1;
     run_pipeline(sent_.chunks.size(), 2, [&](std::size_t chunk, int stage) {
+      const Frame frame = of_chunk(of_call, chunk);
       std::byte* send = workspace + chunk % 2 * lane_bytes_;
       std::byte* receive = send + send_bytes_;
       const std::vector<std::size_t> out = sent_.offsets(chunk, rank_);

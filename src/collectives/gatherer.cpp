@@ -131,13 +131,16 @@ void Gatherer::run(Call call, std::byte* workspace) const {
   const GatherSteps steps{gather_.shardings, rank, gather_.header.has_value(), !root,
                           link_ != nullptr};
   const Frame frame = communicator_.frame_for(call, gather_.header);
+  std::size_t packed = 0;  // Chunks are packed in order, and unpacked in order.
+  std::size_t unpacked = 0;
   const auto pack = [&](const Chunk& chunk, std::span<std::byte> slot) {
     if (!sends) return;
     steps.pack(chunk, slot, gather_.shards, workspace, {call.sequence, communicator_.drawer()},
-               frame, call.stream);
+               of_chunk(frame, packed++), call.stream);
   };
   const auto unpack = [&](const Chunk& chunk, std::span<std::byte* const> slots) {
-    if (root != rank) steps.unpack(chunk, slots, gather_.wholes, frame, call.stream);
+    if (root == rank) return;
+    steps.unpack(chunk, slots, gather_.wholes, of_chunk(frame, unpacked++), call.stream);
   };
   const auto by_peers = [&](const Chunk& chunk) {
     const std::size_t bytes = sends ? chunk.bytes[rank] : 0;

@@ -3,9 +3,18 @@
 #include <array>
 #include <cstddef>
 
+#include "kernels/piece.hpp"
+#include "src/runtime/hash.hpp"
 #include "src/transport/transport.hpp"
 
 namespace fp8comm::detail {
+
+/// The frame of one of a call's chunks. An aborted transfer leaves its buffer as it was, and an
+/// earlier chunk's message there must not pass for this one's.
+inline Frame of_chunk(Frame frame, std::size_t chunk) {
+  frame.header.layout = hash_of(frame.header.layout, chunk);
+  return frame;
+}
 
 /// Takes each chunk through `stages` calls of `step(chunk, stage)`, which may start a transfer that
 /// the chunk's next stage needs; the last starts none. Two chunks are under way at a time, so that

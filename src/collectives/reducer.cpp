@@ -8,6 +8,12 @@
 #include "src/collectives/pipeline.hpp"
 
 namespace fp8comm::detail {
+namespace {
+
+/// Sets the messages of an all-reduce's gather apart from those that lay in its buffer before.
+constexpr std::uint32_t kGatherSalt = 1;
+
+}  // namespace
 
 // Plain tensors keep to one level, since a second would round them twice.
 Reducer::Reducer(Communicator::Impl& communicator, std::string_view operation, Stream stream,
@@ -41,10 +47,13 @@ std::size_t Reducer::workspace_bytes() const {
 void Reducer::run(const Call& call, std::byte* workspace) {
   call_ = call;
   call_.overlap = chunks_.size() > 1;
-  frame_ = communicator_.frame_for(call, slices_.header);
+  const Frame of_call = communicator_.frame_for(call, slices_.header);
   table_ = workspace + workspace_bytes() - scratch_bytes_ - table_bytes_;
   if (link_ != nullptr) {
-    for (std::size_t i = 0; i < chunks_.size(); ++i) read_peers(chunks_[i], routes_[i]);
+    for (std::size_t number = 0; number < chunks_.size(); ++number) {
+      frame_ = of_chunk(of_call, number);
+      read_peers(chunks_[number], routes_[number]);
+    }
     return link_->seal(regions_of(slices_.outputs, slices_.shardings,
                                   shared_ ? std::nullopt : std::optional(rank_)),
                        call.stream);
@@ -52,6 +61,7 @@ void Reducer::run(const Call& call, std::byte* workspace) {
   const bool two_levels = levels_.teams().size() > 1;
   run_pipeline(chunks_.size(), two_levels ? 4 : 3, [&](std::size_t number, int stage) {
     const Chunk& chunk = chunks_[number];
+    frame_ = of_chunk(of_call, number);
     std::byte* buffer = workspace + number % 2 * buffer_bytes_;
     if (stage == 0) return send(chunk, routes_[number], buffer);
     if (stage == 1 && two_levels) return forward(chunk, routes_[number], buffer);
@@ -175,6 +185,7 @@ void Reducer::sum_own(const Chunk& chunk, std::span<const Term> terms, std::span
     Sum& sum = sums.emplace_back(sum_of(part, 0));
     if (shared_) {
       aim_at_slot(sum, part, slot.data(), 2);
+      sum.result.salt = kGatherSalt;
       continue;
     }
     const Place place = in_shard(slices_.outputs[part.item], slices_.shardings[part.item], part);
@@ -199,6 +210,7 @@ void Reducer::deliver(const Chunk& chunk, std::span<std::byte* const> slots) {
     pieces.back().overflows = true;
     if (part.rank < rank_) earlier = std::ssize(pieces);
   }
+  for (Piece& piece : pieces) piece.salt = kGatherSalt;
   // See GatherSteps::staggered.
   if (link_ != nullptr) std::ranges::rotate(pieces, pieces.begin() + earlier);
   run_unpack(std::move(pieces), frame_, call_.stream);

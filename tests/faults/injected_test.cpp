@@ -15,11 +15,16 @@ using namespace std::chrono_literals;
 using detail::Call;
 using detail::Join;
 
-/// Passes transfers on, and shows `tamper` what each is about to send.
+struct Tamper {
+  /// Sees what each transfer is about to send.
+  std::function<void(std::span<std::byte>)> sending = [](std::span<std::byte>) {};
+  /// Whether the next message is lost, as in an aborted transfer, which leaves the old bytes.
+  std::function<bool()> loses = [] { return false; };
+};
+
+/// For one of two ranks.
 class Tampered final : public detail::Transport {
  public:
-  using Tamper = std::function<void(std::span<std::byte>)>;
-
   Tampered(std::unique_ptr<Transport> inner, Tamper tamper)
       : inner_(std::move(inner)), tamper_(std::move(tamper)) {}
 
@@ -29,34 +34,52 @@ class Tampered final : public detail::Transport {
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes) override {
-    tamper_({const_cast<std::byte*>(send), bytes});
-    return inner_->all_gather(call, send, receive, bytes);
+    return pass({const_cast<std::byte*>(send), bytes}, {receive + other() * bytes, bytes},
+                [&] { return inner_->all_gather(call, send, receive, bytes); });
   }
 
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
-    tamper_({buffer + offsets[rank()], buffer + offsets[rank() + 1]});
-    return inner_->all_gather_uneven(call, buffer, offsets);
+    const auto part = [&](int of) {
+      return std::span(buffer + offsets[of], buffer + offsets[of + 1]);
+    };
+    return pass(part(rank()), part(other()),
+                [&] { return inner_->all_gather_uneven(call, buffer, offsets); });
   }
 
   void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
-    tamper_({});
+    tamper_.sending({});
     inner_->all_reduce_max(call, values, count);
   }
 
   Join transfer(const Call& call, std::span<const detail::Parcel> sends,
                 std::span<const detail::Parcel> receives) override {
-    tamper_(sends.empty() ? std::span<std::byte>() : std::span(sends[0].data, sends[0].bytes));
-    return inner_->transfer(call, sends, receives);
+    const auto first = [](std::span<const detail::Parcel> list) {
+      return list.empty() ? std::span<std::byte>() : std::span(list[0].data, list[0].bytes);
+    };
+    return pass(first(sends), first(receives),
+                [&] { return inner_->transfer(call, sends, receives); });
   }
 
  private:
+  [[nodiscard]] int other() const { return 1 - rank(); }
+
+  Join pass(std::span<std::byte> sent, std::span<std::byte> received,
+            const std::function<Join()>& transfer) const {
+    tamper_.sending(sent);
+    if (received.empty() || !tamper_.loses()) return transfer();
+    const std::vector<std::byte> old(received.begin(), received.end());
+    detail::wait_for(transfer());
+    std::ranges::copy(old, received.begin());
+    return {};
+  }
+
   std::unique_ptr<Transport> inner_;
   Tamper tamper_;
 };
 
 /// Two ranks on the host, of which rank 1 is tampered with. Each is destroyed when it is done.
-void with_tampering(const Options& options, const Tampered::Tamper& tamper,
+void with_tampering(const Options& options, const Tamper& tamper,
                     const std::function<void(Communicator&)>& body) {
   auto transports = detail::make_thread_transports(2, options.timeout);
   transports[1] = std::make_unique<Tampered>(std::move(transports[1]), tamper);
@@ -77,7 +100,7 @@ TEST(LocalInjected, ATransferThatThrowsFailsBothRanksForGood) {
       if (++transfers == failing) throw std::runtime_error("the link is down");
     };
     std::array<std::string, 2> errors;
-    with_tampering({30s}, tamper, [&](Communicator& communicator) {
+    with_tampering({30s}, {tamper}, [&](Communicator& communicator) {
       Workload workload(communicator, Stream::host());
       std::string& first = errors[communicator.rank()];
       try {
@@ -100,13 +123,37 @@ TEST(LocalInjected, ATransferThatThrowsFailsBothRanksForGood) {
 TEST(LocalInjected, AnyFlippedBitOfAHeaderGivesNanAndAnError) {
   for (int bit = 0; bit < 128; ++bit) {
     const auto flip = [&](std::span<std::byte> sent) { sent[bit / 8] ^= std::byte{1} << bit % 8; };
-    with_tampering({30s}, flip, [](Communicator& communicator) {
+    with_tampering({30s}, {flip}, [](Communicator& communicator) {
       const Gathering gathering(pattern_case({4, 128}, communicator), communicator, Stream::host());
       EXPECT_TRUE(throws<Mismatch>("and rank 1 differ in", [&] {
         communicator.all_gather(gathering.item, Stream::host());
       }));
       EXPECT_TRUE(std::isnan(gathering.values().back()));
     });
+  }
+}
+
+TEST(LocalInjected, NoEarlierMessageOfACallPassesForALostOne) {
+  // Deterministic, so that no earlier communicator's message is in the workspace.
+  const Options options{.timeout = 30s, .chunk_bytes = 4096, .deterministic = true};
+  for (const int scaled_call : {0, 1, 2, 3, 5}) {
+    int lost = 0;
+    for (bool struck = true; struck;) {
+      SCOPED_TRACE(testing::Message() << "call " << scaled_call << ", message " << ++lost);
+      int messages = 0;
+      bool noticed = false;
+      const Tamper tamper{.loses = [&] { return ++messages == lost; }};
+      with_tampering(options, tamper, [&](Communicator& communicator) {
+        try {
+          Workload(communicator, Stream::host(), 256).call(scaled_call, Recipe{Scaling::block});
+        } catch (const Mismatch&) {
+          if (communicator.rank() == 1) noticed = true;
+        }
+      });
+      struck = messages >= lost;
+      EXPECT_EQ(noticed, struck);
+    }
+    EXPECT_GT(lost, 3) << "no buffer was used twice";
   }
 }
 
@@ -118,7 +165,8 @@ TEST(LocalInjected, TheCheckCatchesAnotherVersion) {
   };
   const auto allocator = std::make_shared<CountingAllocator>();
   with_tampering(
-      {.timeout = 30s, .allocator = allocator, .check = true}, age, [](Communicator& communicator) {
+      {.timeout = 30s, .allocator = allocator, .check = true}, {age},
+      [](Communicator& communicator) {
         EXPECT_TRUE(throws<Mismatch>(
             "rank 0 and rank 1 differ in the library's version: " FP8COMM_VERSION " against 0.0.0",
             [&] { communicator.barrier(Stream::host()); }));

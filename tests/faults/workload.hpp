@@ -31,31 +31,34 @@ class Workload {
  public:
   static constexpr int kCalls = 9;
 
-  Workload(Communicator& communicator, Stream stream)
+  Workload(Communicator& communicator, Stream stream, std::int64_t rows_a_rank = 1)
       : communicator_(communicator),
         stream_(stream),
-        whole_{communicator.size(), 256},
+        whole_{communicator.size() * rows_a_rank, 256},
         input_(stream, oracle::store(Floats(numel(whole_), 1), DType::f32)),
         output_(stream, numel(whole_) * sizeof(float)),
         unit_(communicator, "unit", {{.name = "w", .shape = whole_}}, {Recipe{Scaling::tensor}},
               stream) {}
 
   Work call(int number) {
+    return call(number, Recipe{number % 2 == 0 ? Scaling::block : Scaling::tensor});
+  }
+
+  Work call(int number, const Recipe& recipe) {
     const Tensor in{input_.data(), DType::f32, whole_};
     const Tensor out{output_.data(), DType::f32, whole_};
-    const Shape row{1, whole_[1]};
-    const Recipe recipe{number % 2 == 0 ? Scaling::block : Scaling::tensor};
+    const Shape shard{whole_[0] / communicator_.size(), whole_[1]};
     switch (number % kCalls) {
       case 0:
         return communicator_.all_to_all({ConstTensor(in), out, recipe}, stream_);
       case 1:
-        return communicator_.all_gather({ConstTensor{in.data, in.dtype, row}, out, recipe},
+        return communicator_.all_gather({ConstTensor{in.data, in.dtype, shard}, out, recipe},
                                         stream_);
       case 2:
         return communicator_.broadcast({out, recipe}, 0, stream_);
       case 3:
-        return communicator_.reduce_scatter({in, {out.data, out.dtype, row}, recipe}, ReduceOp::avg,
-                                            stream_);
+        return communicator_.reduce_scatter({in, {out.data, out.dtype, shard}, recipe},
+                                            ReduceOp::avg, stream_);
       case 4:
         return communicator_.all_reduce({in, out}, ReduceOp::max, stream_);
       case 5:
