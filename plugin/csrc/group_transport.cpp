@@ -86,10 +86,23 @@ void require_no_error(c10d::Backend& backend) {
                ", and results since then are not to be used; PyTorch's log names the call"));
 }
 
+/// For what the backend does not see: the waits of peer memory and of the store.
+std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
+  try {
+    // To c10d, zero means no timeout.
+    const auto options = backend.getBackendOptions();
+    if (options && options->timeout.count() > 0) return options->timeout;
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): not every backend has options.
+  }
+  return ::kBackendDefaultTimeout;
+}
+
 // A group and a backend have the same collectives, and differ only in these.
 
-c10d::Backend& cuda_backend(c10d::ProcessGroup& group) { return *group.getBackend(at::kCUDA); }
-c10d::Backend& cuda_backend(c10d::Backend& side) { return side; }
+c10d::Backend& backend_for(c10d::ProcessGroup& group, at::DeviceType device) {
+  return *group.getBackend(device);
+}
+c10d::Backend& backend_for(c10d::Backend& side, at::DeviceType /*device*/) { return side; }
 
 BackendPtr watched_backend(const BackendPtr& side) { return if_watched(side); }
 BackendPtr watched_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
@@ -128,9 +141,15 @@ class GroupTransport final : public detail::Transport {
   }
 
   bool can_be_captured() const override {
-    const std::string name = cuda_backend(*group_).getBackendName();
+    const std::string name = cuda_backend().getBackendName();
     return name == "fp8" || name.starts_with("nccl");
   }
+
+  std::optional<std::chrono::milliseconds> owners_timeout(Stream stream) const override {
+    return timeout_of(backend_for(*group_, device_of(stream).type()));
+  }
+
+  AbortFlag abort_flag() const override { return aborted_; }
 
   // A transfer on CUDA fails after its call has returned, and most leave no work to ask.
   void check() const override {
@@ -156,9 +175,9 @@ class GroupTransport final : public detail::Transport {
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
     const auto start = [&] {
-      const bool fuse = call.stream.is_cuda() && cuda_backend(*group_).supportsCoalescing();
+      const bool fuse = call.stream.is_cuda() && cuda_backend().supportsCoalescing();
       std::vector<WorkPtr> works;
-      if (fuse) cuda_backend(*group_).startCoalescing();
+      if (fuse) cuda_backend().startCoalescing();
       try {
         for (int root = 0; root < size(); ++root) {
           const std::size_t bytes = offsets[root + 1] - offsets[root];
@@ -172,10 +191,10 @@ class GroupTransport final : public detail::Transport {
         }
       } catch (...) {
         // An open NCCL group would swallow this thread's later calls.
-        if (fuse) cuda_backend(*group_).endCoalescing();
+        if (fuse) cuda_backend().endCoalescing();
         throw;
       }
-      return fuse ? cuda_backend(*group_).endCoalescing() : join_works(std::move(works));
+      return fuse ? cuda_backend().endCoalescing() : join_works(std::move(works));
     };
     return join_for(call, on_behalf_of(call, start));
   }
@@ -218,6 +237,8 @@ class GroupTransport final : public detail::Transport {
   }
 
  private:
+  c10d::Backend& cuda_backend() const { return backend_for(*group_, at::kCUDA); }
+
   /// Whether the transfer would have no timeout without a work to wait for.
   bool needs_wait(const Call& call) const {
     return waits_block_ && call.stream.is_cuda() && !detail::gpu::is_capturing(call.stream);
@@ -230,20 +251,8 @@ class GroupTransport final : public detail::Transport {
   bool waits_block_ = nccl_waits_block();
 };
 
-std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
-  try {
-    if (const auto options = backend.getBackendOptions()) return options->timeout;
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): not every backend has options.
-  }
-  return ::kBackendDefaultTimeout;
-}
-
-/// The timeout is for what the backend does not see: the waits of peer memory and of the store.
 Options torch_options(c10d::Backend& backend) {
-  Options options = detail::resolve({.allocator = torch_allocator()});
-  // To c10d, zero means no timeout.
-  if (const auto timeout = timeout_of(backend); timeout.count() > 0) options.timeout = timeout;
-  return options;
+  return detail::resolve({.timeout = timeout_of(backend), .allocator = torch_allocator()});
 }
 
 const Backend* our_backend(c10d::ProcessGroup& group) {

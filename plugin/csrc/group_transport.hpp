@@ -1,12 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
-#include <memory>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
 #include "fp8comm/communicator.hpp"
+#include "src/transport/call.hpp"
 
 // The core over c10d, for calls on PyTorch's current stream and with PyTorch's allocator. What it
 // runs on keeps its own timeout, watchdog and flight recorder.
@@ -15,8 +14,8 @@ namespace fp8comm::plugin {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
-/// Set once backend "fp8" has been aborted. c10d has no way to ask that of a backend.
-using AbortFlag = std::shared_ptr<const std::atomic<bool>>;
+/// Of backend "fp8". c10d has no way to ask a backend whether it has been aborted.
+using detail::AbortFlag;
 
 /// Collective. On any process group.
 Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group);

@@ -136,6 +136,7 @@ detail::peer::Link* Communicator::Impl::link_for(std::string_view operation, Str
         fmt::format("{}: the stream is on CUDA device {}; this rank's peer memory is on device {}",
                     operation, stream.device, known->link->device()));
   }
+  if (const auto timeout = transport_->owners_timeout(stream)) known->link->set_timeout(*timeout);
   known->link->reserve(bytes);
   return known->link.get();
 }

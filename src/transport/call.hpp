@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,9 @@ struct Call {
   /// More work will be queued on the stream before the transfer is joined, and may run beside it.
   bool overlap = false;
 };
+
+/// Set, from any thread, once the owner of a transport has aborted it.
+using AbortFlag = std::shared_ptr<const std::atomic<bool>>;
 
 /// Keeps a caller's own sends from matching the transfers of a collective.
 inline int channel_of(const Call& call) { return call.sequence == 0 ? 0 : 1; }

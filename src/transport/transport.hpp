@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -69,6 +70,14 @@ class Transport {
 
   /// Throws a failure that came to light after its call had returned. Safe from any thread.
   virtual void check() const {}
+
+  // For the waits of peer memory, where someone else owns the transport: the timeout that holds at
+  // present, and the sign of an abort.
+  [[nodiscard]] virtual std::optional<std::chrono::milliseconds> owners_timeout(
+      Stream /*stream*/) const {
+    return {};
+  }
+  [[nodiscard]] virtual AbortFlag abort_flag() const { return nullptr; }
 
   /// Whether a transfer that has failed, or was never joined, may yet write to its buffers.
   [[nodiscard]] virtual bool may_still_write() const { return true; }

@@ -176,22 +176,10 @@ def _prepare(case, way):
     device, short = case.device, timedelta(seconds=case.timeout)
     backend = "fp8" if way in ON_OUR_BACKEND else "nccl" if device == "cuda" else "gloo"
     group = dist.new_group(backend=backend, timeout=timedelta(seconds=PATIENCE_TO_START))
-
-    def rehearse():
-        outcome = _outcome(way(group, device), device)
-        assert outcome.text.startswith("0 NaN"), f"with both ranks, {way.__name__} gave {outcome}"
-        dist.barrier()
-
     # It connects, and loads the kernels, while the timeout is long.
-    rehearse()
-    if case.by_peers:
-        # Peer memory takes the timeout that holds when a communicator is made.
-        del fp8comm._groups.communicators[group]
-        dist.barrier()
-        group.set_timeout(short)
-        fp8comm._groups.communicator(group)
-        group.set_timeout(timedelta(seconds=PATIENCE_TO_START))
-        rehearse()
+    outcome = _outcome(way(group, device), device)
+    assert outcome.text.startswith("0 NaN"), f"with both ranks, {way.__name__} gave {outcome}"
+    dist.barrier()
     call = way(group, device)
     _settle(device)
     if not case.aborts:

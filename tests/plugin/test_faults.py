@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lost_rank
-from lost_rank import Case, ddp_backward, fsdp_backward, gather
+from lost_rank import Case, compress, ddp_backward, fsdp_backward, fsdp_forward, gather
 
 SLACK = 2
 # By default the watchdog sleeps for a minute before it acts, to let the flight recorder dump.
@@ -30,6 +30,7 @@ RAISING = [
     Case("killed", "cpu", SIGKILL, 0.5),
     Case("peer-stalled", "cpu", SIGSTOP, 1.5, PEER, FEW),
     Case("peer-killed", "cpu", SIGKILL, 2, PEER, FEW),
+    Case("peer-aborted", "cpu", None, 0.5, PEER, (gather, compress, fsdp_forward), aborts=True),
     Case("blocking-skipped", "cuda", None, 0.5, BLOCKING),
 ]
 QUEUED = [

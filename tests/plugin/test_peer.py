@@ -77,22 +77,20 @@ def test_compress(group, device):
 
 
 @pytest.mark.ranks(2)
-def test_a_missing_rank_meets_the_groups_timeout(group, device):
+def test_a_missing_rank_meets_the_groups_present_timeout(group, device):
     x = normal(group, device)
-    fp8comm.all_gather(x, group=group).cpu()
-    group.set_timeout(timedelta(seconds=2))
-    try:
-        with afresh(group, **PEER):
-            fp8comm.all_gather(x, group=group).cpu()
-            group.set_timeout(timedelta(seconds=2 * PATIENCE))
-            if group.rank() == 0:
 
-                def gather_twice():
-                    assert fp8comm.all_gather(x, group=group).isnan().all()
-                    fp8comm.all_gather(x, group=group)
+    def gather_twice():
+        assert fp8comm.all_gather(x, group=group).isnan().all()
+        fp8comm.all_gather(x, group=group)
 
-                with pytest.raises(dist.DistBackendError, match=r"#2 timed out after 2\d\d\d ms"):
+    with afresh(group, **PEER):
+        fp8comm.all_gather(x, group=group).cpu()
+        if group.rank() == 0:
+            group.set_timeout(timedelta(seconds=1))
+            try:
+                with pytest.raises(dist.DistBackendError, match=r"#2 timed out after 1\d\d\d ms"):
                     gather_twice()
-            dist.barrier(group)
-    finally:
-        group.set_timeout(timedelta(seconds=2 * PATIENCE))
+            finally:
+                group.set_timeout(timedelta(seconds=2 * PATIENCE))
+        dist.barrier(group)

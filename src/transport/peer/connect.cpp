@@ -152,7 +152,8 @@ class Connector {
   std::unique_ptr<Link> map(std::chrono::milliseconds timeout) {
     segment_ = open_segment(offers_[0].key, false);
     for (const Offer& offer : offers_) buffers_.starts.push_back(address_of(offer));
-    return std::make_unique<Link>(Board(segment_, own_.rank, transport_.size()), buffers_, timeout);
+    return std::make_unique<Link>(Board(segment_, own_.rank, transport_.size()), buffers_, timeout,
+                                  transport_.abort_flag());
   }
 
   std::byte* address_of(const Offer& offer) {

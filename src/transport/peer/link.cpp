@@ -33,13 +33,13 @@ void free_retired() {
   }
 }
 
-Link::Link(Board board, Buffers buffers, std::chrono::milliseconds timeout)
+Link::Link(Board board, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted)
     : board_(std::move(board)),
       buffers_(std::move(buffers)),
       timeout_(timeout),
       words_(device() < 0 ? &board_.words()
                           : reinterpret_cast<Board::Words*>(board_.segment().on_device())),
-      warden_(std::make_unique<Warden>(board_, timeout)) {
+      warden_(std::make_unique<Warden>(board_, std::move(aborted))) {
   for (int rank = 0; rank < board_.size(); ++rank) {
     tables_[0].push_back(buffers_.starts[rank]);
     tables_[1].push_back(buffers_.starts[rank] + capacity());
@@ -85,11 +85,6 @@ void Link::await_readers() const {
   }
 }
 
-void Link::set_timeout(std::chrono::milliseconds timeout) {
-  timeout_ = timeout;
-  warden_->set_timeout(timeout);
-}
-
 void Link::reserve(std::size_t bytes) {
   if (device() >= 0 || bytes <= reserved_) return;
   const Segment& segment = board_.segment();
@@ -108,7 +103,7 @@ std::byte* Link::begin(Stream stream) {
 }
 
 std::span<std::byte* const> Link::meet(const Call& call) {
-  round_ = warden_->watch(call);
+  round_ = warden_->watch(call, timeout_);
   std::uint32_t& own = words_->seats[board_.rank()].arrived;
   const bool at_once = call.stream.is_cuda() && buffers_.threads.empty();
   if (call.stream.is_cuda()) {

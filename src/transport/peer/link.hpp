@@ -30,7 +30,7 @@ struct Buffers {
 /// docs/peer.md says why that is sound. Streams are of its device, which must be current.
 class Link {
  public:
-  Link(Board board, Buffers buffers, std::chrono::milliseconds timeout);
+  Link(Board board, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   /// Waits for its own calls, and for the others' reads.
@@ -39,7 +39,8 @@ class Link {
   [[nodiscard]] const Board& board() const { return board_; }
   [[nodiscard]] int device() const { return buffers_.device; }
   [[nodiscard]] std::size_t capacity() const { return buffers_.capacity; }
-  void set_timeout(std::chrono::milliseconds timeout);
+  /// For the rounds that follow.
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
   /// Makes sure that so much of its own buffers can be written.
   void reserve(std::size_t bytes);

@@ -6,8 +6,8 @@ namespace fp8comm::detail::peer {
 
 using namespace std::chrono_literals;
 
-Warden::Warden(Board board, std::chrono::milliseconds timeout)
-    : board_(std::move(board)), timeout_(timeout), thread_([this] { run(); }) {
+Warden::Warden(Board board, AbortFlag aborted)
+    : board_(std::move(board)), aborted_(std::move(aborted)), thread_([this] { run(); }) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return entered_; });
 }
@@ -21,15 +21,10 @@ Warden::~Warden() {
   thread_.join();
 }
 
-std::uint32_t Warden::watch(const Call& call) {
+std::uint32_t Warden::watch(const Call& call, std::chrono::milliseconds timeout) {
   const std::scoped_lock lock(mutex_);
-  calls_.push_back(call);
+  waits_.push_back({call, timeout});
   return ++last_round_;
-}
-
-void Warden::set_timeout(std::chrono::milliseconds timeout) {
-  const std::scoped_lock lock(mutex_);
-  timeout_ = timeout;
 }
 
 void Warden::run() {
@@ -50,12 +45,13 @@ void Warden::run() {
 
 void Warden::look() {
   const std::uint32_t round = load(board_.seat(board_.rank()).arrived);
-  while (calls_.size() > last_round_ - round + std::size_t{1}) {
-    calls_.pop_front();
+  while (waits_.size() > last_round_ - round + std::size_t{1}) {
+    waits_.pop_front();
     clock_.reset();
   }
-  if (calls_.size() <= last_round_ - round) return;
+  if (waits_.size() <= last_round_ - round) return;
 
+  const auto& [call, timeout] = waits_.front();
   const auto is_late = [&](int peer) {
     return !has_reached(load(board_.seat(peer).arrived), round);
   };
@@ -68,16 +64,21 @@ void Warden::look() {
     // It may have arrived just before it left.
     if (resigned || (!board_.is_present(peer) && is_late(peer))) {
       throw CommunicationError(fmt::format(
-          "{} failed after {} ms: rank {} {}{}", describe(calls_.front()), clock_->waited().count(),
-          peer, resigned ? "has stopped at " : "has died, or destroyed its communicator",
+          "{} failed after {} ms: rank {} {}{}", describe(call), clock_->waited().count(), peer,
+          resigned ? "has stopped at " : "has died, or destroyed its communicator",
           resigned ? seat.resignation.data() : ""));
     }
     late = late.value_or(peer);
   }
-  if (!late || !clock_ || clock_->waited() <= timeout_) return;
+  if (!late || !clock_) return;
+  if (aborted_ && *aborted_) {
+    throw CommunicationError(fmt::format("{} failed after {} ms: rank {} has aborted the group",
+                                         describe(call), clock_->waited().count(), board_.rank()));
+  }
+  if (clock_->waited() <= timeout) return;
   throw Timeout(
       fmt::format("{} timed out after {} ms: rank {} is stalled, or did not make this call",
-                  describe(calls_.front()), clock_->waited().count(), *late));
+                  describe(call), clock_->waited().count(), *late));
 }
 
 // At every look, since arrivals that are still queued set the counters back.
