@@ -182,6 +182,20 @@ def test_what_stays_wide_is_counted(group, device):
     check(model, everyones, wide=(*VECTORS, "stack", "tiny"))
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("exempt", [[], ["weight"]], ids=["dtype", "exempt"])
+def test_complex_gradients_are_averaged_whole(group, device, exempt):
+    """Their bucket is a real view, and so looks like one of fp32 gradients."""
+    module = Bag({})
+    module.weight = nn.Parameter(torch.zeros(4, 50, dtype=torch.complex64))
+    module.forward = lambda x: (torch.view_as_real(module.weight) * x).sum()
+    model = wrap(group, device, module)
+    fp8comm.ddp.enable(model, exempt=exempt)
+    terms = [noise(4, 50, 2, dtype=torch.float32, seed=rank) for rank in range(2)]
+    model(terms[group.rank()].to(device)).backward()
+    assert_average(torch.view_as_real(module.weight.grad), terms, None)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("dtype", WIDE)
 def test_an_exempt_bucket_is_not_compressed(group, device, dtype):

@@ -87,16 +87,17 @@ class Hook:
         return torch.cuda.stream(side)
 
     def average(self, bucket: GradBucket) -> Future[torch.Tensor]:
-        wrapper, buffer = self.wrapper(), bucket.buffer()
+        wrapper, buffer, parameters = self.wrapper(), bucket.buffer(), bucket.parameters()
         assert wrapper is not None
         group = wrapper.process_group
         items = []
         if self.plan is not None:
-            items = [self.plan.item(parameter) for parameter in bucket.parameters()]
+            items = [self.plan.item(parameter) for parameter in parameters]
             _count(group, items)
         uneven = _internals.averages_over_active_ranks(wrapper)
         # A bucket of exempt gradients goes to the core too, where compress() cannot quantize it.
-        if self.plan is None or buffer.is_sparse or buffer.dtype not in WIDE:
+        # The buffer of complex gradients is real, and bucket.gradients() covers only half of it.
+        if self.plan is None or buffer.is_sparse or parameters[0].dtype not in WIDE:
             return _average_as_ddp(buffer, group, uneven)
         with self._beside_backward(buffer):
             return _average_by_plan(bucket, items, group, uneven)
