@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fp8comm
@@ -84,3 +84,69 @@ def test_stochastic_draws_differ_only_among_replicas(group, device):
     assert torch.equal(*copies)
     # Replicas that drew alike would average two equal gradients.
     assert not torch.equal(stochastic_gradient(mesh), alone)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("enabled_again", [False, True], ids=["forward", "enable"])
+def test_a_cast_does_not_lose_an_accumulated_gradient(group, device, enabled_again):
+    model = linear(line(group, device))
+    x = torch.ones(1, 16, device=device)
+    model.set_requires_gradient_sync(False)
+    model(x).sum().backward()
+    model.set_requires_gradient_sync(True)
+    model.bfloat16()
+    with pytest.raises(RuntimeError, match="weight has an accumulated gradient"):
+        fp8comm.fsdp.enable(model) if enabled_again else model.unshard()
+    model.float()
+    model(x).sum().backward()
+    assert local(model.weight.grad).unique().tolist() == [2]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(nn.Embedding, "weight was cast"), (nn.Linear, "modified by an inplace")],
+    ids=["unsaved weight", "saved weight"],
+)
+def test_a_backward_cannot_cross_a_cast(group, device, make, message):
+    model = make(16, 16, device=device)
+    fully_shard(model, mesh=line(group, device), reshard_after_forward=True)
+    fp8comm.fsdp.enable(model)
+    x = torch.ones(1, 16, device=device, requires_grad=True)
+    loss = model(x.long() if make is nn.Embedding else x).sum()
+    model.bfloat16()
+    with pytest.raises(RuntimeError, match=message):
+        loss.backward()
+
+
+@pytest.mark.ranks(1, 2)
+def test_exact_weights_after_a_gather_in_another_dtype(group, device):
+    model = linear(line(group, device))
+    eye = torch.eye(16, device=device)
+    model(eye).sum().backward()
+    model.bfloat16()
+    with torch.no_grad():
+        model(eye.bfloat16())
+    model.float()
+    put(model, 1 + 2**-20)
+    fp8comm.fsdp.enable(model, weights=None)
+    assert model(eye).unique().tolist() == [1 + 2**-20]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="it came in PyTorch 2.13")
+def test_recovery_from_a_backward_that_raised(group, device):
+    model = linear(line(group, device), weights="tensor")
+    x = torch.ones(1, 16, device=device, requires_grad=True)
+    put(model, 1)
+    output = model(x)
+    output.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        output.sum().backward()
+    with pytest.raises(RuntimeError, match=r"in its forward or backward; .*reset_iter_state\(\)"):
+        fp8comm.fsdp.enable(model)
+    model.reset_iter_state()
+    put(model, 4)
+    model(x).sum().backward()
+    assert x.grad.unique().tolist() == [64]
+    fp8comm.fsdp.enable(model)

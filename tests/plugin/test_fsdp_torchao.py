@@ -235,3 +235,30 @@ def test_a_backward_across_a_switch_reads_no_freed_weight(group, before, after):
     enable(model, weights=after)
     with pytest.raises(RuntimeError, match=r"modified by an inplace|storage of size 0"):
         loss.backward()
+
+
+@pytest.mark.ranks(1)
+def test_a_cast_of_the_masters_does_not_lose_an_accumulated_gradient(group):
+    """The unsharded dtype stays the same, but an FP8 weight is made anew."""
+    mesh = line(group, "cpu")
+    model = build(mesh)
+    enable(model, weights="tensor")
+    model.set_requires_gradient_sync(False)
+    model(batch(mesh)).sum().backward()
+    model.bfloat16()
+    with pytest.raises(RuntimeError, match=r"0\.weight has an accumulated gradient"):
+        model(batch(mesh))
+
+
+@pytest.mark.ranks(1)
+def test_exact_evaluation_in_inference_mode_between_steps(group):
+    mesh = line(group, "cpu")
+    ours, usual = build(mesh), build(mesh)
+    for model in (ours, usual):
+        enable(model, weights="tensor")
+        train(model, mesh, watch=False)
+    enable(ours, weights=None)
+    with torch.inference_mode():
+        ours(batch(mesh))
+    enable(ours, weights="tensor")
+    assert_all_same(train(ours, mesh), train(usual, mesh))

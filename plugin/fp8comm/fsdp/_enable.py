@@ -8,7 +8,7 @@ from fp8comm._recipe import Recipe
 from fp8comm.fsdp import _report, _setters
 from fp8comm.fsdp._gradients import GradientScatter
 from fp8comm.fsdp._unit import Member, Unit, class_name, units_of
-from fp8comm.fsdp._weights import WeightGather
+from fp8comm.fsdp._weights import WeightGather, check_replaceable
 
 
 def _special(gather: object) -> list[Member]:
@@ -20,17 +20,12 @@ def _check(unit: Unit, gather: WeightGather | None, grads: bool) -> None:
     if group.is_running:
         raise RuntimeError(
             f"fsdp.enable: {unit.name} is in its forward or backward; call it between steps, "
-            "and after a step that raised only once another has ended"
+            "and after a step that raised call the root's reset_iter_state() first (PyTorch 2.13+)"
         )
     if gather or grads:
         check_device(f"fsdp.enable: {unit.name}", group.device)
     group.check_setters(weights=gather is not None, grads=grads)
-    for member in _special(gather) + _special(group.gather):
-        if member.parameter.has_unreduced_gradient:
-            raise RuntimeError(
-                f"fsdp.enable: {member.name} has an accumulated gradient, which would be lost with "
-                "its FP8 weight; call it after a backward that syncs gradients"
-            )
+    check_replaceable(_special(gather) + _special(group.gather))
 
 
 def enable(
@@ -70,7 +65,7 @@ def enable(
             for parameter in group.parameters:
                 parameter.invalidate_saved()
         for member in _special(group.gather):
-            member.parameter.forget_unsharded()
+            member.parameter.forget_unsharded(member.name)
         group.hook(gather, GradientScatter(unit, grads) if grads else None)
         for module in group.modules:
             _setters.guard(module, weights is not None, grads is not None)

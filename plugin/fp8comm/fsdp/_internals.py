@@ -10,6 +10,7 @@ import copy
 import importlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter, is_
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -62,6 +63,13 @@ def _require(owner: object, names: str) -> None:
         _first(owner, name)
 
 
+def _refuse_gradient(name: str, gradient: torch.Tensor) -> None:
+    raise RuntimeError(
+        f"fsdp.enable: {name} was cast, or switched to or from FP8, between a forward and its "
+        "backward, whose gradient would be lost; do that between steps"
+    )
+
+
 class Parameter:
     """One parameter of a group. "Whole" is what the group gathers, which under TP is a part."""
 
@@ -110,6 +118,12 @@ class Parameter:
         accumulated = getattr(self._inner, "unsharded_accumulated_grad", None)
         return unsharded is not None and (unsharded.grad is not None or accumulated is not None)
 
+    @property
+    def was_cast(self) -> bool:
+        """Whether it has an unsharded parameter, and in another dtype than it should now have."""
+        outputs = self._inner.all_gather_outputs
+        return bool(outputs) and outputs[0].dtype != self.unsharded_dtype
+
     def model_parallel_groups(self) -> list[dist.ProcessGroup]:
         if not self._inner.is_dtensor:
             return []
@@ -123,9 +137,13 @@ class Parameter:
         if hasattr(self._inner, "_unsharded_param"):
             increment_version([self._inner._unsharded_param, *self._inner.all_gather_outputs])
 
-    def forget_unsharded(self) -> None:
+    def forget_unsharded(self, name: str) -> None:
         """The next unshard, FSDP2's or ours, makes the unsharded parameter anew."""
-        vars(self._inner).pop("_unsharded_param", None)
+        # An earlier forward's backward would read freed memory, and nothing reduce its gradient.
+        self.invalidate_saved()
+        old = vars(self._inner).pop("_unsharded_param", None)
+        if old is not None and old.requires_grad:
+            old.register_hook(partial(_refuse_gradient, name))
         self._inner.all_gather_outputs = []
         self._inner._unsharded_inner_tensors = []
 
@@ -140,8 +158,6 @@ class Parameter:
         wrap: from that memory to the tensor that modules should see.
         """
         inner = self._inner
-        if inner.all_gather_outputs and inner.all_gather_outputs[0].dtype != dtype:
-            self.forget_unsharded()
         padded = inner.padded_sharded_param_size.numel()
         inner.init_all_gather_outputs([padded], [dtype], ranks, inner.device)
         memory: torch.Tensor = inner.all_gather_outputs[0]

@@ -85,6 +85,26 @@ def describe(unit: Unit, member: Member, recipe: Recipe) -> Weight:
     return Weight(member, sent, sent, keep_fp8, cast=dtype)
 
 
+def _special(weights: list[Weight]) -> list[Member]:
+    return [
+        weight.member
+        for weight in weights
+        if weight.keep_fp8
+        or is_wrapped(weight.member.parameter.master)
+        or weight.member.parameter.was_cast
+    ]
+
+
+def check_replaceable(members: list[Member]) -> None:
+    """Raises if replacing their unsharded parameters would drop a gradient."""
+    for member in members:
+        if member.parameter.has_unreduced_gradient:
+            raise RuntimeError(
+                f"fsdp.enable: {member.name} has an accumulated gradient, which would be lost; "
+                "cast it, or switch it to or from FP8, only after a backward that syncs gradients"
+            )
+
+
 class WeightGather:
     """Plans at the first unshard, when the shards are real and their dtypes are final."""
 
@@ -101,12 +121,8 @@ class WeightGather:
         self._has_measured = False
 
     def special(self) -> list[Member]:
-        """Those whose unsharded parameter is not what FSDP2 alone would make."""
-        return [
-            weight.member
-            for weight in self.weights
-            if weight.keep_fp8 or is_wrapped(weight.member.parameter.master)
-        ]
+        """Those whose unsharded parameter is not what FSDP2 alone would make now."""
+        return _special(self.weights)
 
     def _adopt(self, shards: list[torch.Tensor], generation: int) -> None:
         unit = self._unit
@@ -114,6 +130,7 @@ class WeightGather:
         # Only some ranks may have new tensors, so that alone must not cost the snapshot.
         if self._generation is None or weights != self.weights:
             check_hooks_run_eagerly()
+            check_replaceable(_special(weights))
             communicator = _groups.communicator(unit.group.process_group)
             parameters = [weight.native(self._peers(weight)) for weight in weights]
             self._plan = _C.WeightGather(communicator, unit.name, parameters, native(self._recipe))
@@ -176,7 +193,7 @@ class WeightGather:
         slots = {i: self._plan.magnitude_index(i) for i, w in enumerate(self.weights) if w.keep_fp8}
         scales = _torchao.Scales(list(slots.values()), recipe, group.device) if slots else None
         for member in self.special():
-            member.parameter.forget_unsharded()
+            member.parameter.forget_unsharded(member.name)
         outputs = []
         for i, weight in enumerate(self.weights):
             parameter = weight.member.parameter
