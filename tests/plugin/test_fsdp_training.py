@@ -223,8 +223,12 @@ def test_activation_checkpointing_around_units(group, device, reentrant):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("in_place", [False, True], ids=["wrapped", "in place"])
-def test_compiled_blocks(group, device, in_place):
+@pytest.mark.parametrize(
+    ("in_place", "budget"),
+    [(False, 1), (True, 1), (True, 0)],
+    ids=["wrapped", "in place", "saving no activation"],
+)
+def test_compiled_blocks(group, device, in_place, budget):
     graphs = []
 
     def backend(graph, inputs):
@@ -240,7 +244,8 @@ def test_compiled_blocks(group, device, in_place):
 
     torch.compiler.reset()
     pair = Pair(Net(), line(group, device), wrap=wrap, watch=False)
-    pair.enable("tile", exempt=("blocks.0.down.weight",)).train(3).check()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        pair.enable("tile", exempt=("blocks.0.down.weight",)).train(3).check()
     assert len(graphs) == 1, "the blocks must share a graph, without breaks or recompiling"
 
 
