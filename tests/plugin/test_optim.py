@@ -237,6 +237,52 @@ def test_state_passes_to_and_from_torchs_adamw(device):
     assert train(back, [2]).state[of(back)[0]]["step"] == 3
 
 
+def test_the_saved_state_has_the_parameters_memory_format(device):
+    """torch's fused step walks a parameter and its state in the order of memory."""
+
+    def kernel():
+        [weight] = parameters(device, shapes=[(4, 20, 3, 3)])
+        return nn.Parameter(weight.detach().to(memory_format=torch.channels_last))
+
+    ours = train(AdamW([kernel()], amsgrad=True), range(2))
+    plain = train(AdamW(parameters(device, shapes=[(4, 20, 3, 3)]), amsgrad=True), range(2))
+    saved, expected = (optimizer.state_dict()["state"][0] for optimizer in (ours, plain))
+    for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
+        assert saved[key].stride() == kernel().stride()
+        assert_same(saved[key].contiguous(), expected[key])
+    assert_same_run(train(reloaded(ours), [2]), train(plain, [2]))
+
+
+@pytest.mark.parametrize("kind", [AdamW, torch.optim.AdamW], ids=["ours", "torch"])
+def test_a_saved_state_may_be_assigned(device, kind):
+    """As ZeroRedundancyOptimizer resumes, without load_state_dict."""
+    saved = train(kind(parameters(device), amsgrad=True), range(2)).state_dict()
+    assigned, loaded = (AdamW(parameters(device), amsgrad=True) for _ in range(2))
+    loaded.load_state_dict(saved)
+    for index, state in saved["state"].items():
+        assigned.state[of(assigned)[index]] = state
+    assert_same_run(assigned, loaded)
+    assert_same_run(train(assigned, range(2, 4)), train(loaded, range(2, 4)))
+
+    assigned.state[of(assigned)[0]] = saved["state"][0]
+    assigned.param_groups[0]["fp8comm_format"] = 2
+    with pytest.raises(ValueError, match="has format 2"):
+        assigned.step()
+
+
+@pytest.mark.parametrize("copier", [reloaded, copy.deepcopy], ids=["state_dict", "deepcopy"])
+def test_what_others_keep_in_the_state_survives(device, copier):
+    """As a wrapper such as Lookahead keeps its slow weights."""
+    optimizer, slow = train(AdamW(parameters(device)), [0]), noise(3, 50).to(device)
+    optimizer.state[of(optimizer)[0]] |= {"slow": slow, "syncs": 3}
+    optimizer.state["wrapper"] = {"period": 5}
+    resumed = train(copier(optimizer), [1])
+    state = resumed.state[of(resumed)[0]]
+    assert (state["slow"].device, state["syncs"]) == (slow.device, 3)
+    assert_same(state["slow"], slow)
+    assert resumed.state["wrapper"] == {"period": 5}
+
+
 def test_hooks_see_the_saved_form():
     optimizer, seen = train(AdamW(parameters("cpu")), [0]), []
     optimizer.register_state_dict_post_hook(lambda _, saved: {"inner": saved}, prepend=True)

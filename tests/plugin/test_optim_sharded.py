@@ -104,6 +104,35 @@ def test_torchaos_wrapped_weights(group, device):
     assert_same(local(weight)._tensor.detach(), plain.detach())
 
 
+@pytest.mark.ranks(2)
+def test_a_zero_redundancy_optimizer_resumes(group):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def advanced(optimizer, steps):
+        weights = optimizer.param_groups[0]["params"]
+        for step in steps:
+            for weight in weights:
+                weight.grad = noise(7, 50, dtype=torch.float32, seed=step)
+            optimizer.step()
+        return torch.stack(weights).detach()
+
+    def around(values):
+        weights = [nn.Parameter(x.clone()) for x in values]
+        return ZeroRedundancyOptimizer(weights, AdamW, group, lr=0.1)
+
+    first = around(torch.zeros(2, 7, 50))
+    second = around(advanced(first, range(2)))
+    saved = [None]
+    first.consolidate_state_dict()
+    if group.rank() == 0:
+        saved = [first.state_dict()]
+    dist.broadcast_object_list(saved, group=group, group_src=0)
+    second.load_state_dict(saved[0])
+    results = [advanced(optimizer, range(2, 4)) for optimizer in (second, first)]
+    second.consolidate_state_dict()
+    assert_same(*results)
+
+
 def save(model, optimizer, path, group, options=None):
     weights, state = get_state_dict(model, optimizer, options=options)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path, process_group=group)

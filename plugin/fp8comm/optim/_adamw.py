@@ -23,6 +23,15 @@ def _sizes(groups: Sequence[_Group]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
+def _live(group: _Group, parameter: torch.Tensor, state: State) -> State:
+    """ZeroRedundancyOptimizer resumes by assigning the saved form, whose step is a tensor."""
+    if type(state.get(_state.STEP)) is int:
+        return state
+    _options.check_format("AdamW", group)
+    what = f"AdamW: the state assigned to a parameter of shape {list(parameter.shape)}"
+    return _state.restored(what, parameter, state, group["amsgrad"])
+
+
 class AdamW(Optimizer):
     """torch.optim.AdamW with its first moment in FP8, or in bf16 for vectors.
 
@@ -96,10 +105,14 @@ class AdamW(Optimizer):
                 if gradient is None:
                     continue
                 state = self.state.get(parameter)
-                if not state:
+                if not state or type(state.get(_state.STEP)) is not int:
                     if parameter.numel() == 0:
                         continue
-                    state = fresh[parameter] = _state.initial(parameter, group["amsgrad"])
+                    state = fresh[parameter] = (
+                        _live(group, parameter, state)
+                        if state
+                        else _state.initial(parameter, group["amsgrad"])
+                    )
                 device = state[_state.MOMENT].device
                 launch = by_device.get(device)
                 if launch is None:
@@ -113,8 +126,11 @@ class AdamW(Optimizer):
     @torch.no_grad()
     def __getstate__(self) -> dict[str, Any]:
         # The saved form outlasts a release, and pickle cannot load PyTorch's FP8 tensors.
-        states = {p: _state.saved(p, state) for p, state in self.state.items() if state}
-        return super().__getstate__() | {"state": defaultdict(dict, states)}
+        states = defaultdict(dict, self.state)
+        for group in self.param_groups:
+            for p in filter(states.get, group["params"]):
+                states[p] = _state.saved(p, _live(group, p, states[p]))
+        return super().__getstate__() | {"state": states}
 
     @torch.no_grad()
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -137,8 +153,8 @@ class AdamW(Optimizer):
             states = packed["state"]
             for own, group in zip(self.param_groups, packed["param_groups"], strict=True):
                 for parameter, key in _keyed(own, group):
-                    if states.get(key):
-                        states[key] = _state.saved(parameter, states[key])
+                    if states.get(key) and parameter.numel():
+                        states[key] = _state.saved(parameter, _live(own, parameter, states[key]))
                     elif states and parameter.requires_grad and parameter.numel() == 0:
                         # Distributed checkpoint demands an entry for each trainable parameter.
                         states[key] = {}
@@ -155,14 +171,15 @@ class AdamW(Optimizer):
         def encode(_: Optimizer, given: StateDict) -> StateDict:
             """Takes the tensors out, since Optimizer would cast them to the parameters' dtypes."""
             groups = self._restored_groups(given)
+            others = dict(given["state"])
             for own, group in zip(self.param_groups, groups, strict=True):
                 for parameter, key in _keyed(own, group):
-                    if (state := given["state"].get(key)) and parameter.numel():
+                    if (state := others.pop(key, None)) and parameter.numel():
                         what = f"{_LOAD}: the state of parameter {key!r}"
                         loaded[parameter] = _state.restored(
                             what, parameter, state, group["amsgrad"]
                         )
-            return {"state": {}, "param_groups": groups}
+            return {"state": others, "param_groups": groups}
 
         with (
             self.register_load_state_dict_pre_hook(encode),

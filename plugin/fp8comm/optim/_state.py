@@ -1,5 +1,6 @@
 """A parameter's state: as the kernel takes it, and as it is saved."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ State = dict[str, Any]
 # Distributed checkpoint restores only the keys that the live state has, so these are torch's.
 STEP, MOMENT, SQUARE, MAX_SQUARE = "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 SCALE = "exp_avg_scale"
+_OWN = (STEP, MOMENT, SQUARE, MAX_SQUARE, SCALE)
 
 _RECIPE = Recipe("block", pow2=True)
 _BLOCK = 128
@@ -39,17 +41,28 @@ def initial(parameter: torch.Tensor, amsgrad: bool) -> State:
     return state | {key: zeros(parameter, torch.float32) for key in _squares(amsgrad)}
 
 
+def _laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """torch.optim.AdamW's fused step pairs the elements of the two in the order of memory."""
+    if local(parameter).is_contiguous():
+        return tensor
+    result = torch.zeros_like(parameter, dtype=tensor.dtype)
+    local(result).copy_(local(tensor))
+    return result
+
+
 def saved(parameter: torch.Tensor, state: State) -> State:
     values = state[MOMENT]
     if SCALE in state:
         values = ScaledTensor(values, state[SCALE], _RECIPE).dequantize()
     moment = zeros(parameter, torch.bfloat16)
     local(moment).view(-1).copy_(values)
-    rest = {key: value for key, value in state.items() if key != SCALE}
-    return rest | {
+    result = {key: value for key, value in state.items() if key != SCALE} | {
         STEP: torch.tensor(state[STEP], dtype=torch.float32, device="cpu"),
         MOMENT: moment,
     }
+    for key in (MOMENT, *_squares(MAX_SQUARE in state)):
+        result[key] = _laid_out_as(parameter, result[key])
+    return result
 
 
 def _entry(what: str, given: Mapping[str, Any], key: str) -> Any:  # noqa: ANN401
@@ -105,4 +118,12 @@ def restored(what: str, parameter: torch.Tensor, given: Mapping[str, Any], amsgr
         state[MOMENT].copy_(moment)
     for key in _squares(amsgrad):
         local(state[key]).copy_(_shard(what, given, key, parameter))
+    # A wrapper around the optimizer may keep entries of its own here.
+    for key, value in given.items():
+        if key in _OWN:
+            continue
+        if isinstance(value, torch.Tensor):
+            state[key] = value.detach().to(state[MOMENT].device, copy=True)
+        else:
+            state[key] = copy.deepcopy(value)
     return state
