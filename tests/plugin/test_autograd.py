@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import fp8comm
 from fp8comm import Recipe
@@ -115,3 +116,16 @@ def test_what_has_no_backward_is_refused(group, device):
     with torch.no_grad():
         whole = fp8comm.all_gather(x, keep_fp8=True, group=group)
     assert_same(whole.dequantize(), pattern(4, 16).repeat(2, 1))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_mode_tangent_is_refused(group, device):
+    x = pattern(4, 16).to(device)
+    with forward_ad.dual_level():
+        refusal = (forward_ad.make_dual(x.clone(), x), {}, ValueError, "x has a forward-mode")
+        for name in ("all_gather", "all_to_all", "reduce_scatter", "all_reduce"):
+            assert_refused(getattr(fp8comm, name), [refusal], group)
+        with pytest.raises(ValueError, match="quantize: x has a forward-mode tangent"):
+            fp8comm.quantize(refusal[0])
+        assert_same(fp8comm.all_gather(x, group=group), x.repeat(2, 1))
