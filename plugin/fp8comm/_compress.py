@@ -1,10 +1,12 @@
 """Sends the collectives of unmodified code in FP8."""
 
 import operator
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 
 from fp8comm import _C, _groups
 from fp8comm._backend import any_group_is_ours, backend_of
@@ -48,6 +50,21 @@ def _covered(group: dist.ProcessGroup | None) -> list[_C.Backend] | None:
     return [backend]
 
 
+def _begin(
+    recipe: Recipe | str,
+    collectives: Iterable[str],
+    group: dist.ProcessGroup | None,
+    min_bytes: int,
+) -> _C.Compression:
+    chosen = native(as_recipe("compress", recipe))
+    block = _C.Compression(chosen, _as_names(collectives), _as_count(min_bytes), _covered(group))
+    block.begin()
+    return block
+
+
+_begin_untraced = _disable_dynamo(_begin)
+
+
 @contextmanager
 def compress(
     recipe: Recipe | str = "block",
@@ -66,10 +83,9 @@ def compress(
     group: None stands for every group, those made within the block included.
     min_bytes: a tensor of fewer bytes, with all ranks' parts, stays exact.
     """
-    chosen = native(as_recipe("compress", recipe))
-    names, count, backends = _as_names(collectives), _as_count(min_bytes), _covered(group)
-    block = _C.Compression(chosen, names, count, backends)
-    block.begin()
+    # Dynamo fails on a group's backends. Keeping it out would import it, which takes seconds.
+    begin = _begin_untraced if "torch._dynamo" in sys.modules else _begin
+    block = begin(recipe, collectives, group, min_bytes)
     try:
         yield
     finally:

@@ -311,6 +311,22 @@ def test_blocks_nest_and_end_on_an_exception(group):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("named", [False, True], ids=["every_group", "one_group"])
+def test_a_block_within_a_compiled_function(group, named):
+    def inside_and_after(x):
+        with fp8comm.compress(group=group if named else None, min_bytes=0):
+            inside = functional.all_reduce(x, "sum", group) + 0
+        return inside, functional.all_reduce(x, "sum", group) + 0
+
+    inputs = inputs_of(group, 512)
+    torch._dynamo.reset()
+    compiled = torch.compile(inside_and_after, backend="aot_eager")
+    for inside, after in [compiled(own(inputs, group, "cpu")) for _ in range(2)]:
+        assert_same(inside, summed(inputs))
+        assert_same(after, sum(inputs))
+
+
+@pytest.mark.ranks(2)
 def test_the_default_starts_at_one_mebibyte(group):
     with fp8comm.compress():
         seen = [is_quantized(group, count) for count in (2**18 - 1, 2**18)]
