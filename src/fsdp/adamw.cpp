@@ -15,8 +15,11 @@ using detail::AdamWJob;
 using detail::Footprint;
 
 detail::AdamWRule rule_of(const AdamWOptions& options) {
-  for (const auto& [what, value] : {std::pair{"lr", options.lr}, std::pair{"eps", options.eps},
-                                    std::pair{"weight_decay", options.weight_decay}}) {
+  // A schedule that ends at zero may round to just below it.
+  FP8COMM_REQUIRE(std::isfinite(options.lr), "adamw_step: lr is {}; it takes a finite value",
+                  options.lr);
+  for (const auto& [what, value] :
+       {std::pair{"eps", options.eps}, std::pair{"weight_decay", options.weight_decay}}) {
     FP8COMM_REQUIRE(std::isfinite(value) && value >= 0,
                     "adamw_step: {} is {}; it takes a finite value of at least 0", what, value);
   }

@@ -206,7 +206,8 @@ TEST(LocalAdamW, BadArgumentsAreRefusedBeforeAnythingIsWritten) {
     return throws<InvalidArgument>(text,
                                    [&] { optim::adamw_step(std::span(&item, 1), options, {}); });
   };
-  EXPECT_TRUE(refused("lr is -1", [](auto&, auto& options) { options.lr = -1; }));
+  EXPECT_TRUE(refused("lr is inf", [](auto&, auto& options) { options.lr = HUGE_VAL; }));
+  EXPECT_TRUE(refused("eps is -1", [](auto&, auto& options) { options.eps = -1; }));
   EXPECT_TRUE(refused("eps is nan", [](auto&, auto& options) { options.eps = NAN; }));
   EXPECT_TRUE(refused("beta2 is 1", [](auto&, auto& options) { options.beta2 = 1; }));
   EXPECT_TRUE(refused("step is 0", [](auto& item, auto&) { item.step = 0; }));

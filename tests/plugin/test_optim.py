@@ -380,6 +380,28 @@ def test_a_refused_step_changes_nothing(value, gradient, error, message):
     assert_same(of(optimizer)[0].detach(), parameters("cpu")[0].detach())
 
 
+def test_an_option_that_turns_bad_in_a_later_group_changes_nothing():
+    optimizer = AdamW([{"params": parameters("cpu")} for _ in range(2)])
+    fill(optimizer, 0)
+    optimizer.param_groups[1]["lr"] = math.nan
+    with pytest.raises(ValueError, match="AdamW: lr is nan"):
+        optimizer.step()
+    assert not optimizer.state
+    assert_same(of(optimizer)[0].detach(), parameters("cpu")[0].detach())
+
+
+def test_a_schedule_that_rounds_to_below_zero_steps_and_resumes():
+    optimizer = AdamW(parameters("cpu"))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / 3, 0, total_iters=5)
+    for step in range(6):
+        train(optimizer, [step])
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    resumed = AdamW([nn.Parameter(p.detach().clone()) for p in of(optimizer)])
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same_run(train(resumed, [6]), train(optimizer, [6]))
+
+
 def test_capture_is_refused(gpu):
     optimizer = train(AdamW(parameters(gpu)), [0])
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

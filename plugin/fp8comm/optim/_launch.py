@@ -7,6 +7,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from fp8comm import _C
+from fp8comm.optim import _options
 from fp8comm.optim._shards import PLAIN, local, local_gradient
 from fp8comm.optim._state import MAX_SQUARE, MOMENT, SCALE, SQUARE, STEP, State
 
@@ -20,7 +21,7 @@ class Launch:
                 "AdamW: step() cannot be captured in a CUDA graph, since each replay would repeat "
                 "the same step number and rate; call it outside the graph"
             )
-        self._group = group
+        self._group, self._numbers = group, _options.numbers("AdamW", group)
         self._states: list[State] = []
         self._shards: list[torch.Tensor] = []
         self._gradients: list[torch.Tensor] = []
@@ -62,11 +63,7 @@ class Launch:
             self._squares,
             self._max_squares,
             [state[STEP] + 1 for state in states],
-            lr=float(group["lr"]),
-            beta1=float(group["betas"][0]),
-            beta2=float(group["betas"][1]),
-            eps=float(group["eps"]),
-            weight_decay=float(group["weight_decay"]),
+            **self._numbers,
             maximize=bool(group["maximize"]),
         )
         for state, shard, updated in zip(states, shards, dense, strict=True):

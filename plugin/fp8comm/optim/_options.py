@@ -19,23 +19,40 @@ _REFUSED = {
 _IMPLEMENTATION = ("foreach", "fused", *_REFUSED)
 
 
-def _check_number(what: str, value: object, limit: float = math.inf) -> None:
+def _as_number(what: str, value: object) -> float:
     number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     if not isinstance(number, Real):
         raise TypeError(f"{what} is {value!r}; it takes a number, or a tensor of one")
-    if not 0 <= float(number) < limit:
+    return float(number)
+
+
+def _within(what: str, value: object, limit: float = math.inf) -> float:
+    if not 0 <= (number := _as_number(what, value)) < limit:
         raise ValueError(f"{what} is {number}; it takes at least 0, and less than {limit}")
+    return number
 
 
-def check(operation: str, group: Mapping[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        _check_number(f"{operation}: {name}", group[name])
+def numbers(operation: str, group: Mapping[str, Any]) -> dict[str, float]:
+    """As the kernel takes them. A scheduler that ends at 0 may round the rate to just below it."""
+    if not math.isfinite(rate := _as_number(f"{operation}: lr", group["lr"])):
+        raise ValueError(f"{operation}: lr is {rate}; it takes a finite number")
     try:
         first, second = group["betas"]
     except (TypeError, ValueError):
         raise TypeError(f"{operation}: betas is {group['betas']!r}; it takes a pair") from None
-    _check_number(f"{operation}: betas[0]", first, 1)
-    _check_number(f"{operation}: betas[1]", second, 1)
+    return {
+        "lr": rate,
+        "beta1": _within(f"{operation}: betas[0]", first, 1),
+        "beta2": _within(f"{operation}: betas[1]", second, 1),
+        "eps": _within(f"{operation}: eps", group["eps"]),
+        "weight_decay": _within(f"{operation}: weight_decay", group["weight_decay"]),
+    }
+
+
+def check(operation: str, group: Mapping[str, Any]) -> None:
+    """For a new group."""
+    _within(f"{operation}: lr", group["lr"])
+    numbers(operation, group)
     for name, reason in _REFUSED.items():
         if group[name]:
             raise ValueError(f"{operation}: {name} is True, but {reason}; it takes False")
@@ -59,6 +76,6 @@ def restored(operation: str, own: Mapping[str, Any], given: Mapping[str, Any]) -
     kept = {name: own[name] for name in _IMPLEMENTATION}
     fixed = {"decoupled_weight_decay": True, FORMAT_KEY: FORMAT}
     group = {"amsgrad": False, "maximize": False, **given, **kept, **fixed}
-    check(operation, group)
+    numbers(operation, group)
     # A full state dict of distributed checkpoint turns the pair into a list.
     return group | {"betas": tuple(group["betas"])}
