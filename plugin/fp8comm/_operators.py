@@ -18,7 +18,6 @@ from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx.traceback import get_current_meta
 from torch.utils.checkpoint import CheckpointPolicy
 
 Operator = Callable[..., Any]
@@ -45,11 +44,25 @@ def group_named(name: Any) -> dist.ProcessGroup:  # noqa: ANN401
 
 
 def _forbid_recomputation() -> None:
-    """PyTorch 2.11 recomputes ordered operators in a checkpoint, or to meet a memory budget."""
-    tags = get_current_meta()
-    # Only then are they a copy, made for the node that is being traced.
-    if "from_node" in tags:
-        tags["recompute"] = CheckpointPolicy.MUST_SAVE
+    """PyTorch recomputes ordered operators for a memory budget, and up to 2.14 in a checkpoint.
+
+    A tag on the traced call would not last: from 2.12, a checkpoint writes its own over it.
+    """
+    # A compilation that has a backward has imported it.
+    partitioners: Any = sys.modules.get("torch._functorch.partitioners")
+    if partitioners is None:
+        return
+    save_untagged = partitioners.force_save_effectful_ops
+    if save_untagged.__module__ == __name__:
+        return
+
+    def save_ours_too(joint: torch.fx.GraphModule) -> None:
+        for node in filter(partitioners.is_with_effects, joint.graph.nodes):
+            if getattr(node.args[1], "namespace", None) == "fp8comm":
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        save_untagged(joint)
+
+    partitioners.force_save_effectful_ops = save_ours_too
 
 
 def _forbid_reordering(operator: Operator) -> None:

@@ -60,7 +60,7 @@ def test_it_serves_one_device_of_a_group(group, device):
 def test_the_flight_recorder_has_both_kinds_of_call(group, device):
     dump = c10d._dump_fr_trace if device == "cpu" else c10d._dump_nccl_trace
     # Newer versions record at the group, under its backend's name, and no longer inside Gloo.
-    at_the_group = device == "cpu" and hasattr(c10d, "FlightRecorderHook")
+    at_the_group = device == "cpu" and torch.__version__ >= "2.15"
     if at_the_group:
         dump = functools.partial(dump, backend="fp8")
 

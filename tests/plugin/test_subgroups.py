@@ -84,6 +84,10 @@ def split(*ranks):
     return temporary(dist.split_group(split_ranks=list(ranks), pg_options=options))
 
 
+@pytest.mark.skipif(
+    "2.12" <= torch.__version__ < "2.15" and not torch.cuda.is_available(),
+    reason="this PyTorch splits no group without a GPU",
+)
 @pytest.mark.ranks(4, bound=True)
 def test_split_group(group, device):
     with split([1, 2, 3]) as three:
