@@ -63,7 +63,8 @@ at::Tensor cat_plain(const py::tuple& items, int dim, const py::function& check)
     PyObject* const item = PyTuple_GET_ITEM(items.ptr(), i);
     if (!THPVariable_CheckExact(item)) check(i);
     const at::Tensor& tensor = THPVariable_Unpack(item);
-    if (tensor.key_set() != checked_keys || (records_grad && tensor.requires_grad())) {
+    if (tensor.key_set() != checked_keys || (records_grad && tensor.requires_grad()) ||
+        tensor._fw_grad(0).defined()) {
       check(i);
       checked_keys = tensor.key_set();
     }

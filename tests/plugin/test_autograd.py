@@ -128,4 +128,6 @@ def test_a_forward_mode_tangent_is_refused(group, device):
             assert_refused(getattr(fp8comm, name), [refusal], group)
         with pytest.raises(ValueError, match="quantize: x has a forward-mode tangent"):
             fp8comm.quantize(refusal[0])
+        with pytest.raises(ValueError, match="item 1 has a forward-mode tangent"):
+            fp8comm.cat([x, refusal[0]])
         assert_same(fp8comm.all_gather(x, group=group), x.repeat(2, 1))
