@@ -1,6 +1,7 @@
 #include "plugin/csrc/group_transport.hpp"
 
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/Exceptions.h>
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
@@ -47,6 +48,9 @@ auto on_behalf_of(const Call& call, Step step) {
     return step();
   } catch (const c10::Error& error) {
     throw CommunicationError(c10::str(describe(call), ": ", error.what_without_backtrace()));
+  } catch (python_error& error) {
+    error.persist();  // A dispatch mode has raised, and left its text with the interpreter.
+    throw CommunicationError(c10::str(describe(call), ": ", error.what()));
   } catch (const std::exception& error) {
     throw CommunicationError(c10::str(describe(call), ": ", error.what()));
   }

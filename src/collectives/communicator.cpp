@@ -34,8 +34,8 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
       health_(std::make_shared<detail::Health>(
           transport_->rank(),
           detail::Health::Hooks{[this] {
+                                  peers_.check();  // First, since it names the call.
                                   transport_->check();
-                                  peers_.check();
                                 },
                                 [this](const std::exception& error) { peers_.resign(error); }})),
       nodes_(nodes_of(*transport_, options_)),

@@ -15,10 +15,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8comm
-from lost_rank import Gain
-from samples import E4M3, E5M2, assert_refused, counted, temporary
+from lost_rank import Gain, sharded
+from samples import E4M3, E5M2, afresh, assert_refused, counted, temporary
 
 
 def assert_usable(group, device):
@@ -117,6 +118,21 @@ def test_no_memory_for_the_workspace(group, device):
     assert added["collectives"] == 0
     assert held_bytes(device) - before < 4 << 20
     assert_usable(group, device)
+
+
+class Refusing(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function.namespace == "c10d":
+            raise KeyError("not in this mode")
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.ranks(2)
+def test_a_python_error_within_a_transfer_keeps_its_text(group):
+    with afresh(group):
+        model = sharded(group, "cpu")
+        with Refusing(), pytest.raises(dist.DistBackendError, match=r"#1: .*not in this mode"):
+            model(2.0)
 
 
 @pytest.mark.ranks(4)
