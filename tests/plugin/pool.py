@@ -85,6 +85,11 @@ def _serve(rank, store_path, bound, deterministic, pipe):
     dist.destroy_process_group()
 
 
+def _print_stack(process):
+    os.kill(process.pid, signal.SIGUSR1)
+    time.sleep(0.1)
+
+
 class Pool:
     """Four ranks whose default group has backend "fp8" and, if `bound`, a device_id."""
 
@@ -120,8 +125,7 @@ class Pool:
                     deadline = min(deadline, time.monotonic() + PATIENCE_AFTER_FAILURE)
         for rank in pending.values():
             failures[rank], self.broken = "No answer; its stack is in the captured stderr.", True
-            os.kill(self._processes[rank].pid, signal.SIGUSR1)
-            time.sleep(0.1)
+            _print_stack(self._processes[rank])
         if self.broken:
             self._kill()
         return failures
@@ -132,9 +136,11 @@ class Pool:
 
     def exit_codes(self):
         """After dismiss()."""
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + PATIENCE
         for process in self._processes:
             process.join(max(0, deadline - time.monotonic()))
+            if process.is_alive():
+                _print_stack(process)
         self._kill()
         return [process.exitcode for process in self._processes]
 
