@@ -98,6 +98,7 @@ def test_a_cast_does_not_lose_an_accumulated_gradient(group, device, enabled_aga
     with pytest.raises(RuntimeError, match="weight has an accumulated gradient"):
         fp8comm.fsdp.enable(model) if enabled_again else model.unshard()
     model.float()
+    model.unshard()  # Older versions of FSDP2 read the dtypes anew only here.
     model(x).sum().backward()
     assert local(model.weight.grad).unique().tolist() == [2]
 

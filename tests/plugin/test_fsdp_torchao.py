@@ -250,7 +250,8 @@ def test_a_cast_of_the_masters_does_not_lose_an_accumulated_gradient(group):
         model(batch(mesh))
 
 
-@pytest.mark.ranks(1)
+# Up to 2.14, FSDP2's own first gather fails in inference mode on one rank.
+@pytest.mark.ranks(2)
 def test_exact_evaluation_in_inference_mode_between_steps(group):
     mesh = line(group, "cpu")
     ours, usual = build(mesh), build(mesh)

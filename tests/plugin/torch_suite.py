@@ -55,10 +55,19 @@ class Case(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         super().setUp()
         self._start_processes(FORK.Process)
 
-    def run_test(self, *arguments):
+    def run_test(self, name, *arguments):
         is_ours = backend_of(dist.group.WORLD) is not None
         assert is_ours == (suite.BACKEND == "fp8"), f"the default group is not {suite.BACKEND}"
-        super().run_test(*arguments)
+        destroy = dist.destroy_process_group
+
+        def destroy_together(group):
+            dist.barrier()
+            destroy(group)
+
+        # In that test the other ranks may hang up before rank 0's millisecond is over, on Gloo too.
+        is_racy = name == "test_barrier_timeout_arg"
+        with mock.patch.object(dist, destroy.__name__, destroy_together if is_racy else destroy):
+            super().run_test(name, *arguments)
 
 
 class AlsoGloo(str):
