@@ -23,10 +23,13 @@ def _sizes(groups: Sequence[_Group]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
-def _live(group: _Group, parameter: torch.Tensor, state: State) -> State:
-    """ZeroRedundancyOptimizer resumes by assigning the saved form, whose step is a tensor."""
+def _live(group: _Group, parameter: torch.Tensor, state: State | None) -> State:
+    """The state as the kernel takes it, whatever the optimizer holds."""
+    if not state:
+        return _state.initial(parameter, group["amsgrad"])
     if type(state.get(_state.STEP)) is int:
         return state
+    # ZeroRedundancyOptimizer resumes by assigning the saved form, whose step is a tensor.
     _options.check_format("AdamW", group)
     what = f"AdamW: the state assigned to a parameter of shape {list(parameter.shape)}"
     return _state.restored(what, parameter, state, group["amsgrad"])
@@ -108,11 +111,7 @@ class AdamW(Optimizer):
                 if not state or type(state.get(_state.STEP)) is not int:
                     if parameter.numel() == 0:
                         continue
-                    state = fresh[parameter] = (
-                        _live(group, parameter, state)
-                        if state
-                        else _state.initial(parameter, group["amsgrad"])
-                    )
+                    state = fresh[parameter] = _live(group, parameter, state)
                 device = state[_state.MOMENT].device
                 launch = by_device.get(device)
                 if launch is None:
