@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
 import placement
-from pool import LOOPBACK
+from pool import LOOPBACK, print_stack
 
 PATIENCE_TO_START = 120
 PATIENCE = 20
@@ -270,8 +270,7 @@ def run(case, folder):
         if isinstance(error, EOFError):
             processes[0].join(2)
         for process in filter(lambda process: process.is_alive(), processes):
-            os.kill(process.pid, signal.SIGUSR1)
-        time.sleep(0.2)
+            print_stack(process)
     finally:
         for process in processes:
             process.kill()

@@ -85,7 +85,7 @@ def _serve(rank, store_path, bound, deterministic, pipe):
     dist.destroy_process_group()
 
 
-def _print_stack(process):
+def print_stack(process):
     os.kill(process.pid, signal.SIGUSR1)
     time.sleep(0.1)
 
@@ -125,7 +125,7 @@ class Pool:
                     deadline = min(deadline, time.monotonic() + PATIENCE_AFTER_FAILURE)
         for rank in pending.values():
             failures[rank], self.broken = "No answer; its stack is in the captured stderr.", True
-            _print_stack(self._processes[rank])
+            print_stack(self._processes[rank])
         if self.broken:
             self._kill()
         return failures
@@ -140,7 +140,7 @@ class Pool:
         for process in self._processes:
             process.join(max(0, deadline - time.monotonic()))
             if process.is_alive():
-                _print_stack(process)
+                print_stack(process)
         self._kill()
         return [process.exitcode for process in self._processes]
 
