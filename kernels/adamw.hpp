@@ -29,6 +29,7 @@ struct AdamWJob {
   std::int64_t count;
   float step_size;
   float root_correction;
+  std::uint32_t step;  ///< For the draws.
   std::uint32_t first_task;
   Element parameter_element;
   Element gradient_element;
@@ -42,16 +43,25 @@ struct AdamWValues {
   float max_square;
 };
 
-/// The value that the stored mean must not keep, or NaN if it may.
-///
-/// Rounding to nearest can undo a small decay at every step. The second moment would still go to
-/// zero, and an idle weight would then move without bound. So such a mean is stored one lower.
-FP8COMM_BOTH float outdated_mean(float mean, float gradient) {
-  return 2 * fabsf(gradient) < fabsf(mean) ? mean : float_of(kNanBits);
+/// Rounds stochastically to the mantissa of the mean's type, since rounding to nearest would undo
+/// every small change. The error is relative, so a tiny mean is never raised to the smallest code,
+/// which its second moment would turn into a huge step.
+FP8COMM_BOTH float shorten_mean(float mean, std::int64_t index, const AdamWJob& job) {
+  if (job.mean_element == Element::f32 || magnitude_of(mean) >= kInfBits) return mean;
+  const int kept = job.mean_element == Element::byte   ? 3
+                   : job.mean_element == Element::bf16 ? 7
+                                                       : 10;
+  const std::uint32_t draw = random_fraction((std::uint64_t{job.step} << 32) + index);
+  return float_of((bits_of(mean) + (draw >> kept)) >> (23 - kept) << (23 - kept));
 }
 
-FP8COMM_BOTH void adamw_update(AdamWValues& x, float gradient, const AdamWRule& rule,
-                               const AdamWJob& job) {
+/// Returns the value that the stored mean must not keep, or NaN if it may keep any.
+///
+/// Subnormal codes are rounded to nearest, which can undo a decay at every step. As the second
+/// moment still goes to zero, an idle weight would run away. So such a mean is stored one lower.
+FP8COMM_BOTH float adamw_update(AdamWValues& x, float gradient, std::int64_t index,
+                                const AdamWRule& rule, const AdamWJob& job) {
+  const float old_mean = x.mean;
   gradient *= rule.sign;
   x.mean += rule.mean_rate * (gradient - x.mean);
   x.square = rule.square_keep * x.square + rule.square_rate * gradient * gradient;
@@ -60,6 +70,8 @@ FP8COMM_BOTH void adamw_update(AdamWValues& x, float gradient, const AdamWRule& 
   x.max_square = rises ? x.square : x.max_square;
   const float divisor = sqrtf(x.max_square) * job.root_correction + rule.eps;
   x.parameter = x.parameter * rule.keep - job.step_size * (x.mean / divisor);
+  x.mean = shorten_mean(x.mean, index, job);
+  return fabsf(x.mean) < fabsf(old_mean) ? old_mean : float_of(kNanBits);
 }
 
 // One launch. The stream's device must be current.

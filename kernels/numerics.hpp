@@ -158,13 +158,18 @@ FP8COMM_BOTH std::uint8_t to_code(float scaled, Format format) {
          (magnitude < bits_of(format.largest) ? narrow(magnitude, format) : format.largest_code);
 }
 
-/// Moves a scaled value onto one of the two codes beside it, by the draw numbered `counter`.
-FP8COMM_BOTH float dither(float scaled, std::uint64_t counter, Format format) {
+/// 23 random bits.
+FP8COMM_BOTH std::uint32_t random_fraction(std::uint64_t counter) {
   std::uint32_t draw =
       static_cast<std::uint32_t>(counter) + static_cast<std::uint32_t>(counter >> 32) * 0x9E3779B9U;
   draw = (draw ^ draw >> 16) * 0x85EBCA6BU;
   draw = (draw ^ draw >> 13) * 0xC2B2AE35U;
-  const float chance = float_of(bits_of(1.0F) | draw >> 9) - 1.0F;
+  return draw >> 9;
+}
+
+/// Moves a scaled value onto one of the two codes beside it, by the draw numbered `counter`.
+FP8COMM_BOTH float dither(float scaled, std::uint64_t counter, Format format) {
+  const float chance = float_of(bits_of(1.0F) | random_fraction(counter)) - 1.0F;
 
   const std::uint32_t magnitude = magnitude_of(scaled);
   const std::uint32_t lowest = 128 - format.bias;

@@ -35,12 +35,11 @@ struct AdamWItem {
 };
 
 /// Not collective. Updates the parameters and their state in one launch on `stream`. It works in
-/// f32, and rounds each result once; host and GPU give the same bits. A gradient that is not finite
-/// turns its whole block of an FP8 moment into NaN. InvalidArgument comes before anything is
-/// written, as does Unsupported for a stream that is capturing a CUDA graph.
+/// f32, and host and GPU give the same bits. A gradient that is not finite turns its whole block of
+/// an FP8 moment into NaN. InvalidArgument comes before anything is written, as does Unsupported
+/// for a stream that is capturing a CUDA graph.
 ///
-/// A narrow moment that rounds back to its old value, though the gradient is under half of that, is
-/// stored one step nearer to zero. So it decays, as the second moment does.
+/// A narrow first moment is rounded stochastically, by a hash of `step` and the element's index.
 void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, Stream stream);
 
 }  // namespace fp8comm::optim

@@ -162,8 +162,7 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
     for (int i = 0; i < kQuad; ++i) {
       AdamWValues x{parameters.value[i], means.value[i], float_of(square.word[i]),
                     float_of(max_square.word[i])};
-      outdated.value[i] = outdated_mean(x.mean, gradients.value[i]);
-      adamw_update(x, gradients.value[i], grid.rule, job);
+      outdated.value[i] = adamw_update(x, gradients.value[i], at + i, grid.rule, job);
       parameters.value[i] = x.parameter;
       means.value[i] = x.mean;
       square.word[i] = bits_of(x.square);

@@ -30,8 +30,7 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
   for (std::int64_t i = 0; i < count; ++i) {
     AdamWValues x{parameters[i], means[i], job.square[first + i],
                   job.max_square != nullptr ? job.max_square[first + i] : 0};
-    outdated[i] = outdated_mean(x.mean, gradients[i]);
-    adamw_update(x, gradients[i], rule, job);
+    outdated[i] = adamw_update(x, gradients[i], first + i, rule, job);
     parameters[i] = x.parameter;
     means[i] = x.mean;
     job.square[first + i] = F32::store(x.square);

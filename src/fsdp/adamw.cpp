@@ -69,6 +69,7 @@ AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, Footprint& f
       .count = numel(shape),
       .step_size = static_cast<float>(options.lr / (1 - std::pow(options.beta1, step))),
       .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(options.beta2, step))),
+      .step = static_cast<std::uint32_t>(item.step),
       .parameter_element = detail::element_of(item.parameter.dtype),
       .gradient_element = detail::element_of(item.gradient.dtype)};
   check_moment(item, job);

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "tests/support/buffer.hpp"
 #include "tests/support/samples.hpp"
@@ -9,6 +10,17 @@ namespace {
 class AdamW : public OnEachDevice {};
 FP8COMM_ON_EACH_DEVICE(AdamW);
 
+/// Rounds stochastically to so many bits after the point, by AdamW's draws.
+float shortened(float value, int mantissa, std::uint32_t step, std::uint32_t index) {
+  std::uint32_t draw = index + step * 0x9E3779B9U;
+  draw = (draw ^ draw >> 16) * 0x85EBCA6BU;
+  draw = (draw ^ draw >> 13) * 0xC2B2AE35U;
+  const double chance = std::ldexp(draw >> (9 + mantissa), mantissa - 23);
+  const double unit = std::ldexp(1.0, std::max(std::ilogb(value), -126) - mantissa);
+  return std::copysign(static_cast<float>(std::floor(std::abs(value) / unit + chance) * unit),
+                       value);
+}
+
 /// One parameter on a device, beside the values that it should have.
 class Trained {
  public:
@@ -16,7 +28,8 @@ class Trained {
       : shape_{count},
         dtype_(sampler.pick(kWideTypes)),
         gradient_dtype_(sampler.pick(kWideTypes)),
-        coded_(sampler.below(4) > 0),
+        coded_(sampler.below(2) > 0),
+        moment_dtype_(sampler.below(2) > 0 ? DType::bf16 : DType::f16),
         amsgrad_(sampler.below(3) == 0),
         values_(rounded(sampler.normal(count), dtype_)),
         mean_(count),
@@ -29,13 +42,17 @@ class Trained {
         second_(stream, Bytes(count * 4), sampler.offset(DType::f32)),
         most_(stream, Bytes(count * 4)) {}
 
-  /// Draws a gradient, and works out what the step should give.
+  /// Draws a gradient, and works out what the step should give. Its small elements
+  /// reach the subnormal codes.
   optim::AdamWItem prepare(Sampler& sampler, const optim::AdamWOptions& options, int step,
                            Stream stream) {
-    const Floats gradient = rounded(sampler.normal(shape_[0]), gradient_dtype_);
+    Floats gradient = sampler.normal(shape_[0]);
+    for (int i = 0; i < shape_[0]; ++i) gradient[i] = std::ldexp(gradient[i], -(i % 25));
+    gradient = rounded(gradient, gradient_dtype_);
     gradient_ =
         Buffer(stream, oracle::store(gradient, gradient_dtype_), sampler.offset(gradient_dtype_));
     const Floats before = mean_;
+    const int mantissa = coded_ ? 3 : moment_dtype_ == DType::bf16 ? 7 : 10;
     const auto single = [](double value) { return static_cast<float>(value); };
     for (std::size_t i = 0; i < gradient.size(); ++i) {
       const float g = options.maximize ? -gradient[i] : gradient[i];
@@ -47,13 +64,14 @@ class Trained {
       values_[i] = values_[i] * single(1 - options.lr * options.weight_decay) -
                    single(options.lr / (1 - std::pow(options.beta1, step))) *
                        (mean_[i] / (root + single(options.eps)));
+      mean_[i] = shortened(mean_[i], mantissa, step, i);
     }
     values_ = rounded(values_, dtype_);
     stored_ = coded_ ? oracle::quantize(mean_, shape_, optim::kMomentRecipe)
-                     : Quantized{oracle::store(mean_, DType::bf16)};
-    mean_ = stored_mean();
+                     : Quantized{oracle::store(mean_, moment_dtype_)};
+    const Floats nearest = stored_mean();
     for (std::size_t i = 0; i < mean_.size(); ++i) {
-      if (mean_[i] != before[i] || std::abs(gradient[i]) >= std::abs(before[i]) / 2) continue;
+      if (nearest[i] != before[i] || std::abs(mean_[i]) >= std::abs(before[i])) continue;
       if (!coded_ && stored_.codes[2 * i] == 0) --stored_.codes[2 * i + 1];
       --stored_.codes[coded_ ? i : 2 * i];
     }
@@ -66,7 +84,7 @@ class Trained {
         reinterpret_cast<float*>(second_.data()),
         amsgrad_ ? reinterpret_cast<float*>(most_.data()) : nullptr,
         step};
-    if (!coded_) item.first_moment = Tensor{moment_.data(), DType::bf16, shape_};
+    if (!coded_) item.first_moment = Tensor{moment_.data(), moment_dtype_, shape_};
     return item;
   }
 
@@ -77,12 +95,12 @@ class Trained {
     EXPECT_TRUE(!coded_ || same(scales_.read(), stored_.scales));
     EXPECT_TRUE(same(second_.read(), oracle::store(square_, DType::f32)));
     EXPECT_TRUE(same(most_.read(), oracle::store(max_square_, DType::f32)));
-    EXPECT_EQ(rounded(mean_, DType::bf16), mean_);
+    EXPECT_TRUE(!coded_ || rounded(mean_, DType::bf16) == mean_);
   }
 
  private:
   [[nodiscard]] Floats stored_mean() const {
-    if (!coded_) return oracle::load(stored_.codes, DType::bf16);
+    if (!coded_) return oracle::load(stored_.codes, moment_dtype_);
     return oracle::load(oracle::dequantize(stored_, shape_, optim::kMomentRecipe, DType::f32),
                         DType::f32);
   }
@@ -95,6 +113,7 @@ class Trained {
   DType dtype_;
   DType gradient_dtype_;
   bool coded_;
+  DType moment_dtype_;  ///< Unless it is coded.
   bool amsgrad_;
   Floats values_;
   Floats mean_;
@@ -115,7 +134,7 @@ TEST_P(AdamW, AMomentThatRoundingWouldHoldStillEqualsTheOracle) {
   trained.reserve(12);
   for (int i = 0; i < 12; ++i) trained.emplace_back(sampler, 515, stream);
   for (int step = 1; step <= 4; ++step) {
-    const optim::AdamWOptions options{.beta1 = step == 1 ? 0 : 0.999};
+    const optim::AdamWOptions options{.beta1 = step == 1 ? 0 : 0.97};
     std::vector<optim::AdamWItem> items;
     items.reserve(trained.size());
     for (Trained& each : trained) items.push_back(each.prepare(sampler, options, step, stream));
@@ -149,9 +168,9 @@ TEST_P(AdamW, AWeightWithoutGradientsComesToRest) {
     }
     // With an exact moment they move by 6.8 and 12.6 times the rate.
     const Floats moved = oracle::load(weights.read(), DType::f32);
-    for (const int idle : {1, 255}) {
-      EXPECT_LT(moved[idle], -5 * kRate);
-      EXPECT_GT(moved[idle], -14 * kRate);
+    for (const auto idle : {moved.begin() + 1, moved.begin() + 129}) {
+      const double mean = std::reduce(idle, idle + 127, 0.0) / 127;
+      EXPECT_NEAR(-mean / kRate, beta1 == 0.9 ? 6.8 : 12.6, 1);
     }
   }
 }
@@ -176,7 +195,7 @@ TEST_P(AdamW, ListsOfAnyLengthsAndDtypesEqualTheOracle) {
 }
 
 TEST_P(AdamW, AnInfiniteGradientSpoilsItsOwnBlockAlone) {
-  Floats gradient(256, 1);
+  Floats gradient(256, 1.625);
   gradient[200] = INFINITY;
   const Buffer gradients(stream, oracle::store(gradient, DType::f32));
   const Buffer state(stream, Bytes(2312));
@@ -185,7 +204,7 @@ TEST_P(AdamW, AnInfiniteGradientSpoilsItsOwnBlockAlone) {
       {gradients.data(), DType::f32, {256}},
       ScaledTensor{state.data() + 2048, state.data() + 2304, {256}, optim::kMomentRecipe},
       reinterpret_cast<float*>(state.data() + 1024)};
-  optim::adamw_step(std::span(&item, 1), {}, stream);
+  optim::adamw_step(std::span(&item, 1), {.beta1 = 0.5}, stream);
   const Bytes after = state.read();
   Bytes codes(128, 0x7D);
   codes.resize(256, 0x7F);

@@ -9,14 +9,25 @@ from fsdp_reference import local
 from samples import assert_same
 
 
+def shortened(moment, step, mantissa):
+    """Rounded stochastically to so many bits after the point, by AdamW's draws."""
+    draw = torch.arange(moment.numel()).view(moment.shape) + step * 0x9E3779B9 & 0xFFFFFFFF
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        draw = (draw ^ draw >> shift) * factor & 0xFFFFFFFF
+    chance = (draw >> 9 + mantissa).double() / 2 ** (23 - mantissa)
+    unit = 2.0 ** (moment.frexp().exponent.clamp(min=-125).double() - 1 - mantissa)
+    return (((moment.abs() / unit + chance).floor() * unit).copysign(moment)).float()
+
+
 def stored(moment, is_vector, outdated=math.nan):
-    """What is left of a shard's first moment once it has been stored.
+    """What is left of a shard's first moment once it has been stored and saved.
 
     An element that would round to its `outdated` value takes the next code towards zero.
     """
     if is_vector or moment.numel() == 0:
         rounded = moment.bfloat16()
-        return (rounded.view(torch.int16) - (rounded == outdated).short()).view(torch.bfloat16)
+        lowered = (rounded.view(torch.int16) - (rounded == outdated).short()).view(torch.bfloat16)
+        return lowered.float() if is_vector else lowered
     codes, scale = oracle.quantize(moment.flatten(), "block", pow2=True)
 
     def decoded(codes):
@@ -62,15 +73,16 @@ class Twin:
         lr, (b1, b2) = float(group["lr"]), map(float, group["betas"])
 
         g = -g if group["maximize"] else g
-        outdated = m.where(g.abs() < m.abs() / 2, math.nan)
-        m = m + _f32(1 - b1) * (g - m)
+        old, m = m, m + _f32(1 - b1) * (g - m)
         v = state["exp_avg_sq"] = _f32(b2) * v + (_f32(1 - b2) * g) * g
         if group["amsgrad"]:
             v = state["max_exp_avg_sq"] = torch.maximum(most, v)
         d = _root(v) * _f32(1 / math.sqrt(1 - b2**t)) + _f32(group["eps"])
         p = p * _f32(1 - lr * group["weight_decay"]) - _f32(lr / (1 - b1**t)) * (m / d)
         self.values[parameter] = p.to(parameter.dtype)
-        state["exp_avg"] = stored(m, parameter.dim() < 2, outdated)
+        is_vector = parameter.dim() < 2
+        m = shortened(m, t, 7 if is_vector else 3)
+        state["exp_avg"] = stored(m, is_vector, old.where(m.abs() < old.abs(), math.nan))
 
     def check(self):
         saved = self.optimizer.state_dict()["state"]

@@ -98,17 +98,46 @@ def test_weights_without_gradients_come_to_rest(device, betas):
     for step in range(600):
         optimizer.step()
         weight.grad[idle] = 0
-        if step == 300:
+        if step == 400:
             settled = weight.detach().clone()
-    assert settled[idle].abs().max() < 15 * optimizer.defaults["lr"]
+    # With an exact moment they move by 6.8 and 12.6 times the rate.
+    assert 6 < settled[idle].abs().mean() / optimizer.defaults["lr"] < 13
+    assert settled[idle].abs().max() < 25 * optimizer.defaults["lr"]
     assert (weight.detach() - settled)[idle].abs().max() < 0.01 * optimizer.defaults["lr"]
 
 
-def test_a_slow_decay_equals_the_oracle(device):
-    optimizer = AdamW(parameters(device), betas=(0.0, 0.999))
-    twin = follow(optimizer, 1)
-    optimizer.param_groups[0]["betas"] = (0.999, 0.999)
-    train(optimizer, range(1, 4), twin)
+@pytest.mark.parametrize("beta", [0.9, 0.95, 0.99, 0.999])
+@pytest.mark.parametrize("shape", [(32, 128), (4096,)], ids=["fp8", "bf16"])
+def test_a_steady_gradient_moves_weights_as_far_as_in_torch(device, shape, beta):
+    """Rounding to nearest would stall the first moment, at a quarter of it for 0.99 in FP8."""
+    weights = [nn.Parameter(torch.zeros(shape, device=device)) for _ in range(2)]
+    for kind, weight in zip((AdamW, torch.optim.AdamW), weights, strict=True):
+        weight.grad = torch.linspace(0.5, 1.5, 4096, device=device).view(shape)
+        optimizer = kind([weight], betas=(beta, 0.999))
+        for _ in range(600):
+            optimizer.step()
+    assert (weights[0].mean() / weights[1].mean()).item() == pytest.approx(1, abs=0.01)
+
+
+def test_a_gradient_far_below_its_blocks_largest_takes_no_huge_step(device):
+    weight = nn.Parameter(torch.zeros(64, 128, device=device))
+    weight.grad = torch.logspace(-9, -4, 64, device=device)[:, None].repeat(1, 128)
+    weight.grad[:, 0] = 1
+    optimizer = AdamW([weight], lr=1, eps=0, weight_decay=0)
+    for _ in range(300):
+        before = weight.detach().clone()
+        optimizer.step()
+        assert (weight.detach() - before).abs().max() < 4
+
+
+def test_a_slow_decay_of_subnormal_codes_equals_the_oracle(device):
+    optimizer = AdamW(parameters(device, shapes=[(64, 128)]), betas=(0.0, 0.999))
+    [weight], twin = of(optimizer), Twin(optimizer)
+    weight.grad = torch.logspace(-7, 0, 128, device=device).repeat(64, 1)
+    for _ in range(4):
+        twin.step()
+        optimizer.param_groups[0]["betas"] = (0.97, 0.999)
+        weight.grad.zero_()
     twin.check()
 
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fp8comm
@@ -133,15 +133,35 @@ def test_a_zero_redundancy_optimizer_resumes(group):
     assert_same(*results)
 
 
+@pytest.mark.ranks(4)
+def test_fsdp1_gathers_the_state_of_original_parameters(group, gpu):
+    """On the CPU it mixes up the moments of any optimizer."""
+    where = torch.cuda.current_device()
+    model = FullyShardedDataParallel(
+        initialized(nn.Linear(64, 8, bias=False)), group, device_id=where, use_orig_params=True
+    )
+    optimizer = AdamW(model.parameters(), betas=(0.5, 0.999))
+    model(torch.ones(1, 64, device=gpu)).sum().backward()
+    optimizer.step()
+    state = FullyShardedDataParallel.optim_state_dict(model, optimizer)["state"]
+    assert_same(state["weight"]["exp_avg"].cpu(), torch.full((8, 64), 0.5))
+
+
 def save(model, optimizer, path, group, options=None):
     weights, state = get_state_dict(model, optimizer, options=options)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path, process_group=group)
 
 
-def load(model, optimizer, path, group, options=None, planner=None):
+def without_format(state):
+    for group in state["param_groups"]:
+        del group["fp8comm_format"]
+    return state
+
+
+def load(model, optimizer, path, group, options=None, from_torch=False):
     weights, state = get_state_dict(model, optimizer, options=options)
-    both = {"model": weights, "optimizer": state}
-    dcp.load(both, checkpoint_id=path, process_group=group, planner=planner)
+    both = {"model": weights, "optimizer": without_format(state) if from_torch else state}
+    dcp.load(both, checkpoint_id=path, process_group=group)
     set_state_dict(
         model,
         optimizer,
@@ -181,9 +201,7 @@ def test_a_resume_on_fewer_ranks_costs_one_rounding(group, device, tmp_path, kin
     if group.rank() == 3:
         return
     model, optimizer = sharded(fewer, device, shapes)
-    # torch's checkpoint has no format.
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=kind is not AdamW)
-    load(model, optimizer, tmp_path, fewer, planner=planner)
+    load(model, optimizer, tmp_path, fewer, from_torch=kind is not AdamW)
     for state, whole in zip(optimizer.state_dict()["state"].values(), wholes, strict=True):
         moment, square = (slice_of(x, 0, fewer) for x in whole.values())
         assert_same(local(state["exp_avg"]), stored(moment.bfloat16(), moment.dim() < 2))
@@ -201,7 +219,13 @@ def test_a_full_state_dict(group, device):
     )
     assert_same_state(second[1].state_dict(), first[1].state_dict())
 
+    torchs = torch.optim.AdamW(second[0].parameters())
+    whole = without_format(get_optimizer_state_dict(*first, options=options))
+    set_optimizer_state_dict(second[0], torchs, whole, options=options)
     saved = first[1].state_dict()
+    moments = [local(state["state"][0]["exp_avg"]) for state in (torchs.state_dict(), saved)]
+    assert_same(moments[0], moments[1].float())
+
     saved["state"][0] = {**saved["state"][0], "exp_avg": torch.zeros(SHAPES[0])}
     with pytest.raises(ValueError, match=r"a plain tensor.* is a DTensor.*checkpoint reshards"):
         second[1].load_state_dict(saved)

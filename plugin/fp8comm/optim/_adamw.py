@@ -145,7 +145,7 @@ class AdamW(Optimizer):
     # Both conversions run as the innermost hook, so that the user's hooks see the saved form.
 
     def state_dict(self) -> StateDict:
-        """With torch.optim.AdamW's keys. The first moment is a copy, decoded exactly to bf16."""
+        """With torch.optim.AdamW's keys. The first moment is a copy, decoded exactly."""
 
         @torch.no_grad()
         def decode(_: Optimizer, packed: StateDict) -> None:
