@@ -61,6 +61,7 @@ Work Communicator::Impl::run(std::string_view operation, Stream stream, std::siz
                if (*options_.check && transport_->size() > 1) {
                  detail::Signature signature(operation, options_, transport_->size());
                  sign(signature);
+                 peers_.finish_and_check(stream);
                  signature.compare(*transport_, call);
                }
                body(call, workspace);

@@ -100,9 +100,11 @@ class Communicator::Impl {
   /// Records an event behind a call, for a link that it has used.
   detail::gpu::Event end_call(Stream stream);
 
-  /// One operation of the transport.
+  /// Starts one operation of the transport, which lasts as long as the result. By default its bytes
+  /// go to all ranks.
+  [[nodiscard]] detail::gpu::Range begin_transfer(const Call& call, std::size_t bytes,
+                                                  std::optional<std::size_t> internode_bytes = {});
   void count(std::size_t bytes, std::size_t internode_bytes);
-  void count_to_all(std::size_t bytes) { count(bytes, spans_nodes_ ? bytes : 0); }
   [[nodiscard]] bool is_remote(int peer) const {
     return nodes_[peer] != nodes_[transport_->rank()];
   }

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "kernels/layout.hpp"
+#include "src/runtime/workspace.hpp"
 
 namespace fp8comm::detail {
 namespace {
@@ -57,6 +58,12 @@ void Peers::check() const {
   if (!wanted_) return;
   const std::scoped_lock lock(mutex_);
   each_link([](const peer::Link& link) { link.board().check(); });
+}
+
+void Peers::finish_and_check(Stream stream) const {
+  if (!wanted_) return;
+  finish(stream);
+  check();
 }
 
 void Peers::resign(const std::exception& error) const {

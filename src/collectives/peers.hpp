@@ -27,6 +27,9 @@ class Peers {
   /// Throws a link's failure. Safe from any thread.
   void check() const;
 
+  /// Before a wait of the host, which would add a timeout of its own to that of a failed round.
+  void finish_and_check(Stream stream) const;
+
   /// Tells the other ranks that this one will make no more calls. Once, from any thread.
   void resign(const std::exception& error) const;
 

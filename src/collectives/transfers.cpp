@@ -13,8 +13,7 @@ Join Communicator::Impl::gather_bytes(const Call& call, const std::byte* send, s
     detail::copy_bytes(receive, send, bytes_per_rank, call.stream);
     return {};
   }
-  count_to_all(bytes_per_rank);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, bytes_per_rank);
   return transport_->all_gather(call, send, receive, bytes_per_rank);
 }
 
@@ -23,16 +22,14 @@ Join Communicator::Impl::gather_slots(const Call& call, std::byte* buffer,
   const int rank = transport_->rank();
   const std::size_t bytes = layout.offsets[rank + 1] - layout.offsets[rank];
   if (layout.even) return gather_bytes(call, buffer + layout.offsets[rank], buffer, bytes);
-  count_to_all(bytes);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, bytes);
   return transport_->all_gather_uneven(call, buffer, layout.offsets);
 }
 
 Join Communicator::Impl::broadcast_bytes(const Call& call, std::byte* buffer, std::size_t bytes,
                                          int root) {
   if (transport_->size() == 1 || bytes == 0) return {};
-  count_to_all(transport_->rank() == root ? bytes : 0);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, transport_->rank() == root ? bytes : 0);
   return transport_->broadcast(call, buffer, bytes, root);
 }
 
@@ -47,8 +44,7 @@ Join Communicator::Impl::exchange(const Call& call, const std::byte* send,
     if (peer != transport_->rank()) bytes += part;
     if (is_remote(peer)) remote += part;
   }
-  count(bytes, remote);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, bytes, remote);
   return transport_->all_to_all(call, send, send_offsets, receive, receive_offsets);
 }
 
@@ -61,8 +57,7 @@ Join Communicator::Impl::transfer(const Call& call, std::span<const detail::Parc
     bytes += parcel.bytes;
     if (is_remote(parcel.peer)) remote += parcel.bytes;
   }
-  count(bytes, remote);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, bytes, remote);
   return transport_->transfer(call, sends, receives);
 }
 
@@ -79,8 +74,7 @@ void Communicator::Impl::take_maximum(const Call& call, std::byte* int32s, std::
     detail::run_combine({&most, 1}, {terms, ReduceOp::max}, call.stream);
     return link->seal(std::array{detail::Region{int32s, bytes}}, call.stream);
   }
-  count_to_all(bytes);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, bytes);
   transport_->all_reduce_max(call, reinterpret_cast<std::int32_t*>(int32s), count);
 }
 
@@ -106,9 +100,16 @@ void Communicator::Impl::reduce_natively(const Call& call,
                                          std::span<const detail::Reduction> reductions,
                                          std::size_t bytes) {
   if (reductions.empty()) return;
-  count_to_all(bytes);
-  const detail::gpu::Range range("wire");
+  const auto wire = begin_transfer(call, bytes);
   transport_->reduce(call, reductions);
+}
+
+detail::gpu::Range Communicator::Impl::begin_transfer(const Call& call, std::size_t bytes,
+                                                      std::optional<std::size_t> internode_bytes) {
+  if (peers_.is_wanted() && !(call.stream.is_cuda() && transport_->queues_transfers()))
+    peers_.finish_and_check(call.stream);
+  count(bytes, internode_bytes.value_or(spans_nodes_ ? bytes : 0));
+  return detail::gpu::Range("wire");
 }
 
 void Communicator::Impl::count(std::size_t bytes, std::size_t internode_bytes) {

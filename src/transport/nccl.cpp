@@ -39,12 +39,16 @@ void check_nccl(ncclResult_t result, const Call& call) {
 
 /// NCCL's teardown waits for the other ranks of the node, with no limit. So it gets a thread, which
 /// is left behind if it takes too long.
-void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm,
+void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm, int device,
                std::chrono::milliseconds limit) noexcept {
   if (comm == nullptr) return;
   try {
     std::packaged_task<ncclResult_t()> task([=] {
       const gpu::OutsideCapture outside;
+      try {
+        gpu::exchange_device(device);  // Or NCCL would open a context on device 0, to return to it.
+      } catch (...) {  // NOLINT(bugprone-empty-catch): a lost device's communicator must end too.
+      }
       return end(comm);
     });
     const auto ended = task.get_future();
@@ -71,7 +75,7 @@ class NcclTransport final : public Transport {
       if (!owned_) return;
       const gpu::DeviceGuard guard(Stream::cuda(device_));
       issue(Call{"destroying an NCCL communicator"}, [&] { return ncclCommFinalize(comm_); });
-      tear_down(ncclCommDestroy, take_owned(), timeout_);
+      tear_down(ncclCommDestroy, take_owned(), device_, timeout_);
     } catch (...) {
       abort();
     }
@@ -101,6 +105,7 @@ class NcclTransport final : public Transport {
         call.operation, describe_device(call.stream.device), device_));
   }
 
+  [[nodiscard]] bool queues_transfers() const override { return true; }
   [[nodiscard]] Stream own_stream() const override { return Stream::cuda(device_, side_.get()); }
 
   void check() const override { watchdog_.check(); }
@@ -254,7 +259,7 @@ class NcclTransport final : public Transport {
     return owned_ ? std::exchange(comm_, nullptr) : nullptr;
   }
 
-  void abort() { tear_down(ncclCommAbort, take_owned(), std::chrono::seconds(4)); }
+  void abort() { tear_down(ncclCommAbort, take_owned(), device_, std::chrono::seconds(4)); }
 
   int device_;
   std::chrono::milliseconds timeout_;

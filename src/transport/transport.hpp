@@ -62,6 +62,9 @@ class Transport {
   /// Throws Unsupported if the call's device is not one that this transport serves.
   virtual void accept(const Call& /*call*/) const {}
 
+  /// Whether a transfer on a CUDA stream returns without waiting for the stream.
+  [[nodiscard]] virtual bool queues_transfers() const { return can_be_captured(); }
+
   /// Whether a CUDA graph can capture its transfers.
   [[nodiscard]] virtual bool can_be_captured() const { return false; }
 

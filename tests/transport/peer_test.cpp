@@ -205,6 +205,27 @@ TEST_P(Peer, StallOfAPeerReleasesAReductionAsNan) {
   });
 }
 
+TEST_P(Peer, StallOfAPeerCostsOneTimeoutThoughATransferFollows) {
+  each_new_rank({short_timeout()}, [](Communicator& communicator, Stream stream) {
+    const Buffer floats(stream, Bytes(1024));
+    const Buffer integers(stream, Bytes(1024));
+    const Tensor scaled{floats.data(), DType::f32, {256}};
+    const Tensor plain{integers.data(), DType::i32, {256}};
+    const std::array items{ReduceItem{scaled, scaled, Recipe{}}, ReduceItem{plain, plain}};
+    const auto run = [&] { communicator.all_reduce(items, ReduceOp::sum, stream).wait(); };
+    run();
+    EXPECT_LT(communicator.stats().peer_collectives, communicator.stats().collectives);
+    barrier();
+    if (communicator.rank() > 0) {
+      const detail::Backoff clock;
+      EXPECT_TRUE(throws<Timeout>("all_reduce #2 timed out after", run));
+      EXPECT_LT(clock.waited(), 2 * short_timeout());
+    }
+    detail::finish(stream);
+    barrier();
+  });
+}
+
 TEST_P(Peer, ARankThatHasFailedIsNotAwaited) {
   each_new_rank({30s}, [](Communicator& communicator, Stream stream) {
     // Rank 0 takes two rounds, and the others fail in the first.
