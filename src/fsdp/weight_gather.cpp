@@ -4,6 +4,7 @@
 
 #include "kernels/kernels.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -47,6 +48,8 @@ WeightGather::WeightGather(Communicator::Impl& communicator, std::string unit,
   const int rank = communicator.transport().rank();
   const int ranks = communicator.transport().size();
   in_unit(unit_, nullptr, [&] {
+    FP8COMM_REQUIRE(parameters.size() <= limits::kItems, "it has {} parameters; the limit is {}",
+                    parameters.size(), limits::kItems);
     if (recipe) require_valid(*recipe, {1, 1});
     FP8COMM_REQUIRE(!recipe || !recipe->stochastic,
                     "the weights' recipe is stochastic, so backward would not see the weights "
@@ -54,9 +57,14 @@ WeightGather::WeightGather(Communicator::Impl& communicator, std::string unit,
   });
   HeaderMaker header(0);
   header.add_name(unit_);
+  std::size_t bytes = 0;
   for (const Parameter& parameter : parameters) {
     in_unit(unit_, &parameter, [&] {
       Sharding& item = items_.emplace_back(shard_parameter(parameter.shape, parameter.dim, ranks));
+      bytes += numel(parameter.shape) * size_of(parameter.dtype);
+      FP8COMM_REQUIRE(bytes <= limits::kCallBytes,
+                      "with it, the unit's parameters have {} bytes; the limit is {}", bytes,
+                      limits::kCallBytes);
       const Route route = weight_route(parameter, recipe);
       if (!route.quantized) require_sendable_unquantized(parameter);
       FP8COMM_REQUIRE(std::ranges::count(parameter.amax_peers, nullptr) == 0,

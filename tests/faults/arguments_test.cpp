@@ -145,6 +145,23 @@ TEST(LocalLimits, AUnitRefusesTheStreamThatDiffersAmongThreads) {
   }));
 }
 
+TEST(LocalLimits, AUnitThatNoCallCouldGather) {
+  std::vector<Communicator> ranks = make_thread_communicators(1);
+  const auto refused = [&](const std::string& text, std::size_t count, std::int64_t elements) {
+    return throws<InvalidArgument>(text, [&] {
+      const fsdp::Unit unit(ranks[0], "unit",
+                            std::vector(count, fsdp::Parameter{.name = "w", .shape = {elements}}),
+                            {}, Stream::host());
+    });
+  };
+  EXPECT_TRUE(refused("bytes; the limit is 4398046511104", 64, std::int64_t{1} << 56));
+  EXPECT_TRUE(refused("1048577 parameters; the limit is 1048576", (1 << 20) + 1, 1));
+}
+
+TEST(LocalLimits, ANegativeCudaDeviceIsNotTheHost) {
+  EXPECT_TRUE(throws<InvalidArgument>("device is -1", [] { Stream::cuda(-1); }));
+}
+
 TEST(LocalLimits, TooManyTensorsOrRanks) {
   const Shape shape{0};
   const std::vector<StridedTensor> inputs((1 << 20) + 1, {nullptr, DType::u8, shape});
