@@ -25,6 +25,6 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/package/fp8comm)
 configure_file(cmake/fp8comm-config.cmake.in ${package}-config.cmake @ONLY)
-write_basic_package_version_file(${package}-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(${package}-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${package}-config.cmake ${package}-config-version.cmake cmake/Mpi.cmake
               cmake/Nccl.cmake DESTINATION ${package_folder})

@@ -91,6 +91,11 @@ def test_refusals(prefix, tmp_path, wanted, absent, message):
     assert message in unwrapped(configure(prefix, tmp_path, wanted, *absent, fails=True))
 
 
+def test_a_program_that_asks_for_an_older_version_gets_this_one(prefix, tmp_path):
+    configure(prefix, tmp_path, "0.0")
+    assert "gather-core" in (tmp_path / "built/build.ninja").read_text()
+
+
 def test_an_mpi_without_headers_counts_as_missing(prefix, tmp_path, monkeypatch):
     wrapper = tmp_path / "mpicxx"
     wrapper.write_text(
