@@ -43,7 +43,7 @@ TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 60
 CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
 
 .PHONY: demo test test-cpp test-python test-torch gpu bench sanitize $(SANITIZERS) races memory lint \
-        format architectures build build-minimal builds plugin $(SETUPS)
+        sanitize-processes format architectures build build-minimal builds plugin $(SETUPS)
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -85,14 +85,19 @@ bench: builds
 peer-check: build
 	perf/peer/check.sh $(BUILD)/cpp $(RESULTS)/peer
 
+sanitize: $(SANITIZERS) sanitize-processes
 # NCCL probes with CUDA calls that may fail, and some tests make them fail, so those are no errors.
-sanitize: $(SANITIZERS)
+SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no
 SANITIZED := *cuda*:-*Huge*:*Stall*:*/Soak.*:*peer_5*:*peer_8*
 # It looks only within a kernel, and slows each launch a hundredfold.
 sanitize-racecheck: SANITIZED := Local/*/cuda:-*Huge*:*Stall*:*RandomTensors*:*EveryWide*
 $(SANITIZERS): sanitize-%: setup-sanitizer build
-	cmake/mpirun-local 1 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+	cmake/mpirun-local 1 $(SANITIZER) --tool $* \
 	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='$(SANITIZED)'
+# NCCL's own kernels read whole words, past the end of an odd count of bytes.
+sanitize-processes: setup-sanitizer build
+	cmake/mpirun-local 2 $(SANITIZER) --kernel-name-exclude kns=nccl \
+	  $(BUILD)/cpp/bin/fp8comm-tests --gtest_filter='Ranks/Peer.Soak*/peer_nccl'
 
 SANITIZE_races := thread
 SANITIZE_memory := address,undefined

@@ -1,6 +1,7 @@
 // Long runs hold no more memory, descriptors or threads at their end than at their start.
 
 #include <malloc.h>
+#include <mpi.h>
 
 #include <filesystem>
 #include <fstream>
@@ -15,6 +16,9 @@ namespace {
 using namespace std::chrono_literals;
 
 struct Holdings {
+  /// A GPU's memory counts other programs too, so only the soak at full length looks at it.
+  explicit Holdings(bool cuda) : watches_gpu(cuda && soak_length(100) >= 100) {}
+
   static std::ptrdiff_t entries(const char* folder) {
     return std::distance(std::filesystem::directory_iterator(folder), {});
   }
@@ -30,13 +34,17 @@ struct Holdings {
   /// One small allocation left by each of 100,000 calls would exceed the slack.
   void expect_flat() const {
     constexpr std::size_t kSlack = std::size_t{1} << 20;
-    const Holdings now;
+    constexpr std::size_t kGpuSlack = std::size_t{32} << 20;
+    const Holdings now(watches_gpu);
+    EXPECT_LE(now.gpu, gpu + kGpuSlack) << "unless another program uses this GPU";
     EXPECT_LE(now.heap, heap + kSlack);
     EXPECT_LE(now.descriptors, descriptors);
     EXPECT_LE(now.threads, threads);
     EXPECT_LE(now.mappings, mappings);
   }
 
+  bool watches_gpu;
+  std::size_t gpu = watches_gpu ? gpu_bytes_in_use() : 0;
   std::size_t heap = mallinfo2().uordblks + mallinfo2().hblkhd;
   std::ptrdiff_t descriptors = entries("/proc/self/fd");
   std::ptrdiff_t threads = entries("/proc/self/task");
@@ -60,7 +68,7 @@ TEST_P(Soak, MixedCalls) {
     };
     run(200);
     const bool looks = GetParam().kind != Fabric::kThreads || communicator.rank() == 0;
-    const std::optional before = looks ? std::optional(Holdings()) : std::nullopt;
+    const std::optional before = looks ? std::optional(Holdings(stream.is_cuda())) : std::nullopt;
     run(soak_length(100'000));
     if (before) before->expect_flat();
     barrier();
@@ -79,9 +87,10 @@ TEST_P(Soak, CreationAndDestruction) {
       });
     }
     std::this_thread::sleep_for(50ms);  // The kernel lists a thread for a moment after its join.
+    MPI_Barrier(MPI_COMM_WORLD);
   };
   run(2);
-  const Holdings before;
+  const Holdings before(GetParam().cuda);
   run(soak_length(200));
   before.expect_flat();
 }

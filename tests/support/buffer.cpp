@@ -92,8 +92,16 @@ void stall(Stream stream, std::chrono::milliseconds time) {
   detail::gpu::check(cudaLaunchHostFunc(detail::gpu::native(stream), sleep, new auto(time)),
                      "cudaLaunchHostFunc");
 }
+
+std::size_t gpu_bytes_in_use() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  detail::gpu::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return total - free;
+}
 #else
 void stall(Stream, std::chrono::milliseconds) { FAIL() << "this build has no CUDA"; }
+std::size_t gpu_bytes_in_use() { throw Unsupported("this build has no CUDA"); }
 #endif
 
 void OnEachDevice::SetUp() {

@@ -54,6 +54,9 @@ class HugePattern {
   detail::Workspace memory_;
 };
 
+/// Of all processes on the current GPU.
+std::size_t gpu_bytes_in_use();
+
 /// Names the first byte that differs.
 testing::AssertionResult same(const Bytes& actual, const Bytes& expected);
 
