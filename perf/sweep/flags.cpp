@@ -235,7 +235,8 @@ std::vector<Flags> parse_flags(int argc, char** argv, int ranks) {
   parser.integer("-w,--warmup_iters", flags.warmups, 0, "Untimed calls, beyond the first");
   parser.integer("-c,--check", flags.checks, 0, "Calls whose output is checked");
   parser.choice("-d,--datatype", flags.dtypes, kDatatypes, "The unquantized type");
-  parser.choice("-o,--op", op, ops, "Ignored by a collective that does not reduce");
+  parser.choice("-o,--op", op, ops,
+                "Reductions take sum or avg, and as bytes min or max; other collectives ignore it");
   parser.integer("-r,--root", flags.root, 0, "Ignored by a collective that has none");
   parser.choice("-g,--ngpus", gpus, {{"1", 1}}, "GPUs a process; mpirun -np sets the ranks");
   parser.integer("-T,--timeout", timeout, 1, "Seconds that one step may take");

@@ -34,7 +34,8 @@ std::string_view topic_of(Field field) {
     case Field::pow2:
       return "the recipe's pow2";
     default:
-      return "a shape, sizes, another argument or an option; FP8COMM_CHECK=1 says which";
+      return "a shape, sizes, another argument or an option (FP8COMM_CHECK=1 says which), or in an "
+             "FSDP unit's names, scales or divisor";
   }
 }
 
