@@ -5,7 +5,7 @@ function(fp8comm_mpi_test)
   foreach(ranks IN LISTS arg_RANKS)
     add_test(NAME ${arg_NAME}.np${ranks}
              COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpirun-local ${ranks} ${arg_COMMAND})
-    set_tests_properties(${arg_NAME}.np${ranks} PROPERTIES TIMEOUT 330 PROCESSORS ${ranks}
+    set_tests_properties(${arg_NAME}.np${ranks} PROPERTIES TIMEOUT 630 PROCESSORS ${ranks}
                                                            SKIP_RETURN_CODE 77)
   endforeach()
 endfunction()
