@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <mpi.h>
 
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -16,7 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 
 struct Holdings {
-  /// A GPU's memory counts other programs too, so only the soak at full length looks at it.
+  /// The GPU's figure may count other programs too, so only the soak at full length looks at it.
   explicit Holdings(bool cuda) : watches_gpu(cuda && soak_length(100) >= 100) {}
 
   static std::ptrdiff_t entries(const char* folder) {
@@ -36,7 +37,8 @@ struct Holdings {
     constexpr std::size_t kSlack = std::size_t{1} << 20;
     constexpr std::size_t kGpuSlack = std::size_t{32} << 20;
     const Holdings now(watches_gpu);
-    EXPECT_LE(now.gpu, gpu + kGpuSlack) << "unless another program uses this GPU";
+    if (watches_gpu) std::printf("GPU memory: %zu MiB, then %zu\n", gpu >> 20, now.gpu >> 20);
+    EXPECT_LE(now.gpu, gpu + kGpuSlack);
     EXPECT_LE(now.heap, heap + kSlack);
     EXPECT_LE(now.descriptors, descriptors);
     EXPECT_LE(now.threads, threads);

@@ -1,7 +1,12 @@
 #include "tests/support/buffer.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
+#include <cstdio>
 #include <cstring>
+#include <sstream>
 #include <thread>
 
 #include "src/runtime/gpu.hpp"
@@ -94,6 +99,21 @@ void stall(Stream stream, std::chrono::milliseconds time) {
 }
 
 std::size_t gpu_bytes_in_use() {
+  constexpr auto kQuery =
+      "nvidia-smi --query-compute-apps=pid,used_memory --format=csv,noheader,nounits";
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
+  const std::unique_ptr<FILE, int (*)(FILE*)> list(popen(kQuery, "r"), pclose);
+  std::size_t own = 0;
+  for (std::array<char, 80> line{}; list && std::fgets(line.data(), line.size(), list.get());) {
+    pid_t process = 0;
+    char comma = 0;
+    std::size_t mebibytes = 0;
+    if (std::istringstream(line.data()) >> process >> comma >> mebibytes && process == getpid())
+      own += mebibytes << 20;
+  }
+  if (own > 0) return own;
+
+  std::puts("nvidia-smi does not list this process, so the whole GPU's memory is watched.");
   std::size_t free = 0;
   std::size_t total = 0;
   detail::gpu::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");

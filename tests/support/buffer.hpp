@@ -54,7 +54,7 @@ class HugePattern {
   detail::Workspace memory_;
 };
 
-/// Of all processes on the current GPU.
+/// Of this process or, where a container hides its id from the driver, of all on the current GPU.
 std::size_t gpu_bytes_in_use();
 
 /// Names the first byte that differs.
