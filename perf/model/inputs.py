@@ -16,16 +16,16 @@ class Inputs:
     quantize_share: float = _input(1.00, "measured: `block` from bf16", positive=True)
     dequantize_share: float = _input(0.97, "measured: `block` to bf16", positive=True)
     sum_share: float = _input(1.03, "measured: a sum of 8 ranks", positive=True)
-    requantize_share: float = _input(0.99, "measured: that sum, quantized again", positive=True)
-    host_call_us: float = _input(6.6, "measured: from gathers of 1 and 16 chunks")
+    requantize_share: float = _input(0.98, "measured: that sum, quantized again", positive=True)
+    host_call_us: float = _input(7.7, "measured: from gathers of 1 and 16 chunks")
     host_step_us: float = _input(
-        24.5, "measured: a launch or transfer, as a third of a chunk there, stand-in wire included"
+        20, "measured: a launch or transfer, as a third of a chunk there, stand-in wire included"
     )
     host_rank_us: float = _input(
-        0.22, "measured for a part in a gather of 256 tensors; assumed for each rank of a transfer"
+        0.16, "measured for a part in a gather of 256 tensors; assumed for each rank of a transfer"
     )
-    peer_call_us: float = _input(51, "measured on one GPU: a small peer gather of 4 threads")
-    peer_round_us: float = _input(27, "measured there: a second round, less its kernel")
+    peer_call_us: float = _input(47, "measured on one GPU: a small peer gather of 4 threads")
+    peer_round_us: float = _input(21, "measured there: a second round, less its kernel")
     nvlink_gbps: float = _input(360, "stated: a GPU's NVLink", positive=True)
     network_gbps: float = _input(50, "stated: 400 Gb/s a GPU", positive=True)
     chunk_mib: float = _input(256, "stated: the default of `FP8COMM_CHUNK_BYTES`", positive=True)

@@ -21,15 +21,15 @@ class Measurement:
 
 
 MEASUREMENTS = (
-    Measurement(Call(GATHER, 2, SIZE), 72.5, 1.87, 1.87),
-    Measurement(Call(GATHER, 4, SIZE), 217.3, 1.76, 1.77),
-    Measurement(Call(GATHER, 2, 64 * MIB), 72.5, 1.60),
-    Measurement(Call(SCATTER, 2, SIZE), 73.5, 2.79, 1.64, 1.84),
-    Measurement(Call(SCATTER, 4, SIZE), 221.3, 4.04, 1.96, 1.82),
-    Measurement(Call(REDUCE, 2, SIZE), 145.3, 2.26, 1.72, 1.88),
-    Measurement(Call(REDUCE, 4, SIZE), 435.0, 2.48, 1.84, 1.80),
-    Measurement(Call(SCATTER, 2, SIZE, width=4), 73.3, 5.41),
-    Measurement(Call(SCATTER, 4, SIZE, width=4), 218.8, 7.33),
+    Measurement(Call(GATHER, 2, SIZE), 72.6, 1.87, 1.87),
+    Measurement(Call(GATHER, 4, SIZE), 218.0, 1.78, 1.78),
+    Measurement(Call(GATHER, 2, 64 * MIB), 72.6, 1.60),
+    Measurement(Call(SCATTER, 2, SIZE), 73.5, 2.72, 1.59, 1.86),
+    Measurement(Call(SCATTER, 4, SIZE), 178.2, 3.23, 1.49, 1.84),
+    Measurement(Call(REDUCE, 2, SIZE), 145.4, 2.26, 1.72, 1.90),
+    Measurement(Call(REDUCE, 4, SIZE), 326.3, 2.22, 1.53, 1.77),
+    Measurement(Call(SCATTER, 2, SIZE, width=4), 73.4, 5.14),
+    Measurement(Call(SCATTER, 4, SIZE, width=4), 326.3, 10.66),
 )
 
 

@@ -103,8 +103,8 @@ def test_a_reduce_scatter_over_nccl_is_its_three_steps_or_the_hosts_time():
 
 
 def test_host_time_is_the_measured_one_and_grows_with_the_ranks():
-    assert host_us(Inputs(), Call(GATHER, 8, 256 * MIB)) == pytest.approx(82, rel=0.01)
-    assert host_us(Inputs(), Call(GATHER, 8, 4 * GIB)) == pytest.approx(1213, rel=0.01)
+    assert host_us(Inputs(), Call(GATHER, 8, 256 * MIB)) == pytest.approx(69, rel=0.01)
+    assert host_us(Inputs(), Call(GATHER, 8, 4 * GIB)) == pytest.approx(989, rel=0.01)
     inputs = replace(ROUND, host_rank_us=1, host_message_us=10)
     assert host_us(inputs, Call(SCATTER, 1024, MIB)) == 2 * 1024 + 10 * 2 * (7 + 127)
 
