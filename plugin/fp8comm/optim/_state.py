@@ -51,12 +51,11 @@ def _laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def saved(parameter: torch.Tensor, state: State) -> State:
+    values = state[MOMENT]
     if SCALE in state:
-        values = ScaledTensor(state[MOMENT], state[SCALE], _RECIPE).dequantize()
-    else:
-        # FSDP1, whose parameters are all vectors, demands one dtype of both moments.
-        values = state[MOMENT].float()
-    moment = zeros(parameter, values.dtype)
+        values = ScaledTensor(values, state[SCALE], _RECIPE).dequantize()
+    # FSDP1, whose parameters are all vectors, demands one dtype of both moments.
+    moment = zeros(parameter, torch.bfloat16 if SCALE in state else torch.float32)
     local(moment).view(-1).copy_(values)
     result = {key: value for key, value in state.items() if key != SCALE} | {
         STEP: torch.tensor(state[STEP], dtype=torch.float32, device="cpu"),
