@@ -1,5 +1,6 @@
 #include "fp8comm/cast.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -8,6 +9,7 @@
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/hash.hpp"
 #include "src/runtime/require.hpp"
+#include "src/runtime/rng.hpp"
 #include "src/runtime/workspace.hpp"
 
 namespace fp8comm {
@@ -45,13 +47,38 @@ bool has_large_groups(const Piece& piece) {
   return detail::has_large_groups(piece.scaling, piece.extent[detail::kColumnAxis]);
 }
 
-/// The number of a tensor's first draw: the same on every device at its nth use of a seed.
-std::uint64_t next_draws(std::uint64_t seed, Stream stream) {
-  static std::mutex mutex;
-  static std::map<std::pair<int, std::uint64_t>, std::uint64_t> uses;
-  const std::scoped_lock lock(mutex);
-  return detail::hash_of(seed, uses[{stream.device, seed}]++);
-}
+/// Numbers the stochastic casts of one call: alike on every device at its nth use of a seed. Unless
+/// the call commits them, it gives the numbers back.
+class SeedUses {
+ public:
+  explicit SeedUses(Stream stream) : device_(stream.device) {}
+  SeedUses(const SeedUses&) = delete;
+  SeedUses& operator=(const SeedUses&) = delete;
+  ~SeedUses() {
+    if (taken_.empty()) return;
+    const std::scoped_lock lock(mutex());
+    for (std::uint64_t* count : taken_) --*count;
+  }
+
+  std::uint64_t take(std::uint64_t seed) {
+    static std::map<std::pair<int, std::uint64_t>, std::uint64_t> counts;
+    const std::scoped_lock lock(mutex());
+    return (*taken_.emplace_back(&counts[{device_, seed}]))++;
+  }
+
+  void commit() { taken_.clear(); }
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex shared;
+    return shared;
+  }
+
+  int device_;
+  std::vector<std::uint64_t*> taken_;
+};
+
+bool is_stochastic(const QuantizeItem& item) { return item.output.recipe.stochastic; }
 
 bool is_empty(const Piece& piece) { return detail::volume(piece.extent) == 0; }
 
@@ -96,14 +123,26 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
     }
     Piece piece = whole_piece(input, output);
     piece.amax = magnitudes(amax);
-    if (piece.stochastic) piece.draw = next_draws(output.recipe.seed, stream);
+    if (piece.stochastic) piece.draw = output.recipe.seed;  // Until the call is accepted.
     if (piece.scales != nullptr && group_count(piece) > 0) pieces.push_back(piece);
   });
 
   const detail::gpu::DeviceGuard guard(stream);
   const detail::Workspace table(allocator != nullptr ? *allocator : *detail::default_allocator(),
                                 detail::amax_bytes(pieces), stream);
-  detail::run_quantize(std::move(pieces), {}, table.data(), stream);
+  const auto source = detail::rng_key_source.load();
+  const detail::RngKey key = source != nullptr && std::ranges::any_of(items, is_stochastic)
+                                 ? source(stream)
+                                 : detail::RngKey{};
+  SeedUses uses(stream);
+  std::uint64_t number = key.value;
+  for (Piece& piece : pieces) {
+    const std::uint64_t seed = piece.draw;
+    if (piece.stochastic)
+      piece.draw = detail::hash_of(seed, source != nullptr ? number++ : uses.take(seed));
+  }
+  detail::run_quantize(std::move(pieces), {.replay = key.on_device.get()}, table.data(), stream);
+  uses.commit();
 }
 
 void dequantize(std::span<const DequantizeItem> items, Stream stream) {

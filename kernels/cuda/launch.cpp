@@ -13,15 +13,18 @@
 namespace fp8comm::detail::cuda {
 namespace {
 
-/// A graph replays its arguments unchanged, so there the draws are offset on the device.
+/// A graph replays its arguments unchanged, so there the draws are offset on the device: by the
+/// caller's key if it has one there, and otherwise by a count of replays.
 class Replay {
  public:
   Replay(Frame& frame, bool draws, Stream stream)
-      : offset_(*default_allocator(), draws && gpu::is_capturing(stream) ? sizeof *frame.replay : 0,
+      : offset_(*default_allocator(),
+                draws && frame.replay == nullptr && gpu::is_capturing(stream) ? sizeof *frame.replay
+                                                                              : 0,
                 stream) {
+    if (offset_.data() == nullptr) return;
     frame.replay = reinterpret_cast<const std::uint64_t*>(offset_.data());
-    if (frame.replay != nullptr)
-      start_kernel(replay_kernel(), 1, 1, static_cast<void*>(&frame.replay), stream);
+    start_kernel(replay_kernel(), 1, 1, static_cast<void*>(&frame.replay), stream);
   }
 
  private:

@@ -103,7 +103,9 @@ class Exchanger {
   }
 
   void run(Call call, std::byte* workspace) const {
-    const Frame of_call = communicator_.frame_for(call, header_);
+    const RngKey key = Communicator::Impl::rng_key_for(call, sent_.shardings);
+    Frame of_call = communicator_.frame_for(call, header_);
+    of_call.replay = key.on_device.get();
     call.overlap = sent_.chunks.size() > 1;
     run_pipeline(sent_.chunks.size(), 2, [&](std::size_t chunk, int stage) {
       const Frame frame = of_chunk(of_call, chunk);
@@ -119,7 +121,7 @@ class Exchanger {
           const std::size_t first = pieces.size();
           add_packing(pieces, item, in_whole(sent_.ends[part.item], item, part), part,
                       part.rank == rank_ ? own : send + out[part.rank],
-                      {call.sequence, communicator_.drawer()}, header_.has_value());
+                      {key.value, communicator_.drawer()}, header_.has_value());
           sent_.salt(pieces, first, part.rank);
         }
         run_quantize(std::move(pieces), frame, workspace + workspace_bytes() - table_bytes_,

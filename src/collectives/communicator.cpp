@@ -151,6 +151,16 @@ detail::Frame Communicator::Impl::frame_for(const Call& call,
   return frame;
 }
 
+detail::RngKey Communicator::Impl::rng_key_for(const Call& call,
+                                               std::span<const detail::Sharding> items) {
+  const auto source = detail::rng_key_source.load();
+  const auto draws = [](const detail::Sharding& item) {
+    return item.source == detail::Source::quantize && item.recipe.stochastic;
+  };
+  if (source != nullptr && std::ranges::any_of(items, draws)) return source(call.stream);
+  return {.value = call.sequence};
+}
+
 Communicator::Communicator(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Communicator::Communicator(Communicator&& other) noexcept = default;
 Communicator& Communicator::operator=(Communicator&& other) noexcept = default;

@@ -12,6 +12,7 @@
 #include "src/collectives/part.hpp"
 #include "src/collectives/peers.hpp"
 #include "src/collectives/signature.hpp"
+#include "src/runtime/rng.hpp"
 #include "src/runtime/workspace.hpp"
 #include "src/transport/transport.hpp"
 
@@ -60,6 +61,10 @@ class Communicator::Impl {
 
   [[nodiscard]] detail::Frame frame_for(const Call& call,
                                         const std::optional<detail::Header>& header) const;
+
+  /// Draws one if any item is stochastic, whether or not this rank has anything to quantize.
+  [[nodiscard]] static detail::RngKey rng_key_for(const Call& call,
+                                                  std::span<const detail::Sharding> items);
 
   /// Collective the first time, and then it blocks. Null if nobody asked for peer memory, or if
   /// the stream is capturing a graph, which would replay old signals.

@@ -130,12 +130,14 @@ void Gatherer::run(Call call, std::byte* workspace) const {
   const bool sends = root.value_or(rank) == rank;
   const GatherSteps steps{gather_.shardings, rank, gather_.header.has_value(), !root,
                           link_ != nullptr};
-  const Frame frame = communicator_.frame_for(call, gather_.header);
+  const RngKey key = Communicator::Impl::rng_key_for(call, gather_.shardings);
+  Frame frame = communicator_.frame_for(call, gather_.header);
+  frame.replay = key.on_device.get();
   std::size_t packed = 0;  // Chunks are packed in order, and unpacked in order.
   std::size_t unpacked = 0;
   const auto pack = [&](const Chunk& chunk, std::span<std::byte> slot) {
     if (!sends) return;
-    steps.pack(chunk, slot, gather_.shards, workspace, {call.sequence, communicator_.drawer()},
+    steps.pack(chunk, slot, gather_.shards, workspace, {key.value, communicator_.drawer()},
                of_chunk(frame, packed++), call.stream);
   };
   const auto unpack = [&](const Chunk& chunk, std::span<std::byte* const> slots) {

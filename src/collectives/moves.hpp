@@ -28,12 +28,12 @@ Piece cast_at(const Place& place, const Recipe& recipe);
 
 /// Sets the draws of one tensor apart from those of all others that any rank quantizes.
 struct Drawer {
-  std::uint64_t sequence;
+  std::uint64_t key;   ///< RngKey::value of the call.
   std::uint64_t rank;  ///< Communicator::Impl::drawer().
   int stage = 0;
 
   void apply(Piece& piece, const Sharding& item, const Part& part) const {
-    if (piece.stochastic) piece.draw += hash_of(item.recipe.seed, sequence, rank, stage, part.item);
+    if (piece.stochastic) piece.draw += hash_of(item.recipe.seed, key, rank, stage, part.item);
   }
 };
 

@@ -47,7 +47,9 @@ std::size_t Reducer::workspace_bytes() const {
 void Reducer::run(const Call& call, std::byte* workspace) {
   call_ = call;
   call_.overlap = chunks_.size() > 1;
-  const Frame of_call = communicator_.frame_for(call, slices_.header);
+  rng_key_ = Communicator::Impl::rng_key_for(call, slices_.shardings);
+  Frame of_call = communicator_.frame_for(call, slices_.header);
+  of_call.replay = rng_key_.on_device.get();
   table_ = workspace + workspace_bytes() - scratch_bytes_ - table_bytes_;
   if (link_ != nullptr) {
     for (std::size_t number = 0; number < chunks_.size(); ++number) {
@@ -121,7 +123,7 @@ void Reducer::pack(const Chunk& chunk, const Routes& routes, std::byte* buffer) 
     const Sharding& item = slices_.shardings[part.item];
     add_packing(pieces, item, in_whole(slices_.inputs[part.item], item, part), part,
                 buffer + routes.within.out[delegate(part.rank)] + routes.seats[part.rank],
-                {call_.sequence, communicator_.drawer()}, slices_.header.has_value());
+                {rng_key_.value, communicator_.drawer()}, slices_.header.has_value());
   }
   run_quantize(std::move(pieces), frame_, table_, call_.stream);
 }
@@ -248,7 +250,7 @@ void Reducer::aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage
   result.codes = slot + part.codes;
   result.scales = slot + part.scales;
   if (part.codes == sizeof(Header)) result.header = reinterpret_cast<Header*>(slot);
-  Drawer{call_.sequence, communicator_.drawer(), stage}.apply(result, slices_.shardings[part.item],
+  Drawer{rng_key_.value, communicator_.drawer(), stage}.apply(result, slices_.shardings[part.item],
                                                               part);
 }
 

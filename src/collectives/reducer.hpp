@@ -89,6 +89,7 @@ class Reducer {
   std::size_t scratch_bytes_ = 0;
   // Of the run.
   Call call_;
+  RngKey rng_key_;
   Frame frame_;  ///< Of the chunk whose step is being queued.
   std::byte* table_ = nullptr;
 };

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "src/runtime/rng.hpp"
+#include "tests/faults/workload.hpp"
 #include "tests/support/buffer.hpp"
 #include "tests/support/samples.hpp"
 #if FP8COMM_HAS_CUDA
@@ -73,6 +75,59 @@ TEST_P(Stochastic, EachCallDrawsAnew) {
 
 TEST_P(Stochastic, ANanStaysOne) {
   EXPECT_EQ(Cast({1, NAN, 2}, {3}, {}, stream).run(), Bytes(3, 0x7F));
+}
+
+/// Values halfway between two codes, whose casts need memory for their magnitude.
+class LocalStochasticRefusals : public testing::Test {
+ protected:
+  LocalStochasticRefusals() { values[0] = 448; }
+
+  template <class Call>
+  void refuse_memory(const Call& call) {
+    allocator->failing = allocator->calls + 1;
+    EXPECT_TRUE(throws<OutOfMemory>("none left", call));
+  }
+
+  Floats values = Floats(256, 17);
+  Bytes codes = Bytes(256);
+  float scale = 0;
+  ConstTensor input{values.data(), DType::f32, {256}};
+  ScaledTensor output{
+      codes.data(), &scale, {256}, {.scaling = Scaling::tensor, .stochastic = true, .seed = 77}};
+  std::shared_ptr<CountingAllocator> allocator = std::make_shared<CountingAllocator>();
+};
+
+// A seed's count of casts cannot be set back. So a key source stands in for each count in turn.
+TEST_F(LocalStochasticRefusals, ARefusedCastChangesNoLaterDraw) {
+  const QuantizeItem item{.input = input, .output = output};
+  const auto cast = [&] {
+    quantize(item, {});
+    return codes;
+  };
+  static std::uint64_t count = 0;
+  const Bytes first = cast();
+  EXPECT_TRUE(throws<InvalidArgument>("overlaps", [&] { quantize(std::array{item, item}, {}); }));
+  refuse_memory([&] { quantize(item, {}, allocator.get()); });
+  const Bytes second = cast();
+  detail::rng_key_source = [](Stream) { return detail::RngKey{.value = count++}; };
+  EXPECT_EQ(cast(), first);
+  refuse_memory([&] { quantize(item, {}, allocator.get()); });
+  EXPECT_EQ(cast(), second);
+  detail::rng_key_source = nullptr;
+}
+
+TEST_F(LocalStochasticRefusals, ARefusedCollectiveChangesNoLaterDraw) {
+  const GatherItem item{.shard = input, .whole = output};
+  make_thread_communicators(1)[0].all_gather(item, {});
+  const Bytes expected = codes;
+  std::vector<Communicator> alone = make_thread_communicators(1, {.allocator = allocator});
+  EXPECT_TRUE(throws<InvalidArgument>("overlaps",
+                                      [&] { alone[0].all_gather(std::array{item, item}, {}); }));
+  refuse_memory([&] { alone[0].all_gather(item, {}); });
+  alone[0].all_gather(item, {});
+  EXPECT_EQ(codes, expected);
+  alone[0].all_gather(item, {});
+  EXPECT_NE(codes, expected);
 }
 
 TEST(LocalStochastic, HostAndGpuDrawAlike) {
