@@ -8,6 +8,12 @@
 // The arithmetic of reductions of plain tensors, for host and device alike. A type loads its
 // storage as a value, and stores the result.
 
+#ifdef __CUDA_ARCH__
+#define FP8COMM_NO_UNROLL _Pragma("unroll 1")
+#else
+#define FP8COMM_NO_UNROLL
+#endif
+
 namespace fp8comm::detail {
 
 struct PlainFp8 {
@@ -96,6 +102,29 @@ FP8COMM_BOTH void combine(ReduceOp op, Value* totals, const Value* values, int c
   each([](Ring a, Ring b) { return a + b; });
 }
 
+template <class Storage>
+FP8COMM_BOTH const Storage* plain_values(const Sources& sum, const Term& term) {
+  return reinterpret_cast<const Storage*>(sum.wide_values_of(term));
+}
+
+/// The sum or average of element `at`. Where a partial sum overflows, it is that of scaled terms.
+template <class Type>
+FP8COMM_BOTH auto add_with_headroom(const Type& type, const Sources& sum, const Terms& terms,
+                                    std::int64_t at) {
+  using Value = decltype(type.load({}));
+  constexpr double kUnit = 0x1p17;  // More than there can be ranks.
+  Value total = -Value{0};
+  double scaled = 0;
+  FP8COMM_NO_UNROLL
+  for (const Term& term : terms.list) {
+    const Value value = type.load(plain_values<typename Type::Storage>(sum, term)[at]);
+    total += value;
+    scaled += value / kUnit;
+  }
+  return std::isfinite(total) ? total / static_cast<Value>(terms.divisor)
+                              : static_cast<Value>(scaled / terms.divisor * kUnit);
+}
+
 /// Reduces up to `kCount` elements of a part, which start at `first` and lie `stride` apart.
 template <int kCount, class Type>
 FP8COMM_BOTH void combine_some(const Type& type, const Sources& sum, const Piece& result,
@@ -104,8 +133,7 @@ FP8COMM_BOTH void combine_some(const Type& type, const Sources& sum, const Piece
   using Value = decltype(type.load({}));
   const std::int64_t left = volume(result.extent) - first;
   const auto load = [&](const Term& term, Value* values) {
-    const auto* from = reinterpret_cast<const Storage*>(
-        term.message != nullptr ? term.message + sum.codes : sum.own);
+    const auto* from = plain_values<Storage>(sum, term);
     for (int i = 0; i < kCount; ++i) {
       values[i] = type.load(i * stride < left ? from[first + i * stride] : Storage{});
     }
@@ -118,6 +146,16 @@ FP8COMM_BOTH void combine_some(const Type& type, const Sources& sum, const Piece
     combine(terms.op, totals, values, kCount);
   }
   auto* to = reinterpret_cast<Storage*>(result.strided);
+  if constexpr (std::is_floating_point_v<Value>) {
+    int not_finite = 0;
+    for (const Value total : totals) not_finite += std::isfinite(total) ? 0 : 1;
+    if (not_finite > 0 && (terms.op == ReduceOp::sum || terms.op == ReduceOp::avg)) {
+      FP8COMM_NO_UNROLL
+      for (int at = 0; at < kCount * stride && at < left; at += stride)
+        to[first + at] = type.store(add_with_headroom(type, sum, terms, first + at));
+      return;
+    }
+  }
   for (int i = 0; i < kCount; ++i) {
     if (i * stride >= left) continue;
     if constexpr (std::is_floating_point_v<Value>) totals[i] /= static_cast<Value>(terms.divisor);

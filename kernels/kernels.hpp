@@ -24,8 +24,8 @@ std::size_t amax_bytes(std::span<const Piece> pieces);
 /// its fault.
 void run_unpack(std::vector<Piece> pieces, const Frame& frame, Stream stream);
 
-/// Decodes or widens the terms, and adds them in f32. A foreign header makes the sum NaN, and sets
-/// the fault.
+/// Decodes or widens the terms, adds them in f32, and divides by the divisor and the result's unit.
+/// A foreign header makes the sum NaN, and sets the fault.
 void run_sum(std::vector<Sum> sums, const Terms& terms, const Frame& frame, Stream stream);
 
 /// Reduces plain terms of `own_dtype`.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 // The scalar definition of every bit that a cast writes, for host and device alike. Vector code
 // and hardware conversions are tested against the same oracle as this.
@@ -32,6 +33,8 @@ FP8COMM_BOTH float float_of(std::uint32_t bits) {
   memcpy(&value, &bits, sizeof value);
   return value;
 }
+
+FP8COMM_BOTH float power_of_two(std::uint32_t exponent) { return float_of((127 + exponent) << 23); }
 
 /// Magnitudes compare as integers, with NaN above Inf, so that no maximum can drop a NaN.
 FP8COMM_BOTH std::uint32_t magnitude_of(float value) { return bits_of(value) & ~kSignBit; }
@@ -113,21 +116,24 @@ struct F16 {
   }
 };
 
-/// The multiplier that encodes a group with an f32 scale.
-FP8COMM_BOTH float encoding_scale(std::uint32_t amax, Format format, bool pow2) {
+/// The multiplier that encodes a group with an f32 scale. Its values count multiples of `unit`.
+FP8COMM_BOTH float encoding_scale(std::uint32_t amax, Format format, bool pow2, float unit = 1) {
   constexpr double kFloor = 1e-12;
   static_assert(static_cast<float>(kFloor) < kFloor, "the comparison below is then exact");
   if (amax >= kInfBits) return float_of(kNanBits);
   constexpr auto kAtFloorE4m3 = static_cast<float>(fp8_format(false).largest / kFloor);
   constexpr auto kAtFloorE5m2 = static_cast<float>(fp8_format(true).largest / kFloor);
   const float at_floor = format.has_inf ? kAtFloorE5m2 : kAtFloorE4m3;
-  const float scale =
-      float_of(amax) > static_cast<float>(kFloor) ? format.largest / float_of(amax) : at_floor;
+  const float scale = float_of(amax) * unit > static_cast<float>(kFloor)
+                          ? format.largest / float_of(amax)
+                          : at_floor * unit;
   return pow2 ? float_of(bits_of(scale) & kInfBits) : scale;
 }
 
 /// The stored f32 scale.
-FP8COMM_BOTH float decoding_scale(float encoding) { return F32::store(1.0F / encoding); }
+FP8COMM_BOTH float decoding_scale(float encoding, float unit = 1) {
+  return F32::store(unit / encoding);
+}
 
 /// The stored e8m0 scale.
 FP8COMM_BOTH std::uint8_t mx_exponent(std::uint32_t amax, Format format) {
@@ -158,6 +164,16 @@ FP8COMM_BOTH std::uint8_t to_code(float scaled, Format format) {
          (magnitude < bits_of(format.largest) ? narrow(magnitude, format) : format.largest_code);
 }
 
+/// The distance between neighbouring codes at a scaled value, away from zero.
+FP8COMM_BOTH float step_at(float scaled, Format format) {
+  const std::uint32_t lowest = 128 - format.bias;
+  const std::uint32_t exponent = magnitude_of(scaled) >> 23;
+  return float_of(((exponent < lowest ? lowest : exponent) - format.mantissa) << 23);
+}
+
+/// The most steps by which a code is off, with room for the f32 roundings around it.
+FP8COMM_BOTH float rounding_steps(bool stochastic) { return (stochastic ? 1.0F : 0.5F) + 0x1p-10F; }
+
 /// 23 random bits.
 FP8COMM_BOTH std::uint32_t random_fraction(std::uint64_t counter) {
   std::uint32_t draw =
@@ -172,9 +188,7 @@ FP8COMM_BOTH float dither(float scaled, std::uint64_t counter, Format format) {
   const float chance = float_of(bits_of(1.0F) | random_fraction(counter)) - 1.0F;
 
   const std::uint32_t magnitude = magnitude_of(scaled);
-  const std::uint32_t lowest = 128 - format.bias;
-  const std::uint32_t exponent = (magnitude >> 23) < lowest ? lowest : magnitude >> 23;
-  const float step = float_of((exponent - format.mantissa) << 23);
+  const float step = step_at(scaled, format);
   const float anchor = step * 0x1p23F;
   const float nearest = (float_of(magnitude) + anchor) - anchor;
   const float distance = float_of(magnitude) - nearest;
@@ -198,6 +212,18 @@ FP8COMM_BOTH float decode(float code, float scale) {
   const bool finite = magnitude_of(code) < kInfBits && magnitude_of(scale) < kInfBits;
   if (!finite || magnitude_of(value) <= bits_of(Wide::kLargest)) return value;
   return float_of((bits_of(value) & kSignBit) | bits_of(Wide::kLargest));
+}
+
+/// As a `tolerance`, it makes every finite value saturate.
+constexpr float kAlwaysSaturate = std::numeric_limits<float>::infinity();
+
+/// The same, but Inf where even a code `tolerance` steps nearer to zero would be out of range.
+template <class Wide>
+FP8COMM_BOTH float decode(float code, float scale, Format format, float tolerance) {
+  const float value = decode<Wide>(code, scale);
+  const float least = (float_of(magnitude_of(code)) - tolerance * step_at(code, format)) *
+                      float_of(magnitude_of(scale));
+  return least > Wide::kLargest ? float_of((bits_of(value) & kSignBit) | kInfBits) : value;
 }
 
 }  // namespace fp8comm::detail

@@ -44,7 +44,16 @@ struct Piece {
   bool pow2 = false;
   bool stochastic = false;
   bool relays = false;     ///< It is made of others' messages, and passes a fault on in its header.
-  bool overflows = false;  ///< Decoding gives Inf where it would saturate.
+  bool overflows = false;  ///< Decoding gives Inf for an excess that rounding cannot explain.
+  /// The values to encode were divided by 2^headroom to keep them finite. The scales undo that.
+  std::uint8_t headroom = 0;
+
+  [[nodiscard]] FP8COMM_BOTH float unit() const { return power_of_two(headroom); }
+
+  /// For decode().
+  [[nodiscard]] FP8COMM_BOTH float tolerance() const {
+    return overflows ? rounding_steps(stochastic) : kAlwaysSaturate;
+  }
 
   [[nodiscard]] FP8COMM_BOTH bool has_scales() const {
     return element != Element::byte && wire == Element::byte;
@@ -151,11 +160,13 @@ FP8COMM_BOTH float make_scale(const Piece& piece, std::uint32_t amax, std::int64
   const Format format = fp8_format(piece.e5m2);
   if (piece.scaling == Scaling::mx) {
     const std::uint8_t exponent = mx_exponent(amax, format);
-    if (store) piece.scales[group] = std::byte{exponent};
+    const int raised = exponent + piece.headroom;
+    if (store)
+      piece.scales[group] = static_cast<std::byte>(raised < kNanExponent ? raised : kNanExponent);
     return mx_encoding_scale(exponent);
   }
-  const float scale = encoding_scale(amax, format, piece.pow2);
-  if (store) reinterpret_cast<float*>(piece.scales)[group] = decoding_scale(scale);
+  const float scale = encoding_scale(amax, format, piece.pow2, piece.unit());
+  if (store) reinterpret_cast<float*>(piece.scales)[group] = decoding_scale(scale, piece.unit());
   return scale;
 }
 

@@ -13,7 +13,16 @@ namespace fp8comm::detail {
 struct Term {
   const std::byte* message = nullptr;  ///< Null for this rank's own, unquantized.
   std::uint32_t sender = 0;
+  /// It is the sum of another node. Parts without scales are then in f32, with this headroom.
+  bool forwarded = false;
+  std::uint8_t headroom = 0;
+
+  [[nodiscard]] FP8COMM_BOTH float unit() const { return power_of_two(headroom); }
 };
+
+FP8COMM_BOTH Element element_of(DType wide) {
+  return wide == DType::f32 ? Element::f32 : wide == DType::bf16 ? Element::bf16 : Element::f16;
+}
 
 /// Where the terms hold one dense part of a reduction: at the same offsets in every message.
 struct Sources {
@@ -22,6 +31,25 @@ struct Sources {
   std::size_t codes = 0;
   std::size_t scales = 0;
   DType own_dtype = DType::f32;
+  /// How much later the codes and scales lie in a forwarded message.
+  std::size_t forwarded_offset = 0;
+  // Both count multiples of the result's unit. See settle_overflow().
+  float largest = F32::kLargest;  ///< Of the output's type.
+  float overflow_mark = 0;        ///< If not zero, it stands for a result that overflows.
+
+  /// What `codes` and `scales` count from. Null for this rank's own term.
+  [[nodiscard]] FP8COMM_BOTH const std::byte* base_of(const Term& term) const {
+    return term.forwarded ? term.message + forwarded_offset : term.message;
+  }
+
+  // Of a term that is not quantized.
+
+  [[nodiscard]] FP8COMM_BOTH Element wide_type_of(const Term& term) const {
+    return term.forwarded ? Element::f32 : element_of(own_dtype);
+  }
+  [[nodiscard]] FP8COMM_BOTH const std::byte* wide_values_of(const Term& term) const {
+    return term.message != nullptr ? base_of(term) + codes : own;
+  }
 };
 
 struct Sum : Sources {
@@ -43,10 +71,6 @@ struct Terms {
 inline bool can_requantize(Scaling scaling, const Index& extent) {
   return (scaling == Scaling::block || scaling == Scaling::mx) &&
          (row_count(extent) == 1 || extent[kColumnAxis] % group_extent(scaling)[kColumnAxis] == 0);
-}
-
-FP8COMM_BOTH Element element_of(DType wide) {
-  return wide == DType::f32 ? Element::f32 : wide == DType::bf16 ? Element::bf16 : Element::f16;
 }
 
 /// Whether a term framed another call than `frame`. If `report`, says so in its fault.

@@ -32,6 +32,9 @@ struct GatherItem {
   int dim = 0;
   /// Every rank's length along `dim`, of which any may be zero. Empty where they are all equal.
   std::vector<std::int64_t> sizes;
+  /// For gradients: a value beyond the range of a plain whole is Inf, as in a reduction. Otherwise
+  /// it saturates.
+  bool overflows = false;
 };
 
 /// One tensor of a broadcast: the source at the root, which keeps it, and elsewhere the
@@ -55,6 +58,7 @@ struct AllToAllItem {
   /// All ranks give sizes, or none does.
   std::vector<std::int64_t> input_sizes;
   std::vector<std::int64_t> output_sizes;
+  bool overflows = false;  ///< As in GatherItem.
 };
 
 /// docs/collectives.md says which dtypes take which. With a recipe: sum and avg.

@@ -105,16 +105,14 @@ __device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float sc
   return codes;
 }
 
-template <class Wide, bool kE5m2, bool kSaturate>
+/// For a scale that never_saturates().
+template <class Wide, bool kE5m2>
 __device__ __forceinline__ Values<Wide> decode_all(const Codes& codes, float scale) {
-  const auto scaled = [&](float code) {
-    return kSaturate ? decode<Wide>(code, scale) : code * scale;
-  };
   Values<Wide> values;
 #pragma unroll
   for (int pair = 0; pair < kMxBlock / 2; ++pair) {
     const float2 both = from_codes<kE5m2>(codes.word[pair / 2] >> (pair % 2 * 16));
-    set_pair<Wide>(values, pair, {scaled(both.x), scaled(both.y)});
+    set_pair<Wide>(values, pair, {both.x * scale, both.y * scale});
   }
   return values;
 }

@@ -1,6 +1,7 @@
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/span.cuh"
 #include "kernels/cuda/window.cuh"
+#include "kernels/overflow.hpp"
 
 // A part is dense, so a thread takes vectors of 16 neighbours wherever its rows end.
 
@@ -146,36 +147,30 @@ class Totals {
       const Run run = runs_[v];
       const float first =
           scaling == Scaling::mx ? mx_decoding_scale(fetched.scale[v]) : float_of(fetched.scale[v]);
-      const bool one_scale = kRegular || run.length == kVector;
-      const float next = one_scale || run.leaves_row ? first : scale_of(run.group + 1);
-      const bool bare = never_saturates<F32>(first, fp8_format(kE5m2)) &&
-                        never_saturates<F32>(next, fp8_format(kE5m2));
-      if (bare && one_scale) {
+      if (kRegular || run.length == kVector) {
         add_each([&](float code, int) { return code * first; });
-      } else if (kRegular) {
-        add_each([&](float code, int) { return decode<F32>(code, first); });
-      } else if (bare && !run.leaves_row) {
+      } else if (!run.leaves_row) {
+        const float next = scale_of(run.group + 1);
         add_each([&](float code, int i) { return code * (i < run.length ? first : next); });
       } else {
         for (int begin = 0, end = 0; begin < min(kVector, left_at(v)); begin = end) {
           const Run each = run_at(job_, at(v) + begin);
           const float scale = scale_of(each.group);
           end = begin + each.length;
-          add_each([&](float code, int i) {
-            return i >= begin && i < end ? decode<F32>(code, scale) : -0.0F;
-          });
+          add_each([&](float code, int i) { return i >= begin && i < end ? code * scale : -0.0F; });
         }
       }
     }
   }
 
   template <class Wide>
-  __device__ __forceinline__ void add_wide(const std::byte* values) {
+  __device__ __forceinline__ void add_wide(const std::byte* values, float unit) {
     using Block = Words<kVector * sizeof(typename Wide::Storage)>;
     const auto* from = reinterpret_cast<const typename Wide::Storage*>(values) + first_;
     if (!is_plain(from)) {
       return each([&](float& total, int offset) {
-        if (offset < left_) total += Wide::load(in_device_memory(from + offset));
+        if (offset < left_)
+          total = __fmaf_rn(Wide::load(in_device_memory(from + offset)), unit, total);
       });
     }
     Block blocks[kVectors];
@@ -190,8 +185,8 @@ class Totals {
 #pragma unroll
       for (int i = 0; i < kVector; i += 2) {
         const float2 both = get_pair<Wide>(blocks[v], i / 2);
-        totals_[v].value[i] += both.x;
-        totals_[v].value[i + 1] += both.y;
+        totals_[v].value[i] = __fmaf_rn(both.x, unit, totals_[v].value[i]);
+        totals_[v].value[i + 1] = __fmaf_rn(both.y, unit, totals_[v].value[i + 1]);
       }
     }
   }
@@ -200,6 +195,25 @@ class Totals {
     if ((bits_of(divisor) << 9) != 0) return each([&](float& total, int) { total /= divisor; });
     const float inverse = 1 / divisor;  // Of a power of two, and so exact.
     each([&](float& total, int) { total *= inverse; });
+  }
+
+  __device__ __forceinline__ void settle_overflows(const Terms& terms) {
+    bool any = false;
+    each([&](float total, int) { any |= is_out_of_range(job_, total); });
+    if (!any) return;
+    // A loop cannot index registers, so this rare case works on a copy in local memory.
+    constexpr int kCount = kVectors * kVector;
+    float copy[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) copy[i] = totals_[i / kVector].value[i % kVector];
+#pragma unroll 1
+    for (int i = 0; i < kCount; ++i) {
+      const int offset = i / kVector * kStride + i % kVector;
+      if (offset < left_ && is_out_of_range(job_, copy[i]))
+        copy[i] = settle_overflow(job_, job_.piece, terms, first_ + offset, copy[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals_[i / kVector].value[i % kVector] = copy[i];
   }
 
   template <class Wide>
@@ -301,7 +315,7 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
   const bool scaled = piece.has_scales();
   const auto coded = [&](unsigned term) {
-    return scaled && term < terms.size() ? terms[term].message : nullptr;
+    return scaled && term < terms.size() ? job.base_of(terms[term]) : nullptr;
   };
   for (unsigned term = 0; term < kTermsAhead && term < terms.size(); ++term)
     totals.prefetch(coded(term));
@@ -314,26 +328,29 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
-  const auto add_wide = [&](Element element, const std::byte* values) {
-    visit_wide(element, [&](auto wide) { totals.template add_wide<decltype(wide)>(values); });
+  const auto add_wide = [&](Element element, const std::byte* values, float unit) {
+    visit_wide(element, [&](auto wide) { totals.template add_wide<decltype(wide)>(values, unit); });
   };
   const bool e5m2 = piece.e5m2;
   Fetched next = totals.fetch(coded(0));
 #pragma unroll 1
   for (unsigned term = 0; term < terms.size(); ++term) {
-    const std::byte* message = terms[term].message;
+    const std::byte* message = job.base_of(terms[term]);
     const Fetched fetched = next;
     if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead));
     if (message == nullptr || !scaled)
-      add_wide(element_of(job.own_dtype), message == nullptr ? job.own : message + job.codes);
+      add_wide(job.wide_type_of(terms[term]), job.wide_values_of(terms[term]), terms[term].unit());
     next = totals.fetch(coded(term + 1));
     if (message != nullptr && scaled)
       e5m2 ? totals.template add<true>(message, fetched)
            : totals.template add<false>(message, fetched);
   }
   foreign = __any_sync(kAllLanes, foreign);
-  if (foreign || grid.divisor != 1) totals.divide(foreign ? float_of(kNanBits) : grid.divisor);
-  if (grid.accumulates) add_wide(piece.element, piece.strided);
+  const float divisor = grid.divisor * piece.unit();
+  if (foreign || divisor != 1) totals.divide(foreign ? float_of(kNanBits) : divisor);
+  if (grid.accumulates) add_wide(piece.element, piece.strided, 1);
+  if (!foreign) totals.settle_overflows({terms, grid.op, grid.divisor, grid.accumulates});
+  __syncwarp();
 
   if (piece.codes == nullptr || !scaled) {
     visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });

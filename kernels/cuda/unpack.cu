@@ -5,12 +5,22 @@
 namespace fp8comm::detail::cuda {
 namespace {
 
-template <class Wide, bool kE5m2>
-__device__ __forceinline__ Values<Wide> decode_part(const Codes& codes, float scale,
-                                                    bool overflows) {
-  return overflows || never_saturates<Wide>(scale, fp8_format(kE5m2))
-             ? decode_all<Wide, kE5m2, false>(codes, scale)
-             : decode_all<Wide, kE5m2, true>(codes, scale);
+/// For any scale. It is rare, and a loop in local memory takes no registers from the common case.
+template <class Wide>
+__device__ __forceinline__ Values<Wide> decode_each(const Codes& codes, float scale,
+                                                    const Piece& piece) {
+  const Format format = fp8_format(piece.e5m2);
+  Codes copy = codes;
+  Values<Wide> values;
+#pragma unroll 1
+  for (int pair = 0; pair < kMxBlock / 2; ++pair) {
+    const std::uint32_t both = copy.word[pair / 2] >> (pair % 2 * 16);
+    const auto decoded = [&](std::uint32_t code) {
+      return decode<Wide>(widen(code & 0xFF, format), scale, format, piece.tolerance());
+    };
+    set_pair<Wide>(values, pair, {decoded(both), decoded(both >> 8)});
+  }
+  return values;
 }
 
 /// Codes arrive at the end of the line, where the values that grow from its start reach them last.
@@ -39,13 +49,16 @@ __device__ __forceinline__ void dequantize(const Job& job, const Span& span, Lin
   load.finish();
 
   const bool e5m2 = piece.e5m2;
-  const bool overflows = piece.overflows;
 #pragma unroll 1
   for (int part = 0; part * kMxBlock < count; ++part) {
     const float scale = mx ? mx_decoding_scale(scales >> 8 * part) : float_of(scales);
     const auto block = line.read<Codes>(kSpanBytes / sizeof(Codes) - kParts + part);
-    line.write(part, e5m2 ? decode_part<Wide, true>(block, scale, overflows)
-                          : decode_part<Wide, false>(block, scale, overflows));
+    if (!never_saturates<Wide>(scale, fp8_format(e5m2))) {
+      line.write(part, decode_each<Wide>(block, scale, piece));
+      continue;
+    }
+    line.write(part,
+               e5m2 ? decode_all<Wide, true>(block, scale) : decode_all<Wide, false>(block, scale));
   }
 }
 

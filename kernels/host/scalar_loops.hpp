@@ -20,7 +20,11 @@ std::uint32_t measure_scalars(const typename Wide::Storage* wide, std::int64_t c
 inline void scale_scalars(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
                           std::int64_t count, float* scales) {
   const auto loop = [&](Scaling scaling, bool e5m2) __attribute__((always_inline)) {
-    const Piece fixed{.scales = piece.scales, .scaling = scaling, .e5m2 = e5m2, .pow2 = piece.pow2};
+    const Piece fixed{.scales = piece.scales,
+                      .scaling = scaling,
+                      .e5m2 = e5m2,
+                      .pow2 = piece.pow2,
+                      .headroom = piece.headroom};
     for (std::int64_t i = 0; i < count; ++i)
       scales[i] = make_scale(fixed, amax[i], first + i, true);
   };
@@ -52,7 +56,7 @@ void decode_scalars(const Span span, const float* scales, std::int64_t begin, st
   for (std::int64_t i = begin; i < end; ++i) {
     const float code = widen(span.codes[i], format);
     const float scale = scales[i >> shift];
-    wide[i] = Wide::store(span.overflows ? code * scale : decode<Wide>(code, scale));
+    wide[i] = Wide::store(decode<Wide>(code, scale, format, span.tolerance));
   }
 }
 

@@ -17,8 +17,8 @@ struct Span {
   bool e5m2;
   std::int64_t ahead;  ///< Elements from here to those worth prefetching.
   bool stochastic;
-  std::uint64_t draw;  ///< The first element's.
-  bool overflows;
+  std::uint64_t draw;                 ///< The first element's.
+  float tolerance = kAlwaysSaturate;  ///< For decode().
 
   /// The shift from an element's number to its group's.
   [[nodiscard]] int group_shift() const {

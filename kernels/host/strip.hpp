@@ -38,7 +38,7 @@ struct Strip {
             ahead,
             piece.stochastic,
             piece.draw + offset,
-            piece.overflows};
+            piece.tolerance()};
   }
 
   [[nodiscard]] std::uint32_t& amax(std::int64_t group) const {

@@ -1,6 +1,7 @@
 #include "kernels/combine.hpp"
 #include "kernels/host/kernels.hpp"
 #include "kernels/host/strip.hpp"
+#include "kernels/overflow.hpp"
 
 namespace fp8comm::detail::host {
 namespace {
@@ -20,18 +21,20 @@ class Total {
     std::fill_n(total_.begin(), count_, foreign ? float_of(kNanBits) : -0.0F);
     for (const Term& term : terms.list) {
       if (term.message != nullptr && sum_.result.has_scales()) {
-        decode(term.message);
+        decode(sum_.base_of(term));
+        add_term(1);
       } else {
-        load(element_of(sum_.own_dtype),
-             term.message != nullptr ? term.message + sum_.codes : sum_.own);
+        load(sum_.wide_type_of(term), sum_.wide_values_of(term));
+        add_term(term.unit());
       }
-      add_term();
     }
-    const float divisor = terms.divisor;
+    const float divisor = terms.divisor * sum_.result.unit();
     for (std::int64_t i = 0; divisor != 1 && i < count_; ++i) total_[i] /= divisor;
-    if (!terms.accumulates) return;
-    load(sum_.result.element, sum_.result.strided);
-    add_term();
+    if (terms.accumulates) {
+      load(sum_.result.element, sum_.result.strided);
+      add_term(1);
+    }
+    if (!foreign) settle_overflows(terms);
   }
 
   void store() const {
@@ -56,11 +59,28 @@ class Total {
       scales[group] =
           read_scale(message + sum_.scales, sum_.result.scaling, strip_.first_group + group);
     }
-    ops_.decode(over(term_, message + sum_.codes), scales.data());
+    Span span = over(term_, message + sum_.codes);
+    span.tolerance = 0;  // A term beyond f32 must show in the total.
+    ops_.decode(span, scales.data());
   }
 
-  void add_term() {
-    for (std::int64_t i = 0; i < count_; ++i) total_[i] += term_[i];
+  void add_term(double unit) {
+    if (unit == 1) {
+      for (std::int64_t i = 0; i < count_; ++i) total_[i] += term_[i];
+      return;
+    }
+    // This has the bits of the GPU's fused multiply-add, since `unit` is a power of two.
+    for (std::int64_t i = 0; i < count_; ++i)
+      total_[i] = static_cast<float>(total_[i] + term_[i] * unit);
+  }
+
+  void settle_overflows(const Terms& terms) {
+    int outliers = 0;
+    for (std::int64_t i = 0; i < count_; ++i) outliers += is_out_of_range(sum_, total_[i]) ? 1 : 0;
+    for (std::int64_t i = 0; outliers > 0 && i < count_; ++i) {
+      if (is_out_of_range(sum_, total_[i]))
+        total_[i] = settle_overflow(sum_, sum_.result, terms, first_ + i, total_[i]);
+    }
   }
 
   void load(Element element, const std::byte* values) {

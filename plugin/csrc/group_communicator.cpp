@@ -48,10 +48,14 @@ Completion GroupCommunicator::run(const Operand* output, const Operand& x, bool 
 
 Completion GroupCommunicator::all_gather(const Operand& whole, const Operand& x,
                                          const std::optional<Recipe>& recipe, int dim,
-                                         const Sizes& sizes, bool async_op) {
+                                         const Sizes& sizes, bool overflows, bool async_op) {
   return run(&whole, x, async_op, [&](const Operand& shard, Stream stream) {
     const GatherItem item{view_as<decltype(GatherItem::shard)>(shard),
-                          view_as<decltype(GatherItem::whole)>(whole), recipe, dim, sizes};
+                          view_as<decltype(GatherItem::whole)>(whole),
+                          recipe,
+                          dim,
+                          sizes,
+                          overflows};
     return communicator_.all_gather(item, stream);
   });
 }
@@ -68,11 +72,14 @@ Completion GroupCommunicator::broadcast(const Operand& x, const std::optional<Re
 Completion GroupCommunicator::all_to_all(const Operand& output, const Operand& x,
                                          const std::optional<Recipe>& recipe,
                                          const Sizes& output_sizes, const Sizes& input_sizes,
-                                         bool async_op) {
+                                         bool overflows, bool async_op) {
   return run(&output, x, async_op, [&](const Operand& input, Stream stream) {
     const AllToAllItem item{view_as<decltype(AllToAllItem::input)>(input),
-                            view_as<decltype(AllToAllItem::output)>(output), recipe, input_sizes,
-                            output_sizes};
+                            view_as<decltype(AllToAllItem::output)>(output),
+                            recipe,
+                            input_sizes,
+                            output_sizes,
+                            overflows};
     return communicator_.all_to_all(item, stream);
   });
 }

@@ -29,12 +29,12 @@ class GroupCommunicator {
   [[nodiscard]] Stats stats() const { return communicator_.stats(); }
 
   Completion all_gather(const Operand& whole, const Operand& x, const std::optional<Recipe>& recipe,
-                        int dim, const Sizes& sizes, bool async_op);
+                        int dim, const Sizes& sizes, bool overflows, bool async_op);
   Completion broadcast(const Operand& x, const std::optional<Recipe>& recipe, int root,
                        bool async_op);
   Completion all_to_all(const Operand& output, const Operand& x,
                         const std::optional<Recipe>& recipe, const Sizes& output_sizes,
-                        const Sizes& input_sizes, bool async_op);
+                        const Sizes& input_sizes, bool overflows, bool async_op);
   Completion reduce_scatter(const at::Tensor& output, const at::Tensor& x,
                             const std::optional<Recipe>& recipe, std::string_view op,
                             const Sizes& sizes, bool async_op);

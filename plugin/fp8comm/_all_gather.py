@@ -36,15 +36,18 @@ def _launch(
     whole: Destination,
     dim: int,
     lengths: list[int],
+    overflows: bool,
     group: dist.ProcessGroup,
     async_op: bool,
 ) -> _C.Work:
     return _groups.communicator(group).all_gather(
-        whole.operand, source.operand, whole.round_trip, dim, lengths, async_op
+        whole.operand, source.operand, whole.round_trip, dim, lengths, overflows, async_op
     )
 
 
-ALL_GATHER, _KEEP_FP8 = define_move("all_gather", "int dim, SymInt[] sizes", _launch)
+ALL_GATHER, _KEEP_FP8 = define_move(
+    "all_gather", "int dim, SymInt[] sizes, bool overflows", _launch
+)
 
 
 @overload
@@ -138,9 +141,9 @@ def all_gather(
     dtype = result_dtype("all_gather", source, out_dtype, keep_fp8)
     if is_traced() or needs_gradient(source.data):
         result = call_move(
-            ALL_GATHER, _KEEP_FP8, source, shape, dtype, dim, lengths, group.group_name
+            ALL_GATHER, _KEEP_FP8, source, shape, dtype, dim, lengths, False, group.group_name
         )
         return (result, work_of_operator(source.data)) if async_op else result
     whole = destination_for(source, shape, dtype)
-    work = _launch(source, whole, dim, lengths, group, async_op)
+    work = _launch(source, whole, dim, lengths, False, group, async_op)
     return (whole.result, Work(work)) if async_op else whole.result

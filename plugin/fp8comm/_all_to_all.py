@@ -26,15 +26,18 @@ def _launch(
     output: Destination,
     incoming: list[int],
     outgoing: list[int],
+    overflows: bool,
     group: dist.ProcessGroup,
     async_op: bool,
 ) -> _C.Work:
     return _groups.communicator(group).all_to_all(
-        output.operand, source.operand, output.round_trip, incoming, outgoing, async_op
+        output.operand, source.operand, output.round_trip, incoming, outgoing, overflows, async_op
     )
 
 
-ALL_TO_ALL, _KEEP_FP8 = define_move("all_to_all", "SymInt[] incoming, SymInt[] outgoing", _launch)
+ALL_TO_ALL, _KEEP_FP8 = define_move(
+    "all_to_all", "SymInt[] incoming, SymInt[] outgoing, bool overflows", _launch
+)
 
 
 @overload
@@ -135,9 +138,9 @@ def all_to_all(
     dtype = result_dtype("all_to_all", source, out_dtype, keep_fp8)
     if is_traced() or needs_gradient(source.data):
         result = call_move(
-            ALL_TO_ALL, _KEEP_FP8, source, shape, dtype, incoming, outgoing, group.group_name
+            ALL_TO_ALL, _KEEP_FP8, source, shape, dtype, incoming, outgoing, False, group.group_name
         )
         return (result, work_of_operator(source.data)) if async_op else result
     output = destination_for(source, shape, dtype)
-    work = _launch(source, output, incoming, outgoing, group, async_op)
+    work = _launch(source, output, incoming, outgoing, False, group, async_op)
     return (output.result, Work(work)) if async_op else output.result

@@ -1,4 +1,8 @@
-"""The backward of each differentiable collective: its transpose, with the forward's recipe."""
+"""The backward of each differentiable collective: its transpose, with the forward's recipe.
+
+A gradient that overflows its dtype must be Inf for a gradient scaler to see it, so the collectives
+that move one are told not to saturate.
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,6 +28,7 @@ def _of_all_gather(
     _dtype: torch.dtype,
     dim: int,
     sizes: list[int],
+    _overflows: bool,
     group: str,
 ) -> torch.Tensor:
     def scatter(x: torch.Tensor, mine: list[int], lengths: list[int]) -> torch.Tensor:
@@ -62,7 +67,7 @@ def _of_reduce_scatter(
 ) -> torch.Tensor:
     if op == "avg":
         grad = grad / group_named(group).size()
-    result: torch.Tensor = ALL_GATHER(grad, None, recipe, shape, dtype, 0, sizes, group)
+    result: torch.Tensor = ALL_GATHER(grad, None, recipe, shape, dtype, 0, sizes, True, group)
     return result
 
 
@@ -76,9 +81,12 @@ def _of_all_to_all(
     _dtype: torch.dtype,
     incoming: list[int],
     outgoing: list[int],
+    _overflows: bool,
     group: str,
 ) -> torch.Tensor:
-    result: torch.Tensor = ALL_TO_ALL(grad, None, recipe, shape, dtype, outgoing, incoming, group)
+    result: torch.Tensor = ALL_TO_ALL(
+        grad, None, recipe, shape, dtype, outgoing, incoming, True, group
+    )
     return result
 
 

@@ -26,6 +26,7 @@ Sharding check_item(const GatherItem& item, int rank, int size) {
                   describe(shape_of(item.shard)), rank, describe(whole), dim, describe(expected));
   static_cast<Encoding&>(sharding) =
       choose_encoding(item.shard, item.whole, item.recipe, "the shard", "the whole");
+  sharding.overflows = item.overflows;
   FP8COMM_REQUIRE(item.shard.index() == 0 || item.whole.index() == 0 || sharding.cuts().empty(),
                   "the shards' {} scale groups do not line up with the whole's along dim {}; "
                   "gather into a wide dtype, or gather the unquantized shards",

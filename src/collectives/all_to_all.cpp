@@ -69,6 +69,7 @@ void check_item(const AllToAllItem& item, int rank, int size, Side& sent, Side& 
       rank, describe(own), describe(kept));
   static_cast<Encoding&>(from) = static_cast<Encoding&>(to) =
       choose_encoding(item.input, item.output, item.recipe, "the input", "the output");
+  to.overflows = item.overflows;
 
   const bool shares_one_scale = group_extent(from.recipe.scaling)[from.axis] == kUnbounded;
   FP8COMM_REQUIRE(item.input.index() == 0 || shares_one_scale || from.cuts().empty(),

@@ -73,6 +73,7 @@ void add_unpacking(std::vector<Piece>& pieces, const Sharding& item, const Place
   const std::size_t first = pieces.size();
   add_moves(pieces, item, place, part, slot,
             place.end.scale != nullptr && starts_groups(part, item.recipe.scaling));
+  pieces[first].overflows = item.overflows;
   for (std::size_t i = first; has_header && i < pieces.size(); ++i) {
     pieces[i].header = reinterpret_cast<Header*>(slot);
     pieces[i].sender = part.rank;

@@ -80,7 +80,17 @@ std::vector<Chunk> plan_slices(std::span<const Sharding> items, int ranks, std::
       if (volume(box.extent) > 0) dealer.place({item, rank, box}, std::max(room, kSmallestSlot));
     }
   }
-  return dealer.take();
+  std::vector<Chunk> chunks = dealer.take();
+  for (Chunk& chunk : chunks) {
+    chunk.forwarded_bytes = chunk.bytes;
+    for (Part& part : chunk.parts) {
+      std::size_t& bytes = chunk.forwarded_bytes[part.rank];
+      part.forwarded_offset = bytes - chunk.bytes[part.rank];
+      if (has_header && items[part.item].source == Source::bytes)
+        bytes += aligned(volume(part.box.extent) * sizeof(float)) - dealer.wire_bytes(part);
+    }
+  }
+  return chunks;
 }
 
 std::pair<Box, Box> halve(const Box& box, int axis, std::int64_t step) {

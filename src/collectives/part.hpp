@@ -29,6 +29,8 @@ struct Part {
   // Offsets in its rank's slot, which holds a header, if the call has one, and then parts.
   std::size_t codes = 0;
   std::size_t scales = 0;
+  /// How much later it lies in a slot that one node forwards to another.
+  std::size_t forwarded_offset = 0;
 };
 
 inline std::size_t aligned(std::size_t bytes) {
@@ -39,6 +41,9 @@ inline std::size_t aligned(std::size_t bytes) {
 struct Chunk {
   std::vector<Part> parts;
   std::vector<std::size_t> bytes;  ///< By rank.
+  /// The same between the nodes of a reduction, where parts that are not quantized are in f32. Only
+  /// plan_slices() fills it.
+  std::vector<std::size_t> forwarded_bytes;
 };
 
 /// Deals parts into chunks, in halves where one exceeds its slot's room.

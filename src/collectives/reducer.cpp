@@ -1,6 +1,8 @@
 #include "src/collectives/reducer.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "kernels/kernels.hpp"
@@ -12,6 +14,20 @@ namespace {
 
 /// Sets the messages of an all-reduce's gather apart from those that lay in its buffer before.
 constexpr std::uint32_t kGatherSalt = 1;
+
+/// Enough for the sum of any node to stay within f32.
+std::uint8_t node_headroom(int ranks) {
+  return static_cast<std::uint8_t>(std::bit_width(static_cast<unsigned>(ranks)));
+}
+
+/// An all-reduce quantizes its sums again, and an Inf would turn a whole scale group into NaN. So
+/// an overflow travels as 1.75 times the power of two above the output's range: a code's exact
+/// value, and further out than any rounding takes a result that fits.
+void mark_overflows(Sum& sum) {
+  sum.result.headroom = 1;
+  sum.largest /= sum.result.unit();
+  sum.overflow_mark = std::ldexp(1.75F, std::ilogb(sum.largest) + 1);
+}
 
 }  // namespace
 
@@ -85,13 +101,13 @@ Reducer::Routes Reducer::route(const Chunk& chunk) const {
   for (int owner = 0; owner < size_; ++owner) {
     routes.seats[owner] = loads[delegate(owner)];
     loads[delegate(owner)] += chunk.bytes[owner];
-    if (delegate(owner) == rank_ && owner != rank_) onward[owner] = chunk.bytes[owner];
+    if (delegate(owner) == rank_ && owner != rank_) onward[owner] = chunk.forwarded_bytes[owner];
   }
   std::vector<std::size_t> from_team(size_);
   std::vector<std::size_t> from_delegates(size_);
   for (const int peer : levels_.team_of(rank_)) from_team[peer] = loads[rank_];
   for (const auto& team : levels_.teams())
-    from_delegates[levels_.delegate(team, rank_)] = chunk.bytes[rank_];
+    from_delegates[levels_.delegate(team, rank_)] = chunk.forwarded_bytes[rank_];
   loads[rank_] = from_team[rank_] = from_delegates[rank_] = 0;
 
   routes.within.out = offsets_of(loads);
@@ -139,8 +155,10 @@ Join Reducer::forward(const Chunk& chunk, const Routes& routes, std::byte* buffe
   std::vector<Sum> sums;
   for (const Part& part : chunk.parts) {
     if (delegate(part.rank) != rank_ || part.rank == rank_) continue;
-    aim_at_slot(sums.emplace_back(sum_of(part, routes.seats[part.rank])), part,
-                onward + routes.across.out[part.rank], 1);
+    Sum& sum = sums.emplace_back(sum_of(part, routes.seats[part.rank]));
+    sum.result.headroom = node_headroom(size_);
+    if (!sum.result.has_scales()) sum.result.element = sum.result.wire = Element::f32;
+    aim_at_slot(sum, part, onward + routes.across.out[part.rank] + part.forwarded_offset, 1);
   }
   reduce(std::move(sums), {team_terms(routes, buffer, 0), rule_.op});
   return communicator_.exchange(call_, onward, routes.across.out, buffer + routes.across.receive,
@@ -155,7 +173,7 @@ Join Reducer::finish(const Chunk& chunk, const Routes& routes, std::byte* buffer
       std::ranges::copy(team_terms(routes, buffer, routes.seats[rank_]), std::back_inserter(terms));
     } else {
       terms.push_back({buffer + routes.across.receive + routes.across.in[sender],
-                       static_cast<std::uint32_t>(sender)});
+                       static_cast<std::uint32_t>(sender), true, node_headroom(size_)});
     }
   }
   const GatherLayout layout(chunk, *communicator_.options().chunk_bytes);
@@ -185,14 +203,18 @@ void Reducer::sum_own(const Chunk& chunk, std::span<const Term> terms, std::span
   for (const Part& part : chunk.parts) {
     if (part.rank != rank_) continue;
     Sum& sum = sums.emplace_back(sum_of(part, 0));
+    const Element output = element_of(*slices_.outputs[part.item].dtype);
+    sum.forwarded_offset = part.forwarded_offset;
+    visit_wide(output, [&]<class Wide>(Wide) { sum.largest = Wide::kLargest; });
     if (shared_) {
+      if (sum.result.has_scales()) mark_overflows(sum);
       aim_at_slot(sum, part, slot.data(), 2);
       sum.result.salt = kGatherSalt;
       continue;
     }
     const Place place = in_shard(slices_.outputs[part.item], slices_.shardings[part.item], part);
     sum.result.strided = address_of(place);
-    sum.result.element = element_of(*place.end.dtype);
+    sum.result.element = output;
   }
   if (shared_) {
     // Only the kernels that quantize write the padding among their parts.

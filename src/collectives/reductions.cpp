@@ -136,6 +136,8 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
     slices.inputs.push_back(from);
     slices.outputs.push_back(to);
     header.add(sharding, input.shape, sharding.bounds);
+    // A slice's owner decides for all ranks what overflows.
+    if (request.kind == Reduction::kAll) header.add_name(name(output.dtype));
   });
   sorted.quantized.header = header.header();
   return sorted;

@@ -32,6 +32,7 @@ struct Sharding : Encoding {
   Index whole{};
   int axis = 0;
   std::vector<std::int64_t> bounds;  ///< Rank r holds bounds[r] to bounds[r + 1] along `axis`.
+  bool overflows = false;            ///< See GatherItem.
 
   [[nodiscard]] Box box_of(int rank) const;
 

@@ -8,8 +8,7 @@ namespace fp8comm::test {
 namespace {
 
 Floats round_trip(const Floats& values, const Shape& shape, const Wire& wire) {
-  if (const auto* wide = std::get_if<DType>(&wire))
-    return oracle::load(oracle::store(values, *wide), *wide);
+  if (std::holds_alternative<DType>(wire)) return values;
   const auto& recipe = std::get<Recipe>(wire);
   return oracle::load(
       oracle::dequantize(oracle::quantize(values, shape, recipe), shape, recipe, DType::f32),

@@ -24,7 +24,7 @@ struct ReduceCase {
   std::size_t output_offset = 0;
 };
 
-/// FP8, or a wide type.
+/// FP8, or the wide type of the inputs, which nothing rounds on their way.
 using Wire = std::variant<Recipe, DType>;
 
 /// The sum that `owner` forms of the ranks' slices.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "tests/collectives/reduce_check.hpp"
 
@@ -107,11 +108,127 @@ TEST_P(Reductions, ASumBeyondTheOutputTypeIsInf) {
   each_rank([](Communicator& communicator, Stream stream) {
     const std::int64_t count = 8192 * communicator.size();
     ReduceCase c = reduce_case(communicator, {count}, Recipe{},
-                               [&](int) { return filled(count, -66000.0 / communicator.size()); });
+                               [&](int) { return filled(count, -70000.0 / communicator.size()); });
     c.input = DType::f32;
     c.output = DType::f16;
     EXPECT_EQ(run_reduction(c, Kind::all, sum, communicator, stream), filled(count, -INFINITY));
     EXPECT_EQ(run_reduction(c, Kind::scatter, sum, communicator, stream), filled(8192, -INFINITY));
+  });
+}
+
+double largest_of(DType dtype) {
+  return dtype == DType::f16 ? 65504 : dtype == DType::bf16 ? 0x1.FEp127 : 0x1.FFFFFEp127;
+}
+
+/// Results at, just below and beyond the output's largest value, of terms that may cancel.
+ReduceCase near_the_edge(Sampler& sampler, Kind kind, int ranks, int divisor, bool quantized) {
+  const std::int64_t rows = 2;
+  ReduceCase c{.shape = {rows * ranks, sampler.pick(std::array{128, 75})}};
+  if (kind == Kind::scatter) c.sizes.assign(ranks, rows);
+  c.input = c.output = sampler.pick(kWideTypes);
+  if (quantized) {
+    c.recipe = sampler.recipe();
+    c.recipe->stochastic = sampler.below(4) == 0;
+    if (sampler.below(3) == 0) c.output = sampler.pick(kWideTypes);
+  }
+  const auto uniform = [&] { return static_cast<double>(sampler.below(1 << 20)) / (1 << 19) - 1; };
+  const double most = largest_of(c.input);
+  const double edge = std::min(largest_of(c.output), 2 * most);
+  c.inputs.resize(ranks);
+  for (std::int64_t i = 0; i < numel(c.shape); ++i) {
+    const double size = sampler.pick(std::array{1.0, 0.95 + uniform() / 20, 2 + uniform()});
+    const double spread = sampler.pick(std::array{0.0, 0.2, 1.0}) * edge;
+    double rest = std::copysign(size * edge * divisor, uniform());
+    for (int rank = 0; rank < ranks; ++rank) {
+      const double term = rest / (ranks - rank) + (rank + 1 < ranks ? spread * uniform() : 0);
+      const Floats one{static_cast<float>(std::clamp(term, -most, most))};
+      c.inputs[rank].push_back(oracle::load(oracle::store(one, c.input), c.input)[0]);
+      rest -= c.inputs[rank].back();
+    }
+  }
+  return c;
+}
+
+struct EdgeCounts {
+  int finite = 0;
+  int infinite = 0;
+};
+
+/// By the promises of docs/numerics.md, from sums in f64.
+void check_edge(const ReduceCase& c, const Floats& result, std::size_t first, int divisor,
+                const Communicator& communicator, EdgeCounts& counts) {
+  const double largest = largest_of(c.output);
+  const double rounding = !c.recipe ? 0x1p-15
+                                    : (c.recipe->dtype == DType::e5m2 ? 0.125 : 0.0625) *
+                                          (c.recipe->stochastic ? 2 : 1);
+  for (std::size_t i = 0; i < result.size(); ++i) {
+    std::map<std::uint64_t, double> nodes;
+    double exact = 0;
+    double magnitudes = 0;
+    for (int rank = 0; rank < communicator.size(); ++rank) {
+      const double term = static_cast<double>(c.inputs[rank][first + i]) / divisor;
+      nodes[communicator.node_of(rank)] += term;
+      exact += term;
+      magnitudes += std::abs(term);
+    }
+    double cancelled = nodes.size() > 1 ? magnitudes : 0;
+    for (const auto& [node, total] : nodes) cancelled -= std::abs(total);
+    const double error = rounding * (nodes.size() > 1 ? 2.5 : 1.01) * magnitudes;
+    const double allowance = 2 * error + (nodes.size() > 1 ? 1.4 * rounding * largest : 0);
+    bool right = true;
+    if (std::abs(exact) <= largest && cancelled <= largest) {
+      ++counts.finite;
+      right = std::abs(result[i] - exact) <= error + (rounding + 0x1p-8) * largest;
+    } else if (std::abs(exact) > 1.004 * largest + allowance) {
+      ++counts.infinite;
+      right = result[i] == std::copysign(INFINITY, exact);
+    }
+    if (right && !std::isnan(result[i])) continue;
+    ADD_FAILURE() << "element " << i << " of " << name(c.input) << " into " << name(c.output)
+                  << " is " << result[i] << " for " << exact;
+    return;
+  }
+}
+
+void check_sums_near_the_edge(Communicator& communicator, Stream stream) {
+  EdgeCounts counts;
+  for (int seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    Sampler sampler(seed);
+    const auto kind = static_cast<Kind>(seed % 3);
+    const ReduceOp op = seed % 2 == 0 ? sum : avg;
+    const int divisor = op == avg ? communicator.size() : 1;
+    std::vector<ReduceCase> cases;
+    for (const bool quantized : {false, true, false, true})
+      cases.push_back(near_the_edge(sampler, kind, communicator.size(), divisor, quantized));
+    const std::vector<Floats> results = run_reductions(cases, kind, op, communicator, stream);
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      const std::size_t first = kind == Kind::scatter ? communicator.rank() * results[i].size() : 0;
+      check_edge(cases[i], results[i], first, divisor, communicator, counts);
+    }
+  }
+  EXPECT_GT(counts.finite, 1000);
+  EXPECT_GT(counts.infinite, communicator.size() > 1 ? 1000 : 0);
+}
+
+TEST_P(Reductions, AResultThatFitsIsFiniteAndAnOverflowIsInf) {
+  each_rank(check_sums_near_the_edge);
+}
+
+TEST_P(Reductions, AResultThatFitsIsFiniteAndAnOverflowIsInfAcrossNodes) {
+  if (GetParam().size() < 3) GTEST_SKIP() << "it takes three ranks to make two levels";
+  each_new_rank({.ranks_per_node = GetParam().size() > 4 ? 3 : 2, .deterministic = true},
+                check_sums_near_the_edge);
+}
+
+TEST_P(Reductions, APlainAverageOfTheLargestValuesIsFinite) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    // Uneven sizes keep it from NCCL's own reduction.
+    ReduceCase c = reduce_case(communicator, {8}, {}, [](int) { return filled(8, -0x1.FEp127); });
+    c.sizes.resize(communicator.size());
+    c.sizes[0] = 8;
+    EXPECT_EQ(run_reduction(c, Kind::scatter, avg, communicator, stream),
+              filled(c.sizes[communicator.rank()], -0x1.FEp127));
   });
 }
 

@@ -112,6 +112,24 @@ TEST_P(UnitGradients, MicrobatchesAddUpInBorrowedMemoryAndAnAbsentOneIsZero) {
   });
 }
 
+TEST_P(UnitGradients, ASumBeyondF32IsFiniteOnceItIsAccumulated) {
+  each_new_rank({.ranks_per_node = 2}, [](Communicator& communicator, Stream stream) {
+    const std::int64_t count = 32 * std::int64_t{communicator.size()};
+    Model model;
+    model.add({communicator.size(), 32}).dtype = DType::f32;
+    model.add({count}).dtype = DType::f32;
+    fsdp::Unit unit = model.make_unit(communicator, stream);
+    const auto add = [&](float value, const fsdp::GradientOptions& options) {
+      reduce_values(unit, model, std::vector(2, Floats(count, value)), options, stream);
+    };
+    add(-0x1.Cp127F, {ReduceOp::avg, false});
+    // The ranks' sum is 1.75 x 2^128.
+    add(communicator.rank() < 2 ? 0x1.Cp127F : 0, {ReduceOp::sum, true});
+    const Floats expected(32, communicator.size() > 1 ? 0x1.Cp127F : 0);
+    for (const char* name : {"0", "1"}) EXPECT_EQ(read(unit.gradient(name), stream), expected);
+  });
+}
+
 TEST(LocalUnit, RanksThatLeaveOutDifferentGradientsGetAMismatch) {
   Model model;
   model.add({2, 32});

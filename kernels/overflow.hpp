@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cmath>
+
+#include "kernels/sum.hpp"
+
+// Decides whether a sum really overflows, for host and device alike. The kernels add in f32, and
+// come here only for an element whose total is NaN or beyond the range of its output.
+
+namespace fp8comm::detail {
+
+FP8COMM_BOTH bool is_out_of_range(const Sources& sum, float total) {
+  return !(std::fabs(total) <= sum.largest);
+}
+
+/// A value, and the most by which rounding can have moved it.
+struct Estimate {
+  double value = 0;
+  double error = 0;
+};
+
+FP8COMM_BOTH double wide_at(Element element, const std::byte* values, std::int64_t at) {
+  float value = 0;
+  visit_wide(element, [&](auto wide) {
+    using Wide = decltype(wide);
+    value = Wide::load(reinterpret_cast<const typename Wide::Storage*>(values)[at]);
+  });
+  return value;
+}
+
+/// Element `at` of a term, which lies in scale group `group`.
+FP8COMM_BOTH Estimate term_at(const Sources& sum, const Piece& result, const Term& term,
+                              std::int64_t at, std::int64_t group) {
+  const std::byte* base = sum.base_of(term);
+  if (base == nullptr || !result.has_scales())
+    return {wide_at(sum.wide_type_of(term), sum.wide_values_of(term), at) * term.unit()};
+  const Format format = fp8_format(result.e5m2);
+  const float code = widen(static_cast<std::uint32_t>(base[sum.codes + at]), format);
+  const double scale = read_scale(base + sum.scales, result.scaling, group);
+  return {code * scale, rounding_steps(result.stochastic) * step_at(code, format) * scale};
+}
+
+/// The most by which the roundings within another node move its sum, relative to the magnitudes.
+FP8COMM_BOTH double error_within_node(const Piece& result) {
+  constexpr double kOfF32Additions = 0x1p-16;
+  if (!result.has_scales()) return kOfF32Additions;
+  const double relative = rounding_steps(result.stochastic) * step_at(1, fp8_format(result.e5m2));
+  return relative / (1 - relative);
+}
+
+/// Adds element `at` again in f64, whose partial sums cannot overflow. The result saturates if the
+/// rounding of the terms can explain its excess. `total` is the f32 sum, which stands where a term
+/// is not finite.
+FP8COMM_BOTH float settle_overflow(const Sources& sum, const Piece& result, const Terms& terms,
+                                   std::int64_t at, float total) {
+  const std::int64_t columns = result.extent[kColumnAxis];
+  Index place = row_start(result.extent, at / columns);
+  place[kColumnAxis] = at % columns;
+  const std::int64_t group = dot(group_at(place, result.scaling),
+                                 dense_strides(group_counts(result.extent, result.scaling)));
+  Estimate whole;
+  double node_sums = 0;
+  bool two_levels = false;
+  for (const Term& term : terms.list) {
+    const Estimate part = term_at(sum, result, term, at, group);
+    if (!std::isfinite(part.value)) return total;
+    whole.value += part.value;
+    whole.error += part.error;
+    if (term.forwarded) node_sums += std::fabs(part.value) + part.error;
+    two_levels |= term.forwarded;
+  }
+  const double divisor = terms.divisor * result.unit();
+  const double largest = sum.largest;
+  // What cancelled within other nodes is not visible here. It is allowed the output's whole range,
+  // which covers every average.
+  if (two_levels)
+    whole.error += error_within_node(result) * (node_sums + largest * std::fabs(divisor));
+  double value = whole.value / divisor;
+  if (terms.accumulates) value += wide_at(result.element, result.strided, at);
+  if (!std::isfinite(value)) return total;
+
+  const double size = std::fabs(value);
+  const double least = size - whole.error / std::fabs(divisor);
+  const double overflow = sum.overflow_mark != 0 ? sum.overflow_mark : least;
+  const double settled = least > largest ? overflow : size < largest ? size : largest;
+  return static_cast<float>(value < 0 ? -settled : settled);
+}
+
+}  // namespace fp8comm::detail
