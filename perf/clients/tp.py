@@ -45,7 +45,7 @@ CONTENDERS: dict[str, tuple[Callable[..., ParallelStyle], bool]] = {
     STOCK: (PrepareModuleInput, False),
     TORCHAO: (torchao_style, True),
     OURS: (PrepareFp8Input, True),
-    DECODED: (PrepareFp8Input, False),
+    DECODED: (partial(PrepareFp8Input, recipe="tensor"), False),
     BY_BLOCK: (partial(PrepareFp8Input, recipe="block"), False),
 }
 

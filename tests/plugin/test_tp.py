@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
+    RowwiseParallel,
     parallelize_module,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +22,7 @@ import fp8comm
 from fp8comm import Recipe
 from fp8comm.tp import PrepareFp8Input
 from reference import over_the_wire
-from samples import E4M3, E5M2, assert_all_same, assert_same, counted, noise
+from samples import E4M3, E5M2, assert_all_same, assert_same, counted, fallbacks, noise
 
 NEEDS_TORCHAO = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 SEQUENCE = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
@@ -162,7 +163,7 @@ def test_only_gathers_of_floats_are_rounded(group, device):
     pending = pending.redistribute(placements=[Shard(0)], async_op=True).to_local()
     text, *results = model("text", part, numbers, whole.to(device), x=pending)
     after = fp8comm.stats(group)["fallbacks"]
-    rounded = over_the_wire(whole, Recipe("tensor"), whole.dtype)
+    rounded = over_the_wire(whole, Recipe("block"), whole.dtype)
     assert text == "text"
     assert [result.tolist() for result in results] == [
         expected.tolist() for expected in (part, numbers.repeat(2), whole * 2, rounded)
@@ -205,12 +206,45 @@ def test_float8_and_ordinary_linears_together(group, device, length):
     mesh, whole = mesh_of(group, device), noise(16, length, 16)
     x = sharded(whole, mesh)
     mixed, plain, float8 = (
-        step(build(mesh, PrepareFp8Input(**SEQUENCE), names), x) for names in ("k", "", "qkv")
+        step(build(mesh, PrepareFp8Input(**SEQUENCE, recipe="tensor"), names), x)
+        for names in ("k", "", "qkv")
     )
     for i, expected in enumerate([plain, float8, plain]):
         assert_same(mixed[0][i], expected[0][i])
         assert_same(mixed[2 + i], expected[2 + i])
     assert (mixed[1] - plain[1]).float().norm() <= 0.1 * plain[1].float().norm()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("length", [6, 7])
+@pytest.mark.parametrize("float8", ["", pytest.param("k", marks=NEEDS_TORCHAO)])
+def test_by_default_a_large_token_affects_no_other(group, device, float8, length):
+    mesh, whole = mesh_of(group, device), noise(16, length, 16)
+    padded = whole.clone()
+    padded[0, -1] = 1e6
+    model = build(mesh, PrepareFp8Input(**SEQUENCE), float8)
+    with fallbacks(group) as added:
+        clean, beside = (step(model, sharded(x, mesh))[0] for x in (whole, padded))
+    all_float8 = float8 and step(
+        build(mesh, PrepareFp8Input(**SEQUENCE), "qkv"), sharded(padded, mesh)
+    )
+    for i in (0, 2):
+        assert_same(beside[i, 1:], clean[i, 1:])
+        assert_same(beside[i, 0, :-1], clean[i, 0, :-1])
+    assert added == ({"mixed_linears": 2} if float8 else {})
+    if float8:
+        assert_same(beside[1], all_float8[0][1])
+
+
+@NEEDS_TORCHAO
+@pytest.mark.ranks(2)
+def test_linears_that_cannot_take_the_input_leave_it_in_fp8(group):
+    mesh, holder = mesh_of(group, "cpu"), to_float8(Projections(), "qkv")
+    holder.down, holder.out = nn.Linear(96, 16), nn.Linear(16, 16)
+    holder.forward = lambda x: x
+    parallelize_module(holder, mesh, {"out": RowwiseParallel()}, src_data_rank=None)
+    parallelize_module(holder, mesh, PrepareFp8Input(**SEQUENCE))
+    assert holder(noise(2, 4, 16)).to_local()._data.dtype == E4M3
 
 
 @NEEDS_TORCHAO
@@ -270,10 +304,14 @@ def test_training_that_would_multiply_two_e5m2_matrices_is_refused(group):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("float8", ["", pytest.param("qk", marks=NEEDS_TORCHAO)])
-def test_compiled_in_a_checkpoint(group, float8):
+@pytest.mark.parametrize(
+    ("float8", "recipe"),
+    [("", None), *(pytest.param("qk", recipe, marks=NEEDS_TORCHAO) for recipe in (None, "tensor"))],
+)
+def test_compiled_in_a_checkpoint(group, float8, recipe):
     mesh = mesh_of(group, "cpu")
-    model, x = build(mesh, PrepareFp8Input(**SEQUENCE), float8), noise(2, 8, 16, seed=group.rank())
+    model = build(mesh, PrepareFp8Input(**SEQUENCE, recipe=recipe), float8)
+    x = noise(2, 8, 16, seed=group.rank())
     torch._dynamo.reset()
     call = functools.partial(checkpoint, model, use_reentrant=False)
     compiled = torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")
@@ -287,7 +325,7 @@ def test_the_arguments():
     ours = inspect.signature(PrepareFp8Input).parameters
     assert {name: p.default for name, p in ours.items()} == {
         name: p.default for name, p in inherited.items()
-    } | {"recipe": "tensor", "fwd_config_submodule_fqn": None}
+    } | {"recipe": None, "fwd_config_submodule_fqn": None}
     with pytest.raises(TypeError, match="PrepareFp8Input: recipe is 8"):
         PrepareFp8Input(recipe=8)
     with pytest.raises(TypeError, match="fwd_config_submodule_fqn is 0"):

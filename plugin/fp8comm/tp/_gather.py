@@ -1,6 +1,6 @@
 """Gathers a sharded DTensor in FP8. Dynamo leaves these functions to AOTAutograd."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -111,6 +111,12 @@ def gather(x: DTensor, recipe: str, mm_config: object) -> DTensor:
     """Decoded, or with a Float8Linear's `mm_config` as its operand. `recipe` is a name_of()."""
     whole: DTensor = _Gather.apply(x, recipe, mm_config)
     return whole
+
+
+def gather_exactly(x: DTensor) -> DTensor:
+    # PyTorch's own gather of uneven shards is not contiguous, which its linears refuse.
+    whole = x.redistribute(placements=[Replicate()])
+    return cast(DTensor, whole.clone(memory_format=torch.contiguous_format))
 
 
 def decoded(x: torch.Tensor) -> torch.Tensor:

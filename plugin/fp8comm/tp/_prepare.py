@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import PrepareModuleInput
 from fp8comm import _torchao
 from fp8comm._arguments import WIDE
 from fp8comm._recipe import Recipe, as_recipe, name_of
-from fp8comm.tp._gather import count_fallback, decoded, gather
+from fp8comm.tp._gather import count_fallback, decoded, gather, gather_exactly
 
 Layouts = Placement | tuple[Placement | None, ...] | None
 
@@ -75,6 +75,13 @@ def _check_trainable(untrainable: dict[str, Any]) -> None:
             )
 
 
+def _can_take(linear: nn.Linear, x: DTensor) -> bool:
+    """Whether the gathered `x` fits it. A row-parallel linear takes a sharded input."""
+    weight = linear.weight
+    by_rows = isinstance(weight, DTensor) and weight.placements[-1].is_shard(1)
+    return linear.in_features == x.shape[-1] and not by_rows
+
+
 def _decode_input(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     return tuple(decoded(x) for x in inputs)
 
@@ -85,7 +92,9 @@ class PrepareFp8Input(PrepareModuleInput):
     An input is cast and gathered once for all its consumers. torchao's Float8Linears get it in
     FP8, and ordinary linears dequantized. Gradients are reduced exactly, as by PrepareModuleInput.
 
-    recipe: a Recipe or a scaling's name. Float8Linears need "tensor".
+    recipe: a Recipe or a scaling's name. Float8Linears need "tensor", which is their default.
+        Ordinary linears get "block" by default, in which no token affects another. An input that
+        fits linears of both kinds then travels unquantized.
     fwd_config_submodule_fqn: the Float8Linear whose matmul config to use, where they differ.
     """
 
@@ -97,7 +106,7 @@ class PrepareFp8Input(PrepareModuleInput):
         input_kwarg_layouts: dict[str, Placement] | None = None,
         desired_input_kwarg_layouts: dict[str, Placement] | None = None,
         use_local_output: bool = False,
-        recipe: Recipe | str = "tensor",
+        recipe: Recipe | str | None = None,
         fwd_config_submodule_fqn: str | None = None,
     ) -> None:
         super().__init__(
@@ -112,22 +121,31 @@ class PrepareFp8Input(PrepareModuleInput):
                 f"PrepareFp8Input: fwd_config_submodule_fqn is {fwd_config_submodule_fqn!r}; "
                 "it takes a submodule's name"
             )
-        self._recipe = as_recipe("PrepareFp8Input", recipe)
-        self._recipe_name = name_of(self._recipe)
+        self._recipe = None if recipe is None else as_recipe("PrepareFp8Input", recipe)
+        self._recipe_name = ""
         self._chosen = fwd_config_submodule_fqn
         self._mm_config: object = None
         self._untrainable: dict[str, Any] = {}
+        # Ordinary linears beside Float8Linears, which by default must not share their one scale.
+        self._ordinary: list[nn.Linear] = []
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         # One plan may be applied to many modules, each with a config of its own.
         bound = copy.copy(self)
         linears = _float8_linears(module, self._chosen)
-        bound._mm_config = _mm_config(linears, self._recipe)
-        bound._untrainable = _untrainable(linears, self._recipe)
-        if bound._mm_config is not None:
-            for linear in module.modules():
-                if isinstance(linear, nn.Linear) and not _torchao.is_linear(linear):
-                    linear.register_forward_pre_hook(_decode_input)
+        recipe = self._recipe or Recipe("tensor" if linears else "block")
+        bound._recipe_name = name_of(recipe)
+        bound._mm_config = _mm_config(linears, recipe)
+        bound._untrainable = _untrainable(linears, recipe)
+        if linears:
+            ordinary = [
+                m
+                for m in module.modules()
+                if isinstance(m, nn.Linear) and not _torchao.is_linear(m)
+            ]
+            for linear in ordinary:
+                linear.register_forward_pre_hook(_decode_input)
+            bound._ordinary = ordinary if self._recipe is None else []
         return PrepareModuleInput._apply(bound, module, device_mesh)
 
     def _prepare_input_arg(
@@ -160,6 +178,10 @@ class PrepareFp8Input(PrepareModuleInput):
         (current,) = x.placements
         is_gather = isinstance(current, Shard) and desired.is_replicate()
         if is_gather and x.dtype in WIDE:
+            if any(_can_take(linear, x) for linear in self._ordinary):
+                # One gather for each kind would take more bytes. A Float8Linear casts for itself.
+                count_fallback(x, "mixed_linears")
+                return gather_exactly(x)
             _check_trainable(self._untrainable)
             whole: DTensor = gather(x, self._recipe_name, self._mm_config)
             return whole
