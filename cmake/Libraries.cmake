@@ -70,9 +70,11 @@ fp8comm_library(
   src/fsdp/layout.cpp
   src/fsdp/parameters.cpp
   src/fsdp/scales.cpp
+  src/fsdp/traffic.cpp
   src/fsdp/unit.cpp
   src/fsdp/unsharded.cpp
   src/fsdp/weight_gather.cpp
+  src/fsdp/weight_plan.cpp
   src/runtime/arguments.cpp
   src/runtime/dtype.cpp
   src/runtime/names.cpp

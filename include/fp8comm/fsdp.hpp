@@ -40,6 +40,7 @@ struct Parameter {
   // The trainer's own dense memory, which must outlive the unit. Where null, the unit's, zeroed.
   void* shard = nullptr;
   void* gradient = nullptr;
+  std::string exempt_reason = "exempt";  ///< What Stats::fallbacks counts it under, if `exempt`.
 };
 
 /// The shape of this rank's shard. Throws InvalidArgument if the parameter cannot be divided.

@@ -11,6 +11,7 @@ namespace {
 std::mutex blocks_mutex;
 std::vector<std::shared_ptr<Compression>> open_blocks;
 std::atomic<bool> any_block_open = false;
+thread_local bool is_paused = false;
 
 }  // namespace
 
@@ -26,10 +27,13 @@ void end_compression(const std::shared_ptr<Compression>& block) {
   any_block_open = !open_blocks.empty();
 }
 
+bool pause_compression(bool paused) { return std::exchange(is_paused, paused); }
+
 bool is_compressing() { return any_block_open; }
 
 std::shared_ptr<const Compression> compression_of(const c10d::Backend& backend,
                                                   std::string_view collective) {
+  if (is_paused) return nullptr;
   const std::lock_guard lock(blocks_mutex);
   const auto latest =
       std::find_if(open_blocks.rbegin(), open_blocks.rend(), [&](const auto& block) {

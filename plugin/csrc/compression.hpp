@@ -26,6 +26,9 @@ struct Compression {
 void begin_compression(std::shared_ptr<Compression> block);
 void end_compression(const std::shared_ptr<Compression>& block);
 
+/// While it is paused, this thread's calls are exact in any block. Returns the previous setting.
+bool pause_compression(bool paused);
+
 /// Whether any block is open. It takes no lock.
 bool is_compressing();
 

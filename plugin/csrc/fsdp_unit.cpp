@@ -17,13 +17,6 @@ bool is_wide(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
-std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& parameters) {
-  std::vector<fsdp::Parameter> cores;
-  cores.reserve(parameters.size());
-  for (const FsdpParameter& parameter : parameters) cores.push_back(parameter.core);
-  return cores;
-}
-
 /// As resize_() on its storage does, which Python would take several times as long to call.
 void restore_storage(const at::Tensor& tensor) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
@@ -35,6 +28,13 @@ void restore_storage(const at::Tensor& tensor) {
 
 }  // namespace
 
+std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& parameters) {
+  std::vector<fsdp::Parameter> cores;
+  cores.reserve(parameters.size());
+  for (const FsdpParameter& parameter : parameters) cores.push_back(parameter.core);
+  return cores;
+}
+
 DType carrier_of(at::ScalarType dtype) {
   if (is_wide(dtype)) return dtype_of(dtype);
   const std::size_t width = c10::elementSize(dtype);
@@ -42,15 +42,16 @@ DType carrier_of(at::ScalarType dtype) {
 }
 
 FsdpParameter::FsdpParameter(std::string name, Shape shape, int dim, at::ScalarType shard_type,
-                             at::ScalarType whole_type, bool exempt, bool keep_fp8,
+                             at::ScalarType whole_type, const std::string& exemption, bool keep_fp8,
                              std::vector<SharedCommunicator> amax_peers)
     : core{.name = std::move(name),
            .shape = std::move(shape),
            .dim = dim,
            .shard_dtype = carrier_of(shard_type),
            .dtype = carrier_of(whole_type),
-           .exempt = exempt,
-           .keep_fp8 = keep_fp8},
+           .exempt = !exemption.empty(),
+           .keep_fp8 = keep_fp8,
+           .exempt_reason = exemption},
       shard_dtype(shard_type),
       dtype(whole_type),
       peers(std::move(amax_peers)) {
@@ -78,9 +79,10 @@ void* UnitMove::address(const at::Tensor& tensor, std::size_t bytes, at::Device 
 }
 
 WeightGather::WeightGather(SharedCommunicator communicator, std::string unit,
-                           std::vector<FsdpParameter> parameters, const Recipe& recipe)
+                           std::vector<FsdpParameter> parameters, const Recipe& recipe,
+                           const std::optional<Recipe>& kept)
     : UnitMove(std::move(communicator), std::move(unit), std::move(parameters)),
-      gather_(communicator_, unit_, cores_of(parameters_), recipe) {
+      gather_(communicator_, unit_, cores_of(parameters_), {recipe, kept.value_or(recipe)}) {
   for (const FsdpParameter& parameter : parameters_) {
     // Two such types may have one carrier.
     TORCH_CHECK_VALUE(parameter.shard_dtype == parameter.dtype || is_wide(parameter.dtype),
@@ -97,7 +99,6 @@ void WeightGather::require_one_each(const std::vector<at::Tensor>& tensors,
 }
 
 std::unique_ptr<detail::Message> WeightGather::start(const std::vector<at::Tensor>& shards,
-                                                     detail::Snapshot scales,
                                                      std::optional<c10::Stream> stream,
                                                      const std::vector<at::Tensor>& outputs) const {
   require_one_each(shards, "shards");
@@ -118,7 +119,7 @@ std::unique_ptr<detail::Message> WeightGather::start(const std::vector<at::Tenso
   }
   const c10::DeviceGuard device_guard(device);
   const c10::OptionalStreamGuard stream_guard(device.is_cuda() ? stream : std::nullopt);
-  return gather_.start(ends, std::move(scales), current_stream(device),
+  return gather_.start(ends, nullptr, current_stream(device),
                        outputs.empty() ? std::vector<detail::End>() : wholes_in(outputs, device));
 }
 
@@ -177,9 +178,8 @@ void GradientScatter::run(const at::Tensor& output, const at::Tensor& x,
   std::size_t offset = 0;
   for (const std::size_t i : present) {
     const fsdp::Parameter& core = parameters_.at(i).core;
-    Shape padded = detail::shard_shape(core, 0, ranks);
-    const std::size_t bytes = numel(padded) * size_of(dtype);
-    padded[detail::resolve_dim(core.dim, padded)] *= ranks;
+    const Shape padded = detail::padded_shape(core, ranks);
+    const std::size_t bytes = numel(padded) / ranks * size_of(dtype);
     gradients.push_back(
         {&core, padded, {from + offset, nullptr, dtype, row}, {to + offset, nullptr, dtype}});
     offset += bytes;

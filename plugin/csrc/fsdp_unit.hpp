@@ -21,8 +21,9 @@ using SharedCommunicator = std::shared_ptr<GroupCommunicator>;
 DType carrier_of(at::ScalarType dtype);
 
 struct FsdpParameter {
+  /// `exemption` is the reason to keep it exact, or empty.
   FsdpParameter(std::string name, Shape shape, int dim, at::ScalarType shard_type,
-                at::ScalarType whole_type, bool exempt, bool keep_fp8,
+                at::ScalarType whole_type, const std::string& exemption, bool keep_fp8,
                 std::vector<SharedCommunicator> amax_peers);
 
   fsdp::Parameter core;
@@ -30,6 +31,8 @@ struct FsdpParameter {
   at::ScalarType dtype;
   std::vector<SharedCommunicator> peers;  ///< Keeps those of `core` alive.
 };
+
+std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& parameters);
 
 /// What both moves hold.
 class UnitMove {
@@ -49,14 +52,16 @@ class UnitMove {
 
 class WeightGather : UnitMove {
  public:
+  /// `kept` is the recipe of the parameters with keep_fp8, if they have their own.
   WeightGather(SharedCommunicator communicator, std::string unit,
-               std::vector<FsdpParameter> parameters, const Recipe& recipe);
+               std::vector<FsdpParameter> parameters, const Recipe& recipe,
+               const std::optional<Recipe>& kept);
 
   /// Collective, on `stream` or else the current one. Shards may end in padding. A caller on the
   /// current stream that finishes at once may give its `outputs`, which peer memory decodes into.
   [[nodiscard]] std::unique_ptr<detail::Message> start(
-      const std::vector<at::Tensor>& shards, detail::Snapshot scales,
-      std::optional<c10::Stream> stream, const std::vector<at::Tensor>& outputs) const;
+      const std::vector<at::Tensor>& shards, std::optional<c10::Stream> stream,
+      const std::vector<at::Tensor>& outputs) const;
 
   /// On the current stream. Allocates the storages that were freed. With keep_fp8 an output gets
   /// only the codes.

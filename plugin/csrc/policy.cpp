@@ -6,15 +6,16 @@
 #include <algorithm>
 #include <utility>
 
+#include "plugin/csrc/views.hpp"
+#include "src/collectives/policy.hpp"
+
 namespace fp8comm::plugin {
 namespace {
 
 /// A scale for each shorter row would add more than an eighth to the message.
 constexpr std::int64_t kShortestRow = 32;
 
-std::int64_t total_bytes(const Tensors& parts) {
-  return c10::sum_integers(element_counts(parts)) * parts[0].element_size();
-}
+std::int64_t total_count(const Tensors& parts) { return c10::sum_integers(element_counts(parts)); }
 
 /// The shape past dimension 0, if all have the same and it is worth keeping.
 Shape common_row(const Tensors& parts) {
@@ -30,6 +31,7 @@ bool follows_rows(const Recipe& recipe) {
   return recipe.scaling == Scaling::row || recipe.scaling == Scaling::tile;
 }
 
+/// What keeps the core from running the call at all.
 std::string_view obstacle(const Request& request, const Item& item) {
   using Op = c10d::ReduceOp;
   const at::Tensor& input = item.inputs[0];
@@ -42,20 +44,20 @@ std::string_view obstacle(const Request& request, const Item& item) {
   return {};
 }
 
-/// Sets the item's row, and returns the bytes that min_bytes is compared with.
+/// Sets the item's row, and returns the elements of the whole tensor.
 std::int64_t measure(Request& request, Item& item, const Recipe& recipe, int size, Poll poll) {
   switch (request.collective) {
     case Collective::reduce_scatter:
       item.row = common_row(request.listed ? item.inputs : item.outputs);
-      return total_bytes(item.inputs);
+      return total_count(item.inputs);
     case Collective::all_gather:
       item.row = common_row(request.listed ? item.outputs : item.inputs);
-      return total_bytes(item.outputs);
+      return total_count(item.outputs);
     case Collective::all_to_all:
       break;
     default:
       if (follows_rows(recipe)) item.row = common_row(item.inputs);
-      return total_bytes(item.inputs);
+      return total_count(item.inputs);
   }
   item.row = common_row(flatten({item.inputs, item.outputs}));
   const auto row = static_cast<std::int64_t>(c10::get_hash(item.row) >> 1);
@@ -63,7 +65,7 @@ std::int64_t measure(Request& request, Item& item, const Recipe& recipe, int siz
     return std::ranges::count(counts, request.sent[0]) == size;
   };
   const bool uneven = !is_even(request.sent) || !is_even(request.received);
-  const std::vector<std::int64_t> most = poll({total_bytes(item.inputs), uneven, row, -row});
+  const std::vector<std::int64_t> most = poll({total_count(item.inputs), uneven, row, -row});
   // Only then can the core send it in chunks.
   if (most[1] == 0) request.sent = request.received = {};
   if (most[2] != -most[3]) item.row.clear();
@@ -81,15 +83,19 @@ std::vector<std::string_view> choose_recipes(Request& request, const Compression
       fallbacks.push_back(reason);
       continue;
     }
-    const std::int64_t bytes = measure(request, item, block.recipe, size, poll);
-    if (bytes == 0 || std::cmp_less(bytes, block.min_bytes)) {
+    const std::int64_t count = measure(request, item, block.recipe, size, poll);
+    Recipe recipe = block.recipe;
+    // A bucket of gradients is one long row, which one scale would ruin.
+    if (item.row.empty() && follows_rows(recipe)) recipe.scaling = Scaling::block;
+    const DType dtype = dtype_of(item.inputs[0].scalar_type());
+    detail::Payload payload{item.row, dtype, dtype, {}, false, block.min_bytes};
+    payload.shape.insert(payload.shape.begin(), count / numel(item.row));
+    if (const std::string_view reason = detail::fallback_reason(payload, recipe); !reason.empty()) {
       item.row.clear();
-      fallbacks.emplace_back("small");
+      fallbacks.push_back(reason);
       continue;
     }
-    item.recipe = block.recipe;
-    // A bucket of gradients is one long row, which one scale would ruin.
-    if (item.row.empty() && follows_rows(block.recipe)) item.recipe->scaling = Scaling::block;
+    item.recipe = recipe;
   }
   return fallbacks;
 }

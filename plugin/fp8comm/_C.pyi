@@ -96,24 +96,19 @@ class Parameter:
         shard_dtype: torch.dtype,
         dtype: torch.dtype,
         *,
-        exempt: bool = False,
+        exemption: str = "",
         keep_fp8: bool = False,
         amax_peers: Sequence[Communicator] = (),
     ) -> None: ...
 
-class Route:
-    fallback: str
-    original_bytes: int
-    wire_bytes: int
+def fallback(parameter: Parameter, recipe: Recipe, /) -> str: ...
+def unshard_bytes(
+    parameters: Sequence[Parameter], ranks: int, recipe: Recipe, kept: Recipe | None, /
+) -> int: ...
+def reduce_scatter_bytes(parameters: Sequence[Parameter], ranks: int, recipe: Recipe, /) -> int: ...
+def all_reduce_bytes(parameters: Sequence[Parameter], ranks: int, recipe: Recipe, /) -> int: ...
 
-def weight_route(parameter: Parameter, recipe: Recipe, /) -> Route: ...
-def gradient_route(parameter: Parameter, dtype: torch.dtype, recipe: Recipe, /) -> Route: ...
-
-class Scales: ...
-
-class Message:
-    @property
-    def scales(self) -> Scales: ...
+class Message: ...
 
 class WeightGather:
     def __init__(
@@ -122,12 +117,11 @@ class WeightGather:
         unit: str,
         parameters: Sequence[Parameter],
         recipe: Recipe,
-        /,
+        kept: Recipe | None = None,
     ) -> None: ...
     def start(
         self,
         shards: Sequence[torch.Tensor],
-        scales: Scales | None,
         stream: torch.Stream | None,
         outputs: Sequence[torch.Tensor],
         /,
@@ -184,6 +178,8 @@ class Compression:
     def begin(self) -> None: ...
     def end(self) -> None: ...
 
+def pause_compression(paused: bool, /) -> bool: ...
+def is_compressed(backend: Backend, collective: str, /) -> bool: ...
 def make_backend(
     store: c10d.Store,
     rank: int,

@@ -14,6 +14,7 @@ from fp8comm._all_to_all import all_to_all
 from fp8comm._broadcast import broadcast
 from fp8comm._cat import cat
 from fp8comm._compress import compress
+from fp8comm._exact import exact
 from fp8comm._fill import fill_empty_
 from fp8comm._quantize import quantize
 from fp8comm._recipe import Recipe
@@ -31,6 +32,7 @@ __all__ = [
     "cat",
     "compress",
     "ddp",
+    "exact",
     "fill_empty_",
     "fsdp",
     "optim",

@@ -90,3 +90,31 @@ def compress(
         yield
     finally:
         block.end()
+
+
+@contextmanager
+def no_compression() -> Iterator[None]:
+    """Like compress(collectives=()), but it needs no group with backend "fp8"."""
+    block = _C.Compression(native(Recipe()), [], 0, None)
+    block.begin()
+    try:
+        yield
+    finally:
+        block.end()
+
+
+@contextmanager
+def paused(condition: bool = True) -> Iterator[None]:
+    """If `condition` holds, this thread's calls are exact in any block of compress."""
+    before = _C.pause_compression(True) if condition else True
+    try:
+        yield
+    finally:
+        if not before:
+            _C.pause_compression(False)
+
+
+def is_compressed(group: dist.ProcessGroup, collective: str) -> bool:
+    """Whether a block of compress covers such a call, if this thread makes it now."""
+    backend = backend_of(group)
+    return backend is not None and _C.is_compressed(backend, collective)

@@ -1,3 +1,5 @@
+from collections import Counter
+from collections.abc import Iterable
 from typing import TypedDict
 
 import torch.distributed as dist
@@ -36,3 +38,10 @@ def stats(group: dist.ProcessGroup | None = None) -> Stats:
         internode_bytes=totals.internode_bytes,
         fallbacks=totals.fallbacks,
     )
+
+
+def count_fallbacks(group: dist.ProcessGroup, reasons: Iterable[str]) -> None:
+    """Counts one tensor for each reason that is not empty."""
+    if group.size() > 1:
+        for reason, tensors in Counter(filter(None, reasons)).items():
+            _groups.communicator(group).count_fallbacks(reason, tensors)

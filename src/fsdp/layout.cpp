@@ -2,27 +2,20 @@
 
 #include <algorithm>
 
+#include "src/collectives/policy.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
 namespace {
 
-std::size_t fp8_bytes(const Shape& shape, Scaling scaling) {
-  return numel(shape) + numel(scale_shape(shape, scaling)) * size_of(scale_dtype(scaling));
-}
-
 Route route_of(const Parameter& parameter, DType from, DType to,
                const std::optional<Recipe>& recipe) {
-  const Shape& shape = parameter.shape;
-  const std::size_t bytes = numel(shape) * size_of(to);
-  const auto wide = [&](std::string_view reason) { return Route{false, reason, bytes, bytes}; };
-  if (!recipe || bytes == 0) return wide("");
-  if (parameter.role == fsdp::Role::buffer) return wide("buffer");
-  if (parameter.exempt) return wide("exempt");
-  if (!is_wide(from) || !is_wide(to)) return wide("dtype");
-  if (shape.size() < 2) return wide("vector");
-  const std::size_t quantized = fp8_bytes(shape, recipe->scaling);
-  return quantized < bytes ? Route{true, "", bytes, quantized} : wide("no_gain");
+  if (!recipe || numel(parameter.shape) == 0) return {};
+  Payload payload{parameter.shape, from, to};
+  if (parameter.exempt) payload.exemption = parameter.exempt_reason;
+  if (parameter.role == fsdp::Role::buffer) payload.exemption = "buffer";
+  const std::string_view reason = fallback_reason(payload, *recipe);
+  return {reason.empty(), std::string(reason)};
 }
 
 std::vector<std::int64_t> chunk_sizes(const Shape& shape, int dim, int ranks) {
@@ -42,13 +35,14 @@ int shard_dim(const Shape& shape, int dim) {
 }  // namespace
 
 Route weight_route(const Parameter& parameter, const std::optional<Recipe>& recipe) {
-  const Route route = route_of(parameter, parameter.shard_dtype, parameter.dtype, recipe);
-  if (!parameter.keep_fp8) return route;
+  if (!parameter.keep_fp8)
+    return route_of(parameter, parameter.shard_dtype, parameter.dtype, recipe);
   FP8COMM_REQUIRE(recipe, "keep_fp8 needs a recipe for the weights");
   FP8COMM_REQUIRE(!parameter.exempt && parameter.role != fsdp::Role::buffer,
                   "it has keep_fp8, but an exempt parameter or a buffer is never quantized");
   require_wide(parameter.shard_dtype, "the shard");
-  return {true, "", route.original_bytes, fp8_bytes(parameter.shape, recipe->scaling)};
+  require_valid(*recipe, parameter.shape);
+  return {.quantized = true};
 }
 
 Route gradient_route(const Parameter& parameter, DType dtype, const std::optional<Recipe>& recipe) {
@@ -68,6 +62,13 @@ Sharding shard_parameter(const Shape& shape, int dim, int ranks) {
 Shape shard_shape(const Parameter& parameter, int rank, int ranks) {
   const int dim = shard_dim(parameter.shape, parameter.dim);
   return shard_shape(parameter.shape, dim, chunk_sizes(parameter.shape, dim, ranks), rank, ranks);
+}
+
+Shape padded_shape(const Parameter& parameter, int ranks) {
+  Shape padded = parameter.shape;
+  std::int64_t& length = padded[shard_dim(padded, parameter.dim)];
+  length = round_up<std::int64_t>(length, ranks);
+  return padded;
 }
 
 void Tally::add(const Route& route, std::size_t original_bytes) {

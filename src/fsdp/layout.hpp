@@ -15,13 +15,10 @@ namespace fp8comm::detail {
 
 using fsdp::Parameter;
 
-/// The way of a whole tensor. It does not depend on the count of ranks, so neither do the weights.
+/// Whether a tensor travels quantized.
 struct Route {
   bool quantized = false;
-  /// Why not, if it was asked for and has elements. A literal.
-  std::string_view fallback;
-  std::size_t original_bytes = 0;
-  std::size_t wire_bytes = 0;
+  std::string fallback;  ///< Why not, if it was asked for and has elements.
 };
 
 Route weight_route(const Parameter& parameter, const std::optional<Recipe>& recipe);
@@ -33,6 +30,8 @@ Encoding encoding_of(const Route& route, DType dtype, const std::optional<Recipe
 /// Throws InvalidArgument for a parameter that cannot be divided.
 Sharding shard_parameter(const Shape& shape, int dim, int ranks);
 Shape shard_shape(const Parameter& parameter, int rank, int ranks);
+/// Of the whole, if every rank's shard were as long as the first.
+Shape padded_shape(const Parameter& parameter, int ranks);
 
 /// Runs `check`, and adds the unit and the parameter, if there is one, to a refusal.
 template <class Check>
@@ -52,7 +51,7 @@ class Tally {
 
  private:
   std::size_t original_bytes_ = 0;
-  std::map<std::string_view, std::size_t> fallbacks_;
+  std::map<std::string, std::size_t> fallbacks_;
 };
 
 }  // namespace fp8comm::detail

@@ -18,7 +18,7 @@ class Unit::Impl {
       : communicator(group),
         recipes(chosen),
         device(stream.device),
-        gather(group, std::move(name), list, chosen.weights),
+        gather(group, std::move(name), list, {chosen.weights, chosen.weights}),
         parameters(group, gather.unit(), std::move(list), stream) {
     if (chosen.grads)
       in_unit(gather.unit(), nullptr, [&] { detail::require_valid(*chosen.grads, {1, 1}); });

@@ -10,6 +10,7 @@
 #include "src/collectives/gatherer.hpp"
 #include "src/fsdp/layout.hpp"
 #include "src/fsdp/scales.hpp"
+#include "src/fsdp/weight_plan.hpp"
 
 namespace fp8comm::detail {
 
@@ -36,7 +37,7 @@ class WeightGather {
   };
 
   WeightGather(Communicator::Impl& communicator, std::string unit,
-               std::span<const Parameter> parameters, const std::optional<Recipe>& recipe);
+               std::span<const Parameter> parameters, const WeightRecipes& recipes);
 
   /// Collective, on any communicator over the same ranks: one snapshot for each unit.
   static std::vector<Snapshot> measure(std::span<const Shards> units,
@@ -59,39 +60,31 @@ class WeightGather {
   void outdate_scales();
 
   [[nodiscard]] const std::string& unit() const { return unit_; }
-  [[nodiscard]] const Sharding& sharding(std::size_t parameter) const { return items_[parameter]; }
-  [[nodiscard]] bool has_peers() const { return !peers_.empty(); }
+  [[nodiscard]] const Sharding& sharding(std::size_t parameter) const {
+    return plan_.items[parameter];
+  }
+  [[nodiscard]] bool has_peers() const { return !plan_.peers.empty(); }
 
   // With `tensor` scaling, the table of a snapshot has an f32 for every parameter.
-  [[nodiscard]] std::size_t table_bytes() const { return round_.table_bytes; }
+  [[nodiscard]] std::size_t table_bytes() const { return plan_.round.table_bytes; }
   [[nodiscard]] std::int64_t entry_of(std::size_t parameter) const {
-    return entries_.at(parameter);
+    return plan_.entries.at(parameter);
   }
 
  private:
-  /// Entries of the table that further groups share.
-  struct Peers {
-    std::vector<Communicator::Impl*> groups;
-    std::int64_t first = 0;
-    std::int64_t count = 0;
-  };
-
-  void number_entries(std::span<const Parameter> parameters);
   void sign(Signature& signature) const;
-  [[nodiscard]] GatherSteps steps() const { return {items_, communicator_.transport().rank()}; }
+  [[nodiscard]] GatherSteps steps() const {
+    return {plan_.items, communicator_.transport().rank()};
+  }
   void read_peers(const Call& call, peer::Link& link, const Message& message,
                   std::span<const End> wholes) const;
 
   Communicator::Impl& communicator_;
   std::string unit_;
+  WeightPlan plan_;
   std::vector<Shape> shapes_;
-  std::vector<Sharding> items_;
-  Round round_;
-  std::optional<GatherLayout> layout_;  ///< Of the round's chunk, if there is anything to send.
   Header header_;
   Tally tally_;
-  std::vector<std::int64_t> entries_;
-  std::vector<Peers> peers_;
   std::atomic<std::uint64_t> identity_;
 };
 

@@ -86,7 +86,7 @@ def concat():
 
 def fsdp():
     model = network()
-    yield {"model": model}
+    yield {"model": model, "batch": torch.randn(2, 4, WIDTH)}
     with saving_bytes():
         step(model)
 

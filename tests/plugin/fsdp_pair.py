@@ -149,8 +149,9 @@ class Pair:
         self.run.optimizer = self._optimizer(self.model.parameters())
 
     def enable(self, weights="block", grads="block", exempt=(), scope=""):
+        """Every matrix is rounded, as the twin has it. test_policy.py covers those that are not."""
         module = self.model.get_submodule(scope)
-        fp8comm.fsdp.enable(module, weights=weights, grads=grads, exempt=exempt)
+        fp8comm.fsdp.enable(module, weights=weights, grads=grads, exempt=exempt, include=["*"])
         recipes = [fp8comm.Recipe(r) if isinstance(r, str) else r for r in (weights, grads)]
         self.twin.enable(scope, *recipes, exempt)
         return self

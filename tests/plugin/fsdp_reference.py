@@ -77,8 +77,6 @@ class Unit:
     exempt: tuple = ()
     unsharded: bool = False
     resharded_in_part: bool = False
-    # Since the last backward. Only a lone one lends backward its scales.
-    fresh_gathers: int = 0
 
     @property
     def group(self):
@@ -141,7 +139,7 @@ class Twin:
     def unshard(self, *paths):
         self._round_weights()
         for path in paths:
-            self._gather(self.units[path], fresh=True)
+            self._gather(self.units[path])
 
     def reshard(self, *paths):
         for path in paths:
@@ -163,9 +161,7 @@ class Twin:
                 _accumulate(self._unreduced, name, local(leaf.grad).to(self._reduce_dtype(name)))
                 leaf.grad = None
         for path in self._awaiting_backward:
-            self._gather(self.units[path], fresh=False)
-        for unit in self.units.values():
-            unit.fresh_gathers = 0
+            self._gather(self.units[path])
         self._awaiting_backward.clear()
         if self.reshard_after_backward:
             self.reshard(*self.units)
@@ -185,9 +181,9 @@ class Twin:
         for name, shard in self.shards.items():
             self.notes[f"shard of {name} after step {self._steps}"] = shard.clone()
 
-    def count_gather(self, path, fresh=True):
+    def count_gather(self, path):
         """One beyond the usual schedule, such as a mistargeted prefetch."""
-        self._gather(self.units[path], fresh)
+        self._gather(self.units[path])
         self.reshard(path)
 
     def _unit_of(self, name):
@@ -259,7 +255,7 @@ class Twin:
         cut = any(at % extent and at < shape[dim] for at in cuts(shape[dim], unit.group.size()))
         return unit.group.size() > 1 and (cut or unit.weights.scaling == "tensor")
 
-    def _gather(self, unit, fresh):
+    def _gather(self, unit):
         if unit.unsharded:
             return
         unit.unsharded = True
@@ -272,15 +268,15 @@ class Twin:
             self.traffic["post_forward_regather"] += len(quantized)
             return
         self._count(unit, unit.weights, dtypes)
-        unit.fresh_gathers += fresh
-        if fresh or unit.fresh_gathers > 1:
-            self.traffic["collectives"] += any(self._spans_ranks(name, unit) for name in quantized)
-            self.traffic["collectives"] += any(map(self._shares_amax, quantized))
+        self.traffic["collectives"] += any(self._spans_ranks(name, unit) for name in quantized)
+        self.traffic["collectives"] += any(map(self._shares_amax, quantized))
 
     def _after_forward(self, path, module, arguments, output):
         unit = self.units[path]
-        self._gather(unit, fresh=True)
-        reshard = unit.reshard_after_forward
+        # Rounded weights stay only for a backward, or if they were there before.
+        leaves_nothing = unit.weights and not (unit.unsharded or output.requires_grad)
+        self._gather(unit)
+        reshard = True if leaves_nothing else unit.reshard_after_forward
         if reshard:
             unit.unsharded = False
             unit.resharded_in_part = reshard is not True and reshard < unit.group.size()

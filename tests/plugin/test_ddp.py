@@ -1,9 +1,9 @@
 """Each rank's own gradients are known to all, so every average is checked against the oracle."""
 
+import contextlib
 import copy
 import gc
 import io
-import logging
 import math
 import weakref
 
@@ -200,7 +200,7 @@ def test_complex_gradients_are_averaged_whole(group, device, exempt):
 @pytest.mark.parametrize("dtype", WIDE)
 def test_an_exempt_bucket_is_not_compressed(group, device, dtype):
     model = wrap(group, device, Bag({"weight": (40, 50)}).to(dtype))
-    fp8comm.ddp.enable(model, exempt=["weight"])
+    fp8comm.ddp.enable(model, grads="block", exempt=["weight"])
     everyones = drawn(model, 3)
     with fp8comm.compress(group=group, min_bytes=0):
         backward(model, everyones)
@@ -245,6 +245,67 @@ def test_no_sync_quantizes_the_accumulated_gradient_once(group, device):
     backward(model, late)
     check(model, [{n: a[n] + b[n] for n in a} for a, b in zip(early, late, strict=True)])
     assert added["collectives"] == 0
+
+
+def accumulated(model, count, syncs=lambda step: True, edit=lambda model: None):
+    for step in range(count):
+        with contextlib.nullcontext() if syncs(step) else model.no_sync():
+            backward(model, drawn(model, model.process_group.size(), step))
+        edit(model)
+    return gradients(model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("options", "every"),
+    [({}, 1), ({"gradient_as_bucket_view": True}, 1), ({"static_graph": True}, 1), ({}, 2)],
+    ids=["plain", "views", "static", "every other"],
+)
+def test_the_error_does_not_grow_with_the_micro_batches(group, device, options, every):
+    def bag():
+        shapes = {"first": (40, 50), "bias": (77,), "kernel": (6, 20, 3, 3)}
+        module = Bag(shapes)
+        module.kernel.data = module.kernel.data.to(memory_format=torch.channels_last)
+        return wrap(group, device, module, **SMALL_BUCKETS, **options)
+
+    model = bag()
+    fp8comm.ddp.enable(model)
+    with counted(group) as added:
+        ours = accumulated(model, 64, lambda step: step % every == every - 1)
+    copies = from_every_rank(ours, group)
+    steps = [drawn(model, 2, step) for step in range(64)]
+    for name, actual in ours.items():
+        expected = sum(own[name].double() for everyones in steps for own in everyones) / 2
+        assert (actual.cpu() - expected).norm() < 0.05 * expected.norm()
+        assert_same(*copies[name])
+    assert added["wire_bytes"] < 0.35 * added["original_bytes"]
+
+
+def through_data(model):
+    model.module.first.grad.data.add_(model.process_group.rank())
+
+
+def to_opposites(model):
+    model.module.first.grad.fill_(1 - 2 * model.process_group.rank())
+
+
+def dropped_on_one_rank(model):
+    if model.process_group.rank() == 1:
+        model.zero_grad()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("edit", [through_data, to_opposites, dropped_on_one_rank])
+def test_gradients_that_ranks_edit_apart_are_still_averaged(group, device, edit):
+    ours, stock = wrap(group, device), wrap(group, device)
+    fp8comm.ddp.enable(ours)
+    for model in (ours, stock):
+        accumulated(model, 2, edit=edit)
+        backward(model, drawn(model, 2, 2))
+    copies = from_every_rank(gradients(ours), group)
+    for name, expected in gradients(stock).items():
+        assert (gradients(ours)[name] - expected).norm() <= 0.06 * expected.norm()
+        assert_same(*copies[name])
 
 
 @pytest.mark.ranks(2)
@@ -397,27 +458,3 @@ def test_a_refused_call_changes_nothing(group):
             fp8comm.ddp.enable(given, **arguments)
     fp8comm.ddp.enable(hooked, grads=None)
     train(model, 1, Recipe("row"))
-
-
-@pytest.mark.ranks(2)
-def test_the_log(group):
-    layers = nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 2), nn.Embedding(4, 8, sparse=True))
-    layers[1].bias.requires_grad_(False)
-    model, text = wrap(group, "cpu", layers), io.StringIO()
-    handler, logger = logging.StreamHandler(text), logging.getLogger("fp8comm")
-    logger.addHandler(handler)
-    try:
-        fp8comm.ddp.enable(model, exempt=["1.*"])
-        fp8comm.ddp.enable(model, grads=None)
-    finally:
-        logger.removeHandler(handler)
-    expected = [
-        "fp8comm.ddp: Sequential",
-        "  grads: 1 tensor as block e4m3fn; 9,344 bytes in place of 33,664, 72.2% saved",
-        "    1 unquantized (vector): 0.bias",
-        "    1 unquantized (exempt): 1.weight",
-        "    1 unquantized (sparse): 2.weight",
-        "fp8comm.ddp: Sequential",
-        "  grads: left to PyTorch",
-    ]
-    assert text.getvalue().splitlines() == (expected if group.rank() == 0 else [])

@@ -47,12 +47,12 @@ def test_a_weight_travels_at_a_byte_an_element(group, device, scaling, policy):
 
 
 @pytest.mark.ranks(2)
-def test_one_scale_costs_a_small_reduction_in_forward_only(group, device):
+def test_one_scale_costs_a_small_reduction_in_each_gather(group, device):
     pair = Pair(Bag((256, 256)), line(group, device), reshard_after_forward=True)
     forward, backward = step_bytes(pair.enable("tensor", None), group)
-    assert backward == one_message(2 * 32768, HEADER + 32768 + SCALE_BYTES["tensor"])
-    assert forward["collectives"] == 2
-    assert 4 <= forward["wire_bytes"] - backward["wire_bytes"] <= 16
+    assert backward == forward
+    assert (forward["collectives"], forward["original_bytes"]) == (2, 2 * 32768)
+    assert 4 <= forward["wire_bytes"] - (HEADER + 32768 + SCALE_BYTES["tensor"]) <= 16
 
 
 @pytest.mark.ranks(2)

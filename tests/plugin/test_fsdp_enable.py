@@ -1,10 +1,6 @@
 """The arguments, refusals and log of fsdp.enable, and switching it on and off."""
 
-import contextlib
-import io
-import logging
-import sys
-from unittest import mock
+from functools import partial
 
 import pytest
 import torch
@@ -16,13 +12,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import fp8comm
-from fp8comm.fsdp import enable
 from fsdp_models import Net, initialized, line
 from fsdp_pair import BF16, traffic
+from logs import logged
 from reference import over_the_wire
 from samples import E5M2, assert_same
 
 BLOCK = fp8comm.Recipe()
+# These tests read the rounded weights of a head.
+enable = partial(fp8comm.fsdp.enable, include=["*"])
 
 
 def sharded(group, device, wrap=lambda block: block, policy=BF16, **options):
@@ -55,18 +53,6 @@ def gathered(unit, path):
     return weight
 
 
-@contextlib.contextmanager
-def logged():
-    """Yields the list of the messages that a handler on the root logger gets."""
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.root.addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.root.removeHandler(handler)
-
-
 def test_a_model_needs_a_unit():
     with pytest.raises(ValueError, match=r"fsdp\.enable: model, a Linear, has no FSDP2 unit"):
         enable(nn.Linear(4, 4))
@@ -89,6 +75,8 @@ def test_a_refused_call_changes_nothing(group):
         ({"exempt": None}, TypeError, "exempt is None"),
         ({"exempt": [model.head]}, TypeError, "exempt holds a Linear"),
         ({"exempt": ["head.*", "head"]}, ValueError, "exempt has 'head', which matches no"),
+        ({"include": "head.*"}, TypeError, "include is the string"),
+        ({"include": ["tail.*"]}, ValueError, "include has 'tail"),
         ({"exempt": ["HEAD.*"]}, ValueError, "exempt has 'HEAD"),
     ]:
         with logged() as messages, pytest.raises(error, match=f"fsdp.enable: {message}"):
@@ -128,21 +116,6 @@ def test_part_of_a_unit_is_refused(group):
         enable(model.blocks[0])
     enable(model.blocks, weights=None)
     assert step(model)["collectives"] == 1
-
-
-class Extended(torch.Tensor):
-    def fsdp_pre_all_gather(self, mesh):
-        raise AssertionError("the test gathers nothing")
-
-
-@pytest.mark.ranks(1)
-def test_another_all_gather_extension_is_refused(group):
-    model, _ = sharded(group, "cpu")
-    weight = model.head.weight
-    weight._local_tensor = weight._local_tensor.as_subclass(Extended)
-    with pytest.raises(TypeError, match=r"head\.weight is a Extended; .*weights=None"):
-        enable(model)
-    enable(model, weights=None)
 
 
 @pytest.mark.ranks(2)
@@ -234,7 +207,7 @@ def test_replicated_modules_are_left_alone(group):
     fully_shard(model.blocks[1], mesh=mesh)
     with logged() as messages:
         enable(model)
-    assert all("Net, 1 unit\n" in message for message in messages)
+    assert all("Net, 1 unit: " in message for message in messages)
     assert len(messages) == (dist.get_rank() == 0)
 
 
@@ -287,7 +260,7 @@ def test_a_master_dtype_that_changes_after_the_first_gather(
     group, device, master, unsharded, reasons
 ):
     model, masters = sharded(group, device, policy=MixedPrecisionPolicy(unsharded))
-    enable(model)
+    enable(model, weights="block")
     block = model.blocks[0]
     gathered(block, "up.weight")
     model.to(master)
@@ -317,45 +290,3 @@ def test_a_backward_prefetch_that_nothing_used_serves_no_forward(group, device):
         first.up.weight.mul_(4)
     expected = over_the_wire(4 * masters["blocks.0.up.weight"], fp8comm.Recipe("tensor"))
     assert_same(gathered(first, "up.weight"), expected.bfloat16())
-
-
-@pytest.mark.ranks(2)
-def test_the_log(group):
-    model, _ = sharded(group, "cpu", depth=1, hidden=128, inner=256)
-    model.embedding.weight.requires_grad_(False)
-    with logged() as messages:
-        enable(model, grads=fp8comm.Recipe("mx", E5M2, stochastic=True), exempt=["head.*"])
-        step(model)
-    matrices, table, vectors = 2 * 128 * 256, 37 * 128, 128 + 128 + 256
-    weights = (matrices + table) * 33 // 32 + 2 * (table + vectors)
-    grads = matrices * 33 // 32 + 2 * (table + vectors)
-    fallbacks = [
-        "    1 unquantized (exempt): head.weight",
-        "    3 unquantized (vector): blocks.0.norm.weight, blocks.0.norm.bias, blocks.0.up.bias",
-    ]
-    expected = [
-        "fp8comm.fsdp: Net, 2 units",
-        f"  weights: 3 tensors as block e4m3fn; {weights:,} bytes in place of "
-        f"{2 * (matrices + 2 * table + vectors):,}, 45.1% saved",
-        *fallbacks,
-        f"  grads: 2 tensors as mx e5m2 stochastic; {grads:,} bytes in place of "
-        f"{2 * (matrices + table + vectors):,}, 44.8% saved",
-        *fallbacks,
-    ]
-    assert messages == (["\n".join(expected)] if dist.get_rank() == 0 else [])
-
-
-@pytest.mark.ranks(1)
-def test_the_log_shows_by_default_and_can_be_silenced(group):
-    model, _ = sharded(group, "cpu")
-    logger, shown = logging.getLogger("fp8comm"), io.StringIO()
-    with mock.patch.object(logging.root, "handlers", []), mock.patch.object(sys, "stderr", shown):
-        enable(model, weights=None)
-        logger.setLevel(logging.WARNING)
-        try:
-            enable(model)
-        finally:
-            logger.setLevel(logging.INFO)
-    assert shown.getvalue().count("fp8comm.fsdp: ") == 1
-    assert "weights: left to PyTorch" in shown.getvalue()
-    assert "3 units sharded over one rank, where nothing is sent" in shown.getvalue()

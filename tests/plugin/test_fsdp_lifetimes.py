@@ -19,7 +19,7 @@ SPANNING = pytest.mark.parametrize("scaling", ["tensor", "tile"])
 def linear(mesh, **recipes):
     model = nn.Linear(16, 16, bias=False, device=mesh.device_type)
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
-    fp8comm.fsdp.enable(model, **recipes)
+    fp8comm.fsdp.enable(model, **{"weights": "block"} | recipes)
     return model
 
 
@@ -41,6 +41,19 @@ def test_backward_never_takes_another_forwards_scales(group, device, scaling):
     put(model, 4)
     loss.backward()
     assert x.grad.unique().tolist() == [64]
+
+
+@pytest.mark.ranks(2)
+@SPANNING
+def test_a_weight_that_grows_before_backward_is_not_clipped(group, device, scaling):
+    """Stock FSDP2's backward gathers the new weight too."""
+    model = linear(line(group, device), weights=scaling)
+    x = torch.ones(1, 16, device=device, requires_grad=True)
+    put(model, 1)
+    loss = model(x).sum()
+    put(model, 2)
+    loss.backward()
+    assert x.grad.unique().tolist() == [32]
 
 
 @pytest.mark.ranks(2)
@@ -112,7 +125,7 @@ def test_a_cast_does_not_lose_an_accumulated_gradient(group, device, enabled_aga
 def test_a_backward_cannot_cross_a_cast(group, device, make, message):
     model = make(16, 16, device=device)
     fully_shard(model, mesh=line(group, device), reshard_after_forward=True)
-    fp8comm.fsdp.enable(model)
+    fp8comm.fsdp.enable(model, include=["weight"])
     x = torch.ones(1, 16, device=device, requires_grad=True)
     loss = model(x.long() if make is nn.Embedding else x).sum()
     model.bfloat16()

@@ -53,7 +53,7 @@ def test_tensor_parallelism(group, device, scaling):
 def test_tensor_parallel_ranks_share_an_amax_when_fsdp_has_one_rank(group, device):
     mesh = grid(device, 1, 4)
     pair = Pair(Net(1), mesh["outer"], prepare=tensor_parallel(mesh["inner"]))
-    assert pair.enable("tensor").train().check() == {"collectives": 2}
+    assert pair.enable("tensor").train().check() == {"collectives": 2 * 2}
 
 
 def test_tensor_parallelism_halves_the_bytes(group, device):

@@ -9,7 +9,7 @@ from fsdp_models import Bag, Net, line
 from fsdp_pair import Pair
 from fsdp_reference import local
 
-# Its scales span ranks, so a fresh gather and one that reuses a snapshot differ in their counts.
+# Its scales span ranks, so each gather takes a reduction of magnitudes too.
 SPANNING = "tile"
 
 
@@ -17,7 +17,7 @@ SPANNING = "tile"
 @pytest.mark.parametrize(("reshard", "regathers"), [(None, 2), (True, 3), (False, 0), (2, 3)])
 def test_reshard_after_forward(group, device, reshard, regathers):
     pair = Pair(Net(), line(group, device), reshard_after_forward=reshard).enable(SPANNING)
-    assert pair.train().check()["collectives"] == 2 * (9 + regathers)
+    assert pair.train().check()["collectives"] == 2 * (9 + 2 * regathers)
 
 
 @pytest.mark.ranks(4)

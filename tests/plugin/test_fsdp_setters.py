@@ -1,6 +1,7 @@
 """Every FSDPModule.set_* is honoured or refused by name, before and after fsdp.enable."""
 
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,12 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import fp8comm
-from fp8comm.fsdp import enable
 from fp8comm.fsdp._setters import REFUSED
 from fsdp_models import Net, grid, initialized, line
 from fsdp_pair import FP32_REDUCE, traffic
 from samples import all_gather_single, assert_same, reduce_scatter_single
 
+enable = partial(fp8comm.fsdp.enable, include=["*"])
 # Of four units: a gather in forward, another in backward but for the root, and a reduction.
 GATHERS, REDUCTIONS = 4 + 3, 4
 WHEN = pytest.mark.parametrize("when", ["before", "after"])

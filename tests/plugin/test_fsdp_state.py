@@ -35,7 +35,7 @@ def test_a_model_built_on_the_meta_device(group, device, assign):
         model = Net(1)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=BF16)
-    fp8comm.fsdp.enable(model, weights="tensor")
+    fp8comm.fsdp.enable(model, weights="tensor", include=["*"])
     if not assign:
         model.to_empty(device=device)
         for shard in model.parameters():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 import fp8comm
@@ -195,8 +195,26 @@ def test_a_linear_that_would_cast_otherwise_gets_values(group, device, why):
     else:
         model.append(nn.Embedding(128, 64))[-1].weight = model[0].weight
     model = build(line(group, device), model=model, **config)
-    enable(model, weights="tensor")
+    enable(model, weights="tensor", include=["*"])
     assert_same(gathered(model), over_the_wire(plain()[0].weight.detach(), TENSOR, torch.bfloat16))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_auto_gives_each_linear_what_it_needs(group, device, dim):
+    """Along dimension 1, shards cut the plain linear's blocks, so both kinds share a table."""
+    model = plain().to(device)
+    config = Float8LinearConfig(emulate=True)
+    convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name == "0")
+    placement = lambda p: Shard(min(dim, p.dim() - 1))  # noqa: E731
+    fully_shard(model, mesh=line(group, device), mp_policy=BF16, shard_placement_fn=placement)
+    enable(model)
+    codes, scale = gathered(model)
+    model.unshard()
+    first, second = (plain()[index].weight.detach() for index in (0, 2))
+    assert_same(codes, oracle.quantize(first, "tensor")[0])
+    assert_same(scale, amax_to_scale(first.abs().max(), E4M3))
+    assert_same(model[2].weight.detach(), over_the_wire(second, fp8comm.Recipe(), torch.bfloat16))
 
 
 @pytest.mark.ranks(4)

@@ -42,7 +42,7 @@ def test_the_reference_without_fp8_is_stock_fsdp2(group, device, policy):
 def test_every_scaling(group, device, scaling):
     """A step has three gathers in forward, two in backward, and three reductions."""
     sent = Pair(Net(), line(group, device)).enable(scaling, scaling).train().check()
-    magnitudes = 3 if scaling in ("tensor", "tile") else 0
+    magnitudes = 5 if scaling in ("tensor", "tile") else 0
     assert sent == {"collectives": 2 * (8 + magnitudes), "vector": 2 * 18}
 
 
@@ -124,7 +124,7 @@ def test_enabling_after_a_stock_step(group, device):
 def test_exempt_names(group, device):
     """The pattern takes precedence over the shape, so the bias counts as exempt."""
     pair = Pair(Net(), line(group, device)).enable("tensor", exempt=("head.*", "blocks.1.up.*"))
-    assert pair.train(1).check() == {"collectives": 11, "exempt": 2 + 2 * 3, "vector": 5 * 3}
+    assert pair.train(1).check() == {"collectives": 13, "exempt": 2 + 2 * 3, "vector": 5 * 3}
 
 
 @pytest.mark.ranks(2)

@@ -5,25 +5,23 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8comm import _exempt
+from fp8comm import _log, _names, _policy
 from fp8comm._arguments import check_device
-from fp8comm._enabling import log, optional_recipe, summary
 from fp8comm._recipe import Recipe
+from fp8comm._routing import as_choice
 from fp8comm.ddp import _hook, _internals
 from fp8comm.ddp._plan import Plan
 
-_Names = dict[torch.Tensor, list[str]]
 
-
-def _names(wrapper: DistributedDataParallel, paths: dict[nn.Module, list[str]]) -> _Names:
-    """Every name of each parameter that `wrapper` does not ignore."""
+def _candidates(wrapper: DistributedDataParallel) -> dict[torch.Tensor, _policy.Candidate]:
+    """For each parameter that `wrapper` does not ignore."""
     ignored = _internals.ignored_parameters(wrapper)
-    names: _Names = defaultdict(list)
+    holders: dict[torch.Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in wrapper.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if parameter not in ignored:
-                names[parameter] += [_exempt.join(path, name) for path in paths[module]]
-    return names
+                holders[parameter].append((module, name))
+    return {p: _policy.Candidate(holders[p], p.shape, p.dtype, p.requires_grad) for p in holders}
 
 
 def _sparse(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
@@ -42,46 +40,48 @@ def _check(wrapper: DistributedDataParallel) -> None:
         )
 
 
-def _report(wrapper: DistributedDataParallel, names: _Names, plan: Plan | None) -> list[str]:
-    lines = [f"fp8comm.ddp: {type(wrapper.module).__name__}"]
-    if plan is None:
-        return [*lines, "  grads: left to PyTorch"]
-    routes = [(aliases[0], plan.route(p)) for p, aliases in names.items() if p.requires_grad]
-    lines += summary("grads", plan.recipe, routes)
-    if wrapper.process_group.size() == 1:
-        lines.append("  one rank, where nothing is sent")
-    return lines
+def _report(plans: dict[DistributedDataParallel, Plan]) -> list[str]:
+    return [
+        line
+        for wrapper, plan in plans.items()
+        for line in _log.report(f"fp8comm.ddp: {type(wrapper.module).__name__}", [plan.section])
+    ]
 
 
 def enable(
-    model: nn.Module, *, grads: Recipe | str | None = "block", exempt: Iterable[str] = ()
+    model: nn.Module, *, grads: Recipe | str | None = "auto", exempt: Iterable[str] = ()
 ) -> None:
     """Makes every DistributedDataParallel in `model` average its gradients in FP8.
 
     Call it between steps, alike on every rank. It replaces what an earlier call set.
 
-    grads: a recipe, or None to give the reduction back to PyTorch.
+    grads: "auto", a recipe, or None to give the reduction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"ddp.enable: model is a {type(model).__name__}; it takes an nn.Module")
-    recipe = optional_recipe("ddp.enable", "grads", grads)
-    paths = _exempt.module_paths(model)
-    wrappers = {m: _names(m, paths) for m in paths if isinstance(m, DistributedDataParallel)}
+    choice = as_choice("ddp.enable", "grads", grads)
+    paths = _names.module_paths(model)
+    wrappers = {m: _candidates(m) for m in paths if isinstance(m, DistributedDataParallel)}
     if not wrappers:
         raise ValueError(
             f"ddp.enable: model, a {type(model).__name__}, has no DistributedDataParallel in it; "
             "wrap it first, and pass the wrapper or a module around that"
         )
-    every_name = [n for names in wrappers.values() for aliases in names.values() for n in aliases]
-    matched = _exempt.matching("ddp.enable", exempt, every_name)
-    if recipe:
-        for wrapper in wrappers:
-            _check(wrapper)
+    candidates = [candidate for own in wrappers.values() for candidate in own.values()]
+    decided = _policy.decide("ddp.enable", paths, candidates, exempt)
+    verdicts = dict(zip(candidates, decided, strict=True))
 
-    plans: dict[DistributedDataParallel, Plan | None] = {}
-    for wrapper, names in wrappers.items():
-        exempted = {p for p, aliases in names.items() if not matched.isdisjoint(aliases)}
-        plans[wrapper] = Plan(recipe, exempted, _sparse(wrapper)) if recipe else None
-        _hook.follow(wrapper, plans[wrapper])
-    log(lambda: [line for w, names in wrappers.items() for line in _report(w, names, plans[w])])
+    plans = {}
+    for wrapper, own in wrappers.items():
+        chosen = {parameter: verdicts[candidate] for parameter, candidate in own.items()}
+        plans[wrapper] = Plan(choice, chosen, _sparse(wrapper), wrapper.process_group.size())
+    needing_hook = [wrapper for wrapper, plan in plans.items() if choice or plan.exempt]
+    for wrapper in needing_hook:
+        _check(wrapper)
+    for wrapper, plan in plans.items():
+        if hook := _hook.installed(wrapper):
+            hook.plan = plan
+        elif wrapper in needing_hook:
+            _hook.install(wrapper, plan)
+    _log.log(lambda: _report(plans))

@@ -1,45 +1,33 @@
 """The communication hook, which averages a bucket among the ranks."""
 
 import weakref
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch._C._distributed_c10d import GradBucket
 from torch._compile import _disable_dynamo
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _groups
-from fp8comm._arguments import WIDE
+from fp8comm._compress import paused
+from fp8comm._stats import count_fallbacks
 from fp8comm.ddp import _internals
-from fp8comm.ddp._plan import Item, Plan
+from fp8comm.ddp._accumulation import Accumulation
+from fp8comm.ddp._plan import Plan
+
+# Each lives as long as its wrapper.
+_hooks: "weakref.WeakSet[Hook]" = weakref.WeakSet()
 
 
 def _active_ranks(group: dist.ProcessGroup, device: torch.device) -> torch.Tensor:
     active = torch.full((), not _internals.has_joined(), dtype=torch.int32, device=device)
-    dist.all_reduce(active, group=group)
+    with paused():
+        dist.all_reduce(active, group=group)
     return active
-
-
-def _average_by_plan(
-    bucket: GradBucket, items: Sequence[Item], group: dist.ProcessGroup, uneven: bool
-) -> Future[torch.Tensor]:
-    buffer = bucket.buffer()
-    gradients = [
-        gradient if item.shape is None else gradient.view(item.shape)
-        for gradient, item in zip(bucket.gradients(), items, strict=True)
-    ]
-    _groups.communicator(group).all_reduce_list(gradients, [item.recipe for item in items], "avg")
-    if uneven:
-        # Dividing a sum would let fp16 overflow where the mean does not.
-        buffer.mul_(group.size() / _active_ranks(group, buffer.device))
-    future: Future[torch.Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
-    # This records an event on the current stream, which the future's wait() puts another behind.
-    future.set_result(buffer)
-    return future
 
 
 def _average_as_ddp(
@@ -56,19 +44,17 @@ def _average_as_ddp(
     return summed.then(lambda done: done.value()[0])
 
 
-def _count(group: dist.ProcessGroup, items: Sequence[Item]) -> None:
-    for reason, tensors in Counter(item.fallback for item in items if item.fallback).items():
-        _groups.communicator(group).count_fallbacks(reason, tensors)
-
-
 class Hook:
     """DDP cannot remove a hook, so each wrapper keeps one, and enable replaces its plan."""
 
-    def __init__(self, wrapper: DistributedDataParallel, plan: Plan | None) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, plan: Plan) -> None:
         self.plan = plan
+        # How many blocks of fp8comm.exact are open.
+        self.suspensions = 0
         # The garbage collector cannot see a cycle that runs through DDP's C++ reducer.
         self.wrapper = weakref.ref(wrapper)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._accumulation = Accumulation(wrapper)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A copy of the wrapper has a new reducer, without any hook.
@@ -86,21 +72,46 @@ class Hook:
         buffer.record_stream(side)
         return torch.cuda.stream(side)
 
+    def _average_by_plan(
+        self, bucket: GradBucket, group: dist.ProcessGroup, uneven: bool
+    ) -> Future[torch.Tensor]:
+        buffer, parameters, gradients = bucket.buffer(), bucket.parameters(), bucket.gradients()
+        items = [self.plan.items[parameter] for parameter in parameters]
+        rounded = {p: g for p, g, i in zip(parameters, gradients, items, strict=True) if i.recipe}
+        earlier = self._accumulation.prepare(bucket.index(), rounded)
+        shaped = [
+            gradient if item.shape is None else gradient.view(item.shape)
+            for gradient, item in zip(gradients, items, strict=True)
+        ]
+        recipes = [item.recipe for item in items]
+        with self._beside_backward(buffer):
+            with self._accumulation.without(earlier, group):
+                _groups.communicator(group).all_reduce_list(shaped, recipes, "avg")
+                if uneven:
+                    # Dividing a sum would let fp16 overflow where the mean does not.
+                    buffer.mul_(group.size() / _active_ranks(group, buffer.device))
+            devices = [buffer.device] if buffer.is_cuda else None
+            future: Future[torch.Tensor] = Future(devices=devices)
+            # This records an event on the current stream, which wait() puts another behind.
+            future.set_result(buffer)
+        return future
+
     def average(self, bucket: GradBucket) -> Future[torch.Tensor]:
-        wrapper, buffer, parameters = self.wrapper(), bucket.buffer(), bucket.parameters()
+        wrapper, plan, parameters = self.wrapper(), self.plan, bucket.parameters()
         assert wrapper is not None
         group = wrapper.process_group
-        items = []
-        if self.plan is not None:
-            items = [self.plan.item(parameter) for parameter in parameters]
-            _count(group, items)
         uneven = _internals.averages_over_active_ranks(wrapper)
-        # A bucket of exempt gradients goes to the core too, where compress() cannot quantize it.
-        # The buffer of complex gradients is real, and bucket.gradients() covers only half of it.
-        if self.plan is None or buffer.is_sparse or parameters[0].dtype not in WIDE:
-            return _average_as_ddp(buffer, group, uneven)
-        with self._beside_backward(buffer):
-            return _average_by_plan(bucket, items, group, uneven)
+        if not self.suspensions:
+            count_fallbacks(group, (plan.reasons.get(parameter, "") for parameter in parameters))
+        # A bucket has one dtype, and a sparse gradient has a bucket of its own.
+        if parameters[0] in plan.items and not self.suspensions:
+            averaged = self._average_by_plan(bucket, group, uneven)
+        else:
+            with paused(bool(plan.reasons) or not plan.exempt.isdisjoint(parameters)):
+                averaged = _average_as_ddp(bucket.buffer(), group, uneven)
+        if bucket.is_last():
+            self._accumulation.end_backward(rounds=bool(plan.items))
+        return averaged
 
 
 @_disable_dynamo
@@ -113,8 +124,21 @@ def installed(wrapper: DistributedDataParallel) -> Hook | None:
     return next((hook for hook in hooks if hook.wrapper() is wrapper), None)
 
 
-def follow(wrapper: DistributedDataParallel, plan: Plan | None) -> None:
-    if hook := installed(wrapper):
-        hook.plan = plan
-    elif plan:
-        wrapper.register_comm_hook(Hook(wrapper, plan), fp8comm_hook)
+def install(wrapper: DistributedDataParallel, plan: Plan) -> None:
+    hook = Hook(wrapper, plan)
+    wrapper.register_comm_hook(hook, fp8comm_hook)
+    _hooks.add(hook)
+
+
+@contextmanager
+def suspended(modules: Collection[nn.Module]) -> Iterator[None]:
+    """For every wrapper in `modules`, or around one of them."""
+    wrapped = ((hook, hook.wrapper()) for hook in _hooks)
+    hooks = [hook for hook, w in wrapped if w and any(m in modules for m in w.modules())]
+    for hook in hooks:
+        hook.suspensions += 1
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.suspensions -= 1

@@ -1,59 +1,94 @@
 """How each parameter's gradient travels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
 
-from fp8comm import _C
-from fp8comm._enabling import Wide
-from fp8comm._recipe import Recipe, native
+from fp8comm import _C, _routing
+from fp8comm._arguments import WIDE
+from fp8comm._log import Section
+from fp8comm._policy import EXEMPT, Verdict
+from fp8comm._recipe import native
+from fp8comm._routing import Choice, Payload
+from fp8comm.ddp._accumulation import vote_bytes
 
 
 class Item(NamedTuple):
     recipe: _C.Recipe | None
-    fallback: str
     # Where its scale groups need another shape than the parameter's.
-    shape: list[int] | None
+    shape: tuple[int, ...] | None
+
+
+def _grouped_shape(parameter: torch.Tensor, uses_rows: bool) -> tuple[int, ...]:
+    """That over which an all-reduce forms its scale groups."""
+    if parameter.dim() < 2:
+        return (parameter.numel(),)
+    if not uses_rows:
+        return (1, parameter.numel())
+    if parameter.is_contiguous():
+        return tuple(parameter.shape)
+    # A bucket holds a gradient in its parameter's memory format.
+    return tuple(parameter.shape[dim] for dim in parameter.dim_order())
+
+
+def _stock_bytes(parameters: Collection[torch.Tensor], ranks: int) -> int:
+    return 2 * _routing.ring_bytes(sum(parameter.nbytes for parameter in parameters), ranks)
 
 
 class Plan:
     """It goes by parameter, since DDP deals them into new buckets after the first step."""
 
     def __init__(
-        self, recipe: Recipe, exempt: Collection[torch.Tensor], sparse: Collection[torch.Tensor]
+        self,
+        choice: Choice | None,
+        verdicts: Mapping[torch.Tensor, Verdict],
+        sparse: Collection[torch.Tensor],
+        ranks: int,
     ) -> None:
-        self.recipe, self._exempt, self._sparse = recipe, exempt, sparse
-        self._uses_rows = recipe.scaling in ("row", "tile")
-        self._items: dict[torch.Tensor, Item] = {}
+        """verdicts: also of frozen parameters, since DDP may have a place for them in a bucket."""
+        self.exempt = {p for p, verdict in verdicts.items() if verdict.gradient == EXEMPT}
+        # Those that are missing are left to PyTorch.
+        self.items: dict[torch.Tensor, Item] = {}
+        # Why each gradient stays exact though it was asked for in FP8, or "".
+        self.reasons: dict[torch.Tensor, str] = {}
+        self.section = Section("grads", choice)
+        if choice:
+            self._route(choice, verdicts, sparse, ranks)
+        # What a sparse gradient sends depends on the batch.
+        left = [p for p in verdicts if p.requires_grad and p not in self.items and p not in sparse]
+        self.section.add_bytes(_stock_bytes(left, ranks), _stock_bytes(left, ranks))
 
-    def _shape(self, parameter: torch.Tensor) -> list[int]:
-        """That over which an all-reduce forms its groups."""
-        if parameter.dim() < 2:
-            return [parameter.numel()]
-        if not self._uses_rows:
-            return [1, parameter.numel()]
-        if parameter.is_contiguous():
-            return list(parameter.shape)
-        # A bucket holds a gradient in its parameter's memory format.
-        return [parameter.shape[dim] for dim in parameter.dim_order()]
-
-    def route(self, parameter: torch.Tensor) -> _C.Route | Wide:
-        wide, exempt = torch.float32, parameter in self._exempt
-        if parameter in self._sparse and not exempt:
-            return Wide("sparse", parameter.nbytes, parameter.nbytes)
-        described = _C.Parameter("", self._shape(parameter), 0, wide, wide, exempt=exempt)
-        return _C.gradient_route(described, parameter.dtype, native(self.recipe))
-
-    def item(self, parameter: torch.Tensor) -> Item:
-        item = self._items.get(parameter)
-        if item is None:
-            route = self.route(parameter)
-            quantized = route.original_bytes and not route.fallback
-            permuted = self._uses_rows and not parameter.is_contiguous()
-            item = self._items[parameter] = Item(
-                native(self.recipe) if quantized else None,
-                route.fallback,
-                self._shape(parameter) if permuted else None,
-            )
-        return item
+    def _route(
+        self,
+        choice: Choice,
+        verdicts: Mapping[torch.Tensor, Verdict],
+        sparse: Collection[torch.Tensor],
+        ranks: int,
+    ) -> None:
+        uses_rows, traffic = choice.recipe.scaling in ("row", "tile"), _routing.all_reduce_bytes
+        payloads = {}
+        for p, verdict in verdicts.items():
+            reason = verdict.gradient or ("sparse" if p in sparse else "")
+            payload = Payload(_grouped_shape(p, uses_rows), 0, p.dtype, p.dtype, reason)
+            payload = _routing.routed(payload, ranks, choice, traffic)
+            self.reasons[p] = payload.reason
+            if p.dtype in WIDE and p not in sparse:
+                payloads[p] = payload
+        trained = {p: payload for p, payload in payloads.items() if p.requires_grad}
+        stock_bytes = _stock_bytes(trained, ranks)
+        voting = 2 * _routing.ring_bytes(vote_bytes(verdicts), ranks)
+        route = _routing.route(list(trained.values()), ranks, choice, traffic, stock_bytes - voting)
+        self.reasons.update(zip(trained, route.reasons, strict=True))
+        if not route.is_stock:
+            self.section.add_bytes(route.sent_bytes + voting, stock_bytes)
+            for p, payload in payloads.items():
+                recipe = native(choice.recipe) if payload.is_quantized else None
+                permuted = uses_rows and not p.is_contiguous()
+                self.items[p] = Item(recipe, payload.shape if permuted else None)
+        # A rank does not round its own gradients.
+        alone = _routing.ONE_RANK if ranks == 1 else ""
+        sent = [p for p in verdicts if p.requires_grad and p.numel()]
+        self.section.add_tensors(
+            ((verdicts[p].name, self.reasons[p] or alone) for p in sent), ranks
+        )

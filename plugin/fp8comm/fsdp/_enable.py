@@ -3,70 +3,52 @@ from collections.abc import Iterable
 from torch import nn
 
 from fp8comm._arguments import check_device
-from fp8comm._enabling import log, optional_recipe
+from fp8comm._log import log
 from fp8comm._recipe import Recipe
-from fp8comm.fsdp import _report, _setters
-from fp8comm.fsdp._gradients import GradientScatter
-from fp8comm.fsdp._unit import Member, Unit, class_name, units_of
-from fp8comm.fsdp._weights import WeightGather, check_replaceable
+from fp8comm._routing import as_choice
+from fp8comm.fsdp._report import report
+from fp8comm.fsdp._switch import Hooks, Setting, Switch
+from fp8comm.fsdp._unit import units_of
 
 
-def _special(gather: object) -> list[Member]:
-    return gather.special() if isinstance(gather, WeightGather) else []
-
-
-def _check(unit: Unit, gather: WeightGather | None, grads: bool) -> None:
-    group = unit.group
-    if group.is_running:
-        raise RuntimeError(
-            f"fsdp.enable: {unit.name} is in its forward or backward; call it between steps, "
-            "and after a step that raised call the root's reset_iter_state() first (PyTorch 2.13+)"
-        )
-    if gather or grads:
-        check_device(f"fsdp.enable: {unit.name}", group.device)
-    group.check_setters(weights=gather is not None, grads=grads)
-    check_replaceable(_special(gather) + _special(group.gather))
+def _checked_hooks(setting: Setting) -> Hooks:
+    unit, hooks = setting.unit, Hooks(setting)
+    Switch.of(unit).check("fsdp.enable", hooks)
+    if setting.weights or setting.grads:
+        check_device(f"fsdp.enable: {unit.name}", unit.group.device)
+    unit.group.check_setters(weights=setting.weights is not None, grads=setting.grads is not None)
+    return hooks
 
 
 def enable(
     model: nn.Module,
     *,
-    weights: Recipe | str | None = "block",
-    grads: Recipe | str | None = "block",
+    weights: Recipe | str | None = "auto",
+    grads: Recipe | str | None = "auto",
     exempt: Iterable[str] = (),
+    include: Iterable[str] = (),
 ) -> None:
     """Makes every FSDP2 unit in `model` gather its weights and reduce its gradients in FP8.
 
-    Call it after fully_shard and between steps, alike on every rank. It reshards the units, and
-    replaces what an earlier call set for them. Sharded parameters stay as they are.
+    Embeddings, heads, frozen tables, parameters kept in a wider dtype and the smallest weights stay
+    exact. Call it after fully_shard and between steps, alike on every rank. It reshards the units,
+    and replaces what an earlier call set for them. Sharded parameters stay as they are.
 
-    weights, grads: a recipe, or None to give that direction back to PyTorch.
+    weights, grads: "auto", a recipe, or None to give that direction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
+    include: patterns for parameters to round although they would stay exact. `exempt` wins.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fsdp.enable: model is a {type(model).__name__}; it takes an nn.Module")
-    weights = optional_recipe("fsdp.enable", "weights", weights)
-    grads = optional_recipe("fsdp.enable", "grads", grads)
-    if weights and weights.stochastic:
+    for_weights = as_choice("fsdp.enable", "weights", weights)
+    for_grads = as_choice("fsdp.enable", "grads", grads)
+    if for_weights and for_weights.recipe.stochastic:
         raise ValueError(
             "fsdp.enable: weights is stochastic, so backward would not see the weights that "
             "forward saw; only grads takes that"
         )
-    units = units_of(model, exempt)
-    gathers = [WeightGather(unit, weights) if weights else None for unit in units]
-    for unit, gather in zip(units, gathers, strict=True):
-        _check(unit, gather, grads is not None)
-
-    for unit, gather in zip(units, gathers, strict=True):
-        group = unit.group
-        # Weights that are already unsharded would outlive the change.
-        group.reshard()
-        if gather or group.gather:
-            for parameter in group.parameters:
-                parameter.invalidate_saved()
-        for member in _special(group.gather):
-            member.parameter.forget_unsharded(member.name)
-        group.hook(gather, GradientScatter(unit, grads) if grads else None)
-        for module in group.modules:
-            _setters.guard(module, weights is not None, grads is not None)
-    log(lambda: _report.report(class_name(model), units, weights, grads))
+    units = units_of(model, exempt, include)
+    checked = [_checked_hooks(Setting(unit, for_weights, for_grads)) for unit in units]
+    for unit, hooks in zip(units, checked, strict=True):
+        Switch.of(unit).set(hooks)
+    log(lambda: report(model, units, for_weights, for_grads))

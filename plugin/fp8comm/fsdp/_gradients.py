@@ -1,41 +1,80 @@
 """Reduces a unit's gradients."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import reduce
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _C, _groups
+from fp8comm import _C, _groups, _routing
 from fp8comm._arguments import WIDE
-from fp8comm._recipe import Recipe, native
-from fp8comm.fsdp._internals import check_hooks_run_eagerly
+from fp8comm._compress import is_compressed
+from fp8comm._recipe import native
+from fp8comm._routing import Choice, Payload, Route
+from fp8comm._stats import count_fallbacks
+from fp8comm.fsdp._hooks import check_hooks_run_eagerly
 from fp8comm.fsdp._unit import Member, Unit
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-def _native(member: Member) -> _C.Parameter:
-    # A gradient has the reduce dtype, whatever its weight's dtypes are.
-    wide, parameter = torch.float32, member.parameter
-    return _C.Parameter(
-        member.name, parameter.shape, parameter.dim, wide, wide, exempt=member.exempt
-    )
+def trained_members(unit: Unit) -> list[Member]:
+    return [member for member in unit.members if member.parameter.trainable]
 
 
-def route(member: Member, recipe: Recipe) -> _C.Route:
-    return _C.gradient_route(_native(member), member.parameter.reduce_dtype, native(recipe))
+def reduce_dtype(unit: Unit) -> torch.dtype:
+    """FSDP2 reduces a unit in one dtype."""
+    dtypes = [member.parameter.reduce_dtype for member in trained_members(unit)]
+    return reduce(torch.promote_types, dtypes) if dtypes else torch.float32
+
+
+def shard_bytes(unit: Unit, dtype: torch.dtype) -> int:
+    return dtype.itemsize * sum(m.parameter.padded_shard_numel for m in trained_members(unit))
+
+
+def _payload(unit: Unit, member: Member, dtype: torch.dtype, choice: Choice) -> Payload:
+    parameter = member.parameter
+    payload = Payload(tuple(parameter.shape), parameter.dim, dtype, dtype, member.verdict.gradient)
+    return _routing.routed(payload, unit.ranks, choice, _routing.reduce_scatter_bytes)
+
+
+def route(unit: Unit, dtype: torch.dtype, choice: Choice) -> Route:
+    """Of the trained members."""
+    payloads = [_payload(unit, member, dtype, choice) for member in trained_members(unit)]
+    stock_bytes = unit.stock_bytes(unit.ranks * shard_bytes(unit, dtype))
+    if dtype not in WIDE:
+        return Route([payload.reason for payload in payloads], stock_bytes, stock_bytes, True)
+    return _routing.route(payloads, unit.ranks, choice, _routing.reduce_scatter_bytes, stock_bytes)
 
 
 class GradientScatter:
-    def __init__(self, unit: Unit, recipe: Recipe) -> None:
+    def __init__(self, unit: Unit, choice: Choice) -> None:
+        self._unit, self._choice = unit, choice
         # HSDP's replicas must draw apart. The ranks of a TP group must not, or their copies of a
         # replicated weight would drift.
-        seed = (recipe.seed + unit.group.replica * _SEED_STRIDE) % 2**64
-        self._unit, self._recipe = unit, replace(recipe, seed=seed)
-        self._plan: _C.GradientScatter
+        seed = (choice.recipe.seed + unit.group.replica * _SEED_STRIDE) % 2**64
+        self._recipe = replace(choice.recipe, seed=seed)
+        self._plan: _C.GradientScatter | None = None
+        self._describe(reduce_dtype(unit))
         # A setter can move the reduce-scatter to another group at any time.
-        self._planned_for: dist.ProcessGroup | None = None
+        self._planned_for: tuple[dist.ProcessGroup, torch.dtype] | None = None
+
+    def _describe(self, dtype: torch.dtype) -> None:
+        unit = self._unit
+        self._payloads = [_payload(unit, member, dtype, self._choice) for member in unit.members]
+
+    def _make_plan(self, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
+        check_hooks_run_eagerly()
+        unit = self._unit
+        self._describe(dtype)
+        self._plan = None
+        if not route(unit, dtype, self._choice).is_stock:
+            named = zip(self._payloads, unit.members, strict=True)
+            parameters = [payload.native(member.name) for payload, member in named]
+            self._plan = _C.GradientScatter(
+                _groups.communicator(group), unit.name, parameters, native(self._recipe)
+            )
+        self._planned_for = group, dtype
 
     def run(
         self,
@@ -45,31 +84,18 @@ class GradientScatter:
         present: list[int],
         divisor: float,
     ) -> bool:
-        """False, having sent nothing, if the kernels cannot sum the dtype of `x`."""
-        if x.dtype not in WIDE:
-            sent = [m for i in present if not (m := self._unit.members[i]).is_empty]
-            exempt = sum(member.exempt for member in sent)
-            _count(group, "exempt", exempt)
-            _count(group, "dtype", len(sent) - exempt)
+        """False, having sent nothing, if it leaves the reduction to PyTorch."""
+        if (group, x.dtype) != self._planned_for:
+            self._make_plan(group, x.dtype)
+        if self._plan is None:
+            sent = (self._payloads[i] for i in present)
+            count_fallbacks(group, [_routing.NO_GAIN if p.is_quantized else p.reason for p in sent])
             return False
-        if group is not self._planned_for:
-            check_hooks_run_eagerly()
-            parameters = [_native(member) for member in self._unit.members]
-            self._plan = _C.GradientScatter(
-                _groups.communicator(group), self._unit.name, parameters, native(self._recipe)
-            )
-            self._planned_for = group
         self._plan.run(output, x, present, divisor)
         return True
 
-    @cached_property
-    def _quantized(self) -> list[bool]:
-        return [not (m.is_empty or route(m, self._recipe).fallback) for m in self._unit.members]
-
     def count_all_reduce(self, group: dist.ProcessGroup, present: list[int]) -> None:
-        _count(group, "hsdp_all_reduce", sum(self._quantized[i] for i in present))
-
-
-def _count(group: dist.ProcessGroup, reason: str, tensors: int) -> None:
-    if tensors:
-        _groups.communicator(group).count_fallbacks(reason, tensors)
+        # compress keeps count of the calls that it covers.
+        if not is_compressed(group, "all_reduce"):
+            quantized = sum(self._payloads[i].is_quantized for i in present)
+            count_fallbacks(group, ["hsdp_all_reduce"] * quantized)

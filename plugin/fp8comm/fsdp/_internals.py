@@ -1,4 +1,4 @@
-"""All use of FSDP2's private names: views of its parameters and groups, and the two hooks.
+"""Views of FSDP2's parameters and groups. Only they and _hooks.py use its private names.
 
 Versions are told apart by the names that they have. Nothing of FSDP2 is imported before the first
 call, since that takes longer than importing this package.
@@ -7,28 +7,27 @@ call, since that takes longer than importing this package.
 from __future__ import annotations
 
 import copy
-import importlib
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from operator import attrgetter, is_
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import increment_version
 
-from fp8comm import _C
+from fp8comm._torchao import is_wrapped
 
 SUPPORTED = "2.11 to 2.16"
 
 _GROUP_NAMES = """
     _all_gather_comm _all_gather_output _all_gather_process_group _all_gather_result
     _reduce_scatter_comm _sharded_state _to_sharded _to_unsharded _training_state all_reduce_grads
-    comm_ctx device device_handle finalize_backward fsdp_params gradient_divide_factor lazy_init
-    modules post_backward post_forward_mesh_info reduce_grads unshard unshard_async_op
+    comm_ctx device device_handle fsdp_params gradient_divide_factor lazy_init
+    modules post_backward post_forward post_forward_mesh_info reduce_grads unshard unshard_async_op
     unshard_in_backward wait_for_unshard
 """
 _PARAMETER_NAMES = """
@@ -42,9 +41,6 @@ _INSTALLED_BY = {
     "ProcessGroupAlloc": "set_allocate_memory_from_process_group_for_comm",
     "SymmMem": "set_symm_mem_for_comm",
 }
-
-_shard_of = attrgetter("_sharded_param_data")
-_status_of = attrgetter("sharded_param.requires_grad", "sharded_param.is_meta")
 
 
 def _first(owner: object, *names: str) -> Any:  # noqa: ANN401
@@ -75,8 +71,10 @@ class Parameter:
 
     def __init__(self, inner: Any) -> None:  # noqa: ANN401
         _require(inner, _PARAMETER_NAMES)
-        self._inner = inner
+        self.inner = inner
         self.shape: torch.Size = inner._orig_size
+        self.global_shape: torch.Size = inner.sharded_param.shape
+        self.padded_shard_numel: int = inner.padded_sharded_param_size.numel()
         self.dim: int = inner.fsdp_placement.dim
         self.offloaded: bool = inner.offload_to_cpu
         info = inner._module_info
@@ -89,16 +87,25 @@ class Parameter:
     @property
     def master(self) -> torch.Tensor:
         """The local shard as the optimizer sees it, which may be of a subclass."""
-        local: torch.Tensor = self._inner.sharded_param._local_tensor
+        local: torch.Tensor = self.inner.sharded_param._local_tensor
         return local
 
     @property
+    def is_subclass(self) -> bool:
+        """Whether only its own code can gather it. torchao's FP8 wrapper holds a plain tensor."""
+        master = self.master
+        if is_wrapped(master) or isinstance(master, FakeTensor):
+            return False
+        dispatches = type(master).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return dispatches or hasattr(master, "fsdp_pre_all_gather")
+
+    @property
     def trainable(self) -> bool:
-        return bool(self._inner.sharded_param.requires_grad)
+        return bool(self.inner.sharded_param.requires_grad)
 
     def _with_dtypes(self) -> Any:  # noqa: ANN401
         # FSDP2 settles its dtypes in the first forward.
-        settled = copy.copy(self._inner)
+        settled = copy.copy(self.inner)
         settled.init_dtype_attrs(settled.mp_policy)
         return settled
 
@@ -114,38 +121,41 @@ class Parameter:
 
     @property
     def has_unreduced_gradient(self) -> bool:
-        unsharded = getattr(self._inner, "_unsharded_param", None)
-        accumulated = getattr(self._inner, "unsharded_accumulated_grad", None)
+        unsharded = getattr(self.inner, "_unsharded_param", None)
+        accumulated = getattr(self.inner, "unsharded_accumulated_grad", None)
         return unsharded is not None and (unsharded.grad is not None or accumulated is not None)
 
     @property
     def was_cast(self) -> bool:
         """Whether it has an unsharded parameter, and in another dtype than it should now have."""
-        outputs = self._inner.all_gather_outputs
+        outputs = self.inner.all_gather_outputs
         return bool(outputs) and outputs[0].dtype != self.unsharded_dtype
 
     def model_parallel_groups(self) -> list[dist.ProcessGroup]:
-        if not self._inner.is_dtensor:
+        if not self.inner.is_dtensor:
             return []
-        mesh = _first(self._inner, "_unsharded_dtensor_spec", "_tp_spec").mesh
-        data_parallel = getattr(self._inner, "_dp_dim_indices", ())
+        mesh = _first(self.inner, "_unsharded_dtensor_spec", "_tp_spec").mesh
+        data_parallel = getattr(self.inner, "_dp_dim_indices", ())
         dims = (dim for dim in range(mesh.ndim) if dim not in data_parallel)
         return [mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1]
 
-    def invalidate_saved(self) -> None:
-        """Makes autograd refuse a backward that needs the weight of a forward before now."""
-        if hasattr(self._inner, "_unsharded_param"):
-            increment_version([self._inner._unsharded_param, *self._inner.all_gather_outputs])
+    @property
+    def unsharded_tensors(self) -> list[torch.Tensor]:
+        """Those of which autograd may have saved views."""
+        if not hasattr(self.inner, "_unsharded_param"):
+            return []
+        tensors = [self.inner._unsharded_param, *self.inner.all_gather_outputs]
+        return [tensor for tensor in tensors if not tensor.is_inference()]
 
     def forget_unsharded(self, name: str) -> None:
         """The next unshard, FSDP2's or ours, makes the unsharded parameter anew."""
         # An earlier forward's backward would read freed memory, and nothing reduce its gradient.
-        self.invalidate_saved()
-        old = vars(self._inner).pop("_unsharded_param", None)
+        increment_version(self.unsharded_tensors)
+        old = vars(self.inner).pop("_unsharded_param", None)
         if old is not None and old.requires_grad:
             old.register_hook(partial(_refuse_gradient, name))
-        self._inner.all_gather_outputs = []
-        self._inner._unsharded_inner_tensors = []
+        self.inner.all_gather_outputs = []
+        self.inner._unsharded_inner_tensors = []
 
     def output(
         self,
@@ -157,9 +167,8 @@ class Parameter:
 
         wrap: from that memory to the tensor that modules should see.
         """
-        inner = self._inner
-        padded = inner.padded_sharded_param_size.numel()
-        inner.init_all_gather_outputs([padded], [dtype], ranks, inner.device)
+        inner = self.inner
+        inner.init_all_gather_outputs([self.padded_shard_numel], [dtype], ranks, inner.device)
         memory: torch.Tensor = inner.all_gather_outputs[0]
         if not hasattr(inner, "_unsharded_param"):
             inner.all_gather_outputs = [wrap(memory) if wrap else memory]
@@ -171,289 +180,6 @@ class Parameter:
             finally:
                 inner.sharded_param, inner.all_gather_outputs = sharded, [memory]
         return memory
-
-
-# A gather in flight, or one that starts only when it is given its outputs.
-Started = _C.Message | Callable[[list[torch.Tensor]], _C.Message]
-
-
-class Gather(Protocol):
-    def start(
-        self, shards: list[torch.Tensor], generation: int, replay: bool, stream: torch.Stream | None
-    ) -> Started: ...
-    def finish(self, started: Started) -> list[torch.Tensor]: ...
-    def end_step(self) -> None: ...
-    def count_regather(self, group: dist.ProcessGroup) -> None: ...
-
-
-class Scatter(Protocol):
-    def run(
-        self,
-        output: torch.Tensor,
-        x: torch.Tensor,
-        group: dist.ProcessGroup,
-        present: list[int],
-        divisor: float,
-    ) -> bool: ...
-    def count_all_reduce(self, group: dist.ProcessGroup, present: list[int]) -> None: ...
-
-
-class _Pending:
-    """A gather in flight. It stands in for FSDP2's AllGatherResult, and then its AllGatherState."""
-
-    __slots__ = ("all_gather_output", "message", "replay", "stream")
-    all_gather_work = None
-
-    def __init__(
-        self, message: Started, replay: bool, stream: torch.Stream | None, empty: torch.Tensor
-    ) -> None:
-        self.message, self.replay, self.stream = message, replay, stream
-        self.all_gather_output = empty
-
-    @property
-    def event(self) -> torch.Event | None:
-        """FSDP2 waits for it before it drops this, which is rare enough to record it late."""
-        return None if self.stream is None else self.stream.record_event()
-
-    all_gather_event = event
-
-
-class _Swap:
-    """Registers a group's unsharded or sharded parameters, as FSDP2 does but in less time.
-
-    It serves one set of unsharded parameters, whose memory is `outputs`.
-    """
-
-    def __init__(self, group: Group, outputs: list[torch.Tensor]) -> None:
-        self.outputs, self._inner = outputs, group.inner
-        layouts = type(group.inner._sharded_state)
-        self._sharded, self._unsharded = layouts.SHARDED, layouts.UNSHARDED
-        self._rows = [
-            (inner, inner._unsharded_param, output.untyped_storage(), view.holders)
-            for inner, output, view in zip(
-                group.inner.fsdp_params, outputs, group.parameters, strict=True
-            )
-        ]
-        # A module with a __setattr__ of its own, such as an RNN, must be told of each swap.
-        self._is_plain = all(
-            type(module).__setattr__ is nn.Module.__setattr__
-            for view in group.parameters
-            for module, _ in view.holders
-        )
-
-    def to_unsharded(self) -> None:
-        if not self._is_plain:
-            self._inner._to_unsharded()
-            return
-        state = self._inner._sharded_state = self._unsharded
-        for inner, unsharded, _, holders in self._rows:
-            if inner.sharded_param.requires_grad is not unsharded.requires_grad:
-                unsharded.requires_grad_(not unsharded.requires_grad)
-            for module, name in holders:
-                module._parameters[name] = unsharded
-            inner.sharded_state = state
-
-    def to_sharded(self) -> bool:
-        """False, having done nothing, in the cases that it leaves to FSDP2."""
-        if not self._is_plain or self._inner._sharded_state is not self._unsharded:
-            return False
-        state = self._inner._sharded_state = self._sharded
-        for inner, _, storage, holders in self._rows:
-            for module, name in holders:
-                module._parameters[name] = inner.sharded_param
-            if not getattr(inner, "keep_unsharded_storage", False):
-                storage.resize_(0)
-            inner.sharded_state = state
-        return True
-
-
-class _ShardWatch:
-    """Notices a shard that is replaced, as by to() or load_state_dict(assign=True).
-
-    Its references are weak, so that the old memory is freed at once.
-    """
-
-    def __init__(self, inner: Any) -> None:  # noqa: ANN401
-        self._parameters = inner.fsdp_params
-        self._seen: list[weakref.ref[torch.Tensor]] = []
-        self._generation = 0
-
-    def look(self) -> tuple[list[torch.Tensor], int]:
-        """The shards, and a number that changes when they do."""
-        shards = list(map(_shard_of, self._parameters))
-        if not (self._seen and all(map(is_, map(weakref.ref.__call__, self._seen), shards))):
-            self._seen = list(map(weakref.ref, shards))
-            self._generation += 1
-        return shards, self._generation
-
-
-def _refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NotImplementedError(
-            "fsdp.enable: the stream is capturing a CUDA graph, which cannot hold a unit's "
-            "collectives; capture only what runs between FSDP2's hooks"
-        )
-
-
-class _GatherHook:
-    def __init__(self, group: Group, gather: Gather) -> None:
-        inner = self._inner = group.inner
-        self._group, self._gather, self._stock = group, gather, type(inner)
-        # Looking up an enum's member is slow.
-        states = type(inner._training_state)
-        self._forward, self._pre_backward = states.FORWARD, states.PRE_BACKWARD
-        self._sharded = type(inner._sharded_state).SHARDED
-        self._default_comm = inner._all_gather_comm
-        self._watch = _ShardWatch(inner)
-        self._settled: tuple[object, object] = (None, None)
-        self._swap: _Swap | None = None
-        # With one rank there is no wire time to hide, and a side stream would only hold memory.
-        self._overlaps = inner.device.type != "cpu" and group.process_group.size() > 1
-
-    def lazy_init(self) -> None:
-        """FSDPModule.unshard repeats it each time, though it depends on nothing but these."""
-        status = list(map(_status_of, self._inner.fsdp_params))
-        if self._settled != (self._watch.look()[1], status):
-            self._stock.lazy_init(self._inner)
-            self._settled = (self._watch.look()[1], status)
-
-    def unshard(self, async_op: bool = False) -> None:
-        inner = self._inner
-        _refuse_capture(inner.device)
-        state = inner._training_state
-        in_backward = torch._C._current_graph_task_id() != -1
-        if (pending := inner._all_gather_result) is not None:
-            if in_backward or not (isinstance(pending, _Pending) and pending.replay):
-                return
-            # A backward prefetch that nothing used has an earlier forward's scales.
-            if (event := pending.event) is not None:
-                inner.device_handle.current_stream().wait_event(event)
-            inner._all_gather_result = pending = None
-        if inner._sharded_state is not self._sharded:
-            self._regather(async_op)
-            return
-        if state is self._pre_backward and not inner.unshard_in_backward:
-            return
-        if inner._all_gather_comm is not self._default_comm:
-            self._group.check_setters(weights=True, grads=False)
-        # An exception can leave the state behind, and a forward inside backward may be a new one.
-        replay = in_backward and state is self._pre_backward
-        stream = self._side_stream(state, async_op) if self._overlaps else None
-        message = self._gather.start(*self._watch.look(), replay, stream)
-        inner._all_gather_result = _Pending(message, replay, stream, inner._all_gather_output)
-
-    def _side_stream(self, state: object, async_op: bool) -> torch.Stream | None:
-        inner = self._inner
-        if inner.unshard_async_op:
-            return None
-        # It is made in the first forward, whose root orders it after the optimizer.
-        stream: torch.Stream | None = getattr(inner.comm_ctx, "all_gather_copy_in_stream", None)
-        if async_op and stream is not None:
-            stream.wait_stream(inner.device_handle.current_stream())
-            return stream
-        return stream if state in (self._forward, self._pre_backward) else None
-
-    def _regather(self, async_op: bool) -> None:
-        """Does nothing if the group is unsharded."""
-        self._stock.unshard(self._inner, async_op)
-        if self._inner._all_gather_result is not None:
-            self._gather.count_regather(self._inner._all_gather_process_group)
-
-    def wait_for_unshard(self) -> None:
-        inner = self._inner
-        pending = inner._all_gather_result
-        if not isinstance(pending, _Pending):
-            self._stock.wait_for_unshard(inner)
-            return
-        context = inner.comm_ctx
-        in_forward = inner._training_state is self._forward
-        if in_forward and (previous := context.all_gather_state) is not None:
-            # Our messages order their own stream when they are dropped.
-            if not isinstance(previous, _Pending):
-                context.all_gather_copy_in_stream.wait_event(previous.event)
-                context.all_gather_stream.wait_event(previous.event)
-            context.all_gather_state = previous = None
-        outputs = self._gather.finish(pending.message)
-        if self._swap is None or self._swap.outputs is not outputs:
-            self._swap = _Swap(self._group, outputs)
-        self._swap.to_unsharded()
-        inner._all_gather_result = None
-        if in_forward and pending.stream is not None:
-            # Dropping it now would make the next unit's gather wait for this decode.
-            context.all_gather_state = pending
-
-    def _to_sharded(self) -> None:
-        if self._swap is None or not self._swap.to_sharded():
-            self._stock._to_sharded(self._inner)
-
-    def finalize_backward(self) -> None:
-        self._stock.finalize_backward(self._inner)
-        self._gather.end_step()
-
-
-class _ScatterHook:
-    """It is the group's ReduceScatter for the length of each post_backward."""
-
-    def __init__(self, group: Group, scatter: Scatter) -> None:
-        inner = self._inner = group.inner
-        self._group, self._scatter, self._stock = group, scatter, type(inner)
-        self._indices = {parameter: i for i, parameter in enumerate(inner.fsdp_params)}
-        self._default_comm = inner._reduce_scatter_comm
-        self._present: list[int] = []
-        self.allocate = self._default_comm.allocate
-        self.is_told = hasattr(inner, "_take_unsharded_grads_to_reduce")
-
-    def _take_unsharded_grads_to_reduce(self) -> object:
-        taken = self._stock._take_unsharded_grads_to_reduce(self._inner)
-        self._present = [self._indices[parameter] for parameter in taken[0]]
-        return taken
-
-    def _foresee(self) -> list[int]:
-        """The parameters whose gradients post_backward is about to reduce, in its order."""
-        inner, views = self._inner, self._group.parameters
-        zero_filled = getattr(inner, "reduce_scatter_unused_params", False)
-
-        def is_present(i: int) -> bool:
-            unsharded = getattr(inner.fsdp_params[i], "_unsharded_param", None)
-            return unsharded is not None and (
-                views[i].has_unreduced_gradient or (zero_filled and unsharded.requires_grad)
-            )
-
-        order = getattr(inner, "_reduce_scatter_param_indices", range(len(views)))
-        return list(filter(is_present, order))
-
-    def post_backward(self, *unused: object) -> None:
-        inner = self._inner
-        _refuse_capture(inner.device)
-        outer_comm = inner._reduce_scatter_comm
-        if outer_comm is not self._default_comm:
-            self._group.check_setters(weights=False, grads=True)
-        self._present = self._foresee() if inner.reduce_grads and not self.is_told else []
-        inner._reduce_scatter_comm = self
-        try:
-            self._stock.post_backward(inner, *unused)
-        finally:
-            inner._reduce_scatter_comm = outer_comm
-        if self._present and inner.all_reduce_grads and (replicas := self._group.replica_group):
-            self._scatter.count_all_reduce(replicas, self._present)
-
-    def __call__(
-        self,
-        output_tensor: torch.Tensor,
-        input_tensor: torch.Tensor,
-        group: dist.ProcessGroup,
-        op: object,
-        async_op: bool = False,
-    ) -> object:
-        if op == dist.ReduceOp.SUM:
-            divisor = 1
-        elif op == dist.ReduceOp.AVG:
-            divisor = group.size()
-        else:
-            divisor = self._inner.gradient_divide_factor
-        if self._scatter.run(output_tensor, input_tensor, group, self._present, divisor):
-            return None
-        return self._default_comm(output_tensor, input_tensor, group, op, async_op)
 
 
 class Group:
@@ -484,9 +210,21 @@ class Group:
         return bool(self.inner._training_state.name != "IDLE")
 
     @property
-    def gather(self) -> Gather | None:
-        hook = getattr(vars(self.inner).get("finalize_backward"), "__self__", None)
-        return hook._gather if isinstance(hook, _GatherHook) else None
+    def attachment(self) -> Any:  # noqa: ANN401
+        """What fp8comm keeps for as long as FSDP2 keeps the group, or None."""
+        return vars(self.inner).get("_fp8comm")
+
+    @attachment.setter
+    def attachment(self, value: object) -> None:
+        self.inner._fp8comm = value
+
+    def ranks_of_backward_gather(self, roots: Collection[nn.Module]) -> int:
+        """One if backward gathers nothing. `roots` are those that a first forward will find."""
+        mesh = self.inner.post_forward_mesh_info
+        state = _state_of(self.modules[0])
+        will_be_root = state._is_root is None and self.modules[0] in roots
+        stays_unsharded = mesh is None or (will_be_root and state._auto_reshard_after_forward)
+        return 1 if stays_unsharded or not self.inner.unshard_in_backward else mesh.shard_mesh_size
 
     def check_setters(self, weights: bool, grads: bool) -> None:
         """Raises if a setter has replaced the collective of a direction that is asked for."""
@@ -505,21 +243,20 @@ class Group:
         self.inner.wait_for_unshard()
         self.inner._to_sharded()
 
-    def hook(self, gather: Gather | None, scatter: Scatter | None) -> None:
-        """Replaces any earlier hooks. None leaves a direction to FSDP2."""
-        gathering = ["lazy_init", "unshard", "wait_for_unshard", "_to_sharded", "finalize_backward"]
-        scattering = ["post_backward", "_take_unsharded_grads_to_reduce"]
-        for name in gathering + scattering:
-            vars(self.inner).pop(name, None)
-        if gather is not None:
-            self._override(_GatherHook(self, gather), gathering)
-        if scatter is not None:
-            hook = _ScatterHook(self, scatter)
-            self._override(hook, scattering if hook.is_told else scattering[:1])
+    def _unsharded_tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(tensor for p in self.parameters for tensor in p.unsharded_tensors)
 
-    def _override(self, hook: object, names: Iterable[str]) -> None:
-        for name in names:
-            setattr(self.inner, name, getattr(hook, name))
+    def invalidate_saved(self) -> None:
+        """Makes autograd refuse a backward that needs the weights of a forward before now."""
+        increment_version(self._unsharded_tensors())
+
+    def keeping_saved_valid(self) -> AbstractContextManager[None]:
+        """At its end, undoes invalidate_saved() for the forwards from before its start."""
+        tensors = self._unsharded_tensors()
+        restoring: AbstractContextManager[None] = torch.autograd._unsafe_preserve_version_counter(
+            tensors
+        )
+        return restoring
 
 
 def conflict(setter: str, direction: str) -> ValueError:
@@ -529,6 +266,19 @@ def conflict(setter: str, direction: str) -> ValueError:
     )
 
 
+def _state_of(module: nn.Module) -> Any:  # noqa: ANN401
+    return _first(module, "_get_fsdp_state")()
+
+
+def roots_of(model: nn.Module) -> set[nn.Module]:
+    """The outermost modules in it that were given to fully_shard."""
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(model, FSDPModule):
+        return {model}
+    return {root for child in model.children() for root in roots_of(child)}
+
+
 def groups_of(modules: Iterable[nn.Module]) -> list[Group]:
     """The groups that shard parameters, each once. Those of replicate() shard none."""
     from torch.distributed.fsdp import FSDPModule
@@ -536,19 +286,8 @@ def groups_of(modules: Iterable[nn.Module]) -> list[Group]:
     found: dict[Any, None] = {}
     for module in modules:
         if isinstance(module, FSDPModule):
-            state = _first(module, "_get_fsdp_state")()
-            inners = _first(state, "_fsdp_param_groups", "_fsdp_param_group")
+            inners = _first(_state_of(module), "_fsdp_param_groups", "_fsdp_param_group")
             for inner in inners if isinstance(inners, list) else [inners]:
                 if inner is not None and _first(inner, "mesh_info").shard_mesh_dim is not None:
                     found[inner] = None
     return [Group(inner) for inner in found]
-
-
-def check_hooks_run_eagerly() -> None:
-    """Older versions can trace their hooks, and then manage the unsharded memory differently."""
-    common = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_common")
-    if getattr(common, "compiled_autograd_enabled", bool)():
-        raise NotImplementedError(
-            "fsdp.enable: compiled autograd traces FSDP2's hooks, and cannot trace fp8comm's; "
-            "compile the blocks only, or enable with weights=None and grads=None"
-        )

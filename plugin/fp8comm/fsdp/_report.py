@@ -1,37 +1,77 @@
-"""Tells the user what will travel in which format."""
+"""Adds up what one forward and backward of the units will send."""
 
 from collections.abc import Sequence
 
-from fp8comm._enabling import count, summary
-from fp8comm._recipe import Recipe
+from torch import nn
+
+from fp8comm import _log
+from fp8comm._policy import SUBCLASS
+from fp8comm._routing import ONE_RANK, Choice, ring_bytes
 from fp8comm.fsdp import _gradients, _weights
-from fp8comm.fsdp._unit import Unit
+from fp8comm.fsdp._internals import roots_of
+from fp8comm.fsdp._unit import Unit, class_name
 
 
-def _weight_lines(units: Sequence[Unit], recipe: Recipe) -> list[str]:
-    weights = [_weights.describe(unit, m, recipe) for unit in units for m in unit.members]
-    lines = summary("weights", recipe, [(w.member.name, w.route(recipe)) for w in weights])
-    if direct := sum(weight.keep_fp8 for weight in weights):
-        lines.append(f"    {direct} handed to Float8Linear in FP8")
+def _weight_section(model: nn.Module, units: Sequence[Unit], choice: Choice | None) -> _log.Section:
+    section, roots, kept = _log.Section("weights", choice), roots_of(model), 0
+    for unit in units:
+        whole_bytes = _weights.whole_bytes(unit)
+        sent_bytes = stock_bytes = unit.stock_bytes(whole_bytes)
+        if choice:
+            weights = _weights.weights_of(unit, choice)
+            route = _weights.route(unit, weights, choice)
+            sent_bytes = route.sent_bytes
+            reasons = {w.member.name: why for w, why in zip(weights, route.reasons, strict=True)}
+            names = [member.name for member in unit.members if not member.is_empty]
+            section.add_tensors(((name, reasons.get(name, SUBCLASS)) for name in names), unit.ranks)
+            kept += 0 if route.is_stock else sum(weight.payload.keep_fp8 for weight in weights)
+        section.add_bytes(sent_bytes, stock_bytes)
+        backward_ranks = unit.group.ranks_of_backward_gather(roots)
+        if backward_ranks != unit.ranks:
+            sent_bytes = stock_bytes = ring_bytes(whole_bytes, backward_ranks)
+        section.add_bytes(sent_bytes, stock_bytes)
+    if kept:
+        section.notes.append(f"{kept} handed to Float8Linear in FP8")
+    if SUBCLASS in section.names:
+        section.notes.append("the bytes leave out what subclasses send through their own hooks")
     if any(unit.group.reshards_to_fewer_ranks for unit in units):
-        lines.append("    the regather after an integer reshard_after_forward stays wide")
-    return lines
+        section.notes.append("the regather after an integer reshard_after_forward stays wide")
+    return section
 
 
-def _gradient_lines(units: Sequence[Unit], recipe: Recipe) -> list[str]:
-    members = [member for unit in units for member in unit.members if member.parameter.trainable]
-    lines = summary("grads", recipe, [(m.name, _gradients.route(m, recipe)) for m in members])
-    if any(unit.group.replica_group for unit in units):
-        lines.append("    HSDP's all-reduce stays wide")
-    return lines
+def _gradient_section(units: Sequence[Unit], choice: Choice | None) -> _log.Section:
+    section = _log.Section("grads", choice)
+    for unit in units:
+        dtype = _gradients.reduce_dtype(unit)
+        sent_bytes = stock_bytes = unit.stock_bytes(
+            unit.ranks * _gradients.shard_bytes(unit, dtype)
+        )
+        if choice:
+            route = _gradients.route(unit, dtype, choice)
+            sent_bytes = route.sent_bytes
+            # A rank does not round its own gradients.
+            reasons = [why or (ONE_RANK if unit.ranks == 1 else "") for why in route.reasons]
+            named = zip(_gradients.trained_members(unit), reasons, strict=True)
+            section.add_tensors(((m.name, why) for m, why in named if not m.is_empty), unit.ranks)
+        section.add_bytes(sent_bytes, stock_bytes)
+    return section
+
+
+def _all_reduce_section(units: Sequence[Unit]) -> _log.Section:
+    section = _log.Section("HSDP's all-reduce")
+    for unit in units:
+        if replicas := unit.group.replica_group:
+            shard_bytes = _gradients.shard_bytes(unit, _gradients.reduce_dtype(unit))
+            sent_bytes = 2 * ring_bytes(shard_bytes, replicas.size())
+            section.add_bytes(sent_bytes, sent_bytes)
+    return section
 
 
 def report(
-    model: str, units: Sequence[Unit], weights: Recipe | None, grads: Recipe | None
+    model: nn.Module, units: Sequence[Unit], weights: Choice | None, grads: Choice | None
 ) -> list[str]:
-    lines = [f"fp8comm.fsdp: {model}, {count(len(units), 'unit')}"]
-    lines += _weight_lines(units, weights) if weights else ["  weights: left to PyTorch"]
-    lines += _gradient_lines(units, grads) if grads else ["  grads: left to PyTorch"]
-    if alone := sum(unit.group.process_group.size() == 1 for unit in units):
-        lines.append(f"  {count(alone, 'unit')} sharded over one rank, where nothing is sent")
-    return lines
+    sections = [_weight_section(model, units, weights), _gradient_section(units, grads)]
+    if any(unit.group.replica_group for unit in units):
+        sections.append(_all_reduce_section(units))
+    subject = f"fp8comm.fsdp: {class_name(model)}, {_log.count(len(units), 'unit')}"
+    return _log.report(subject, sections)

@@ -7,23 +7,27 @@ import torch
 
 from fp8comm import _torchao
 from fp8comm._recipe import Recipe
+from fp8comm._routing import Choice
 from fp8comm.fsdp._internals import Parameter
 
 # cuBLAS and compiled kernels expect each scale at a multiple of 16 bytes.
 _SCALE_STRIDE = 4
 
 
-def _multiplies_with(linear: Any, recipe: Recipe) -> bool:  # noqa: ANN401
+def _multiplies_with(linear: Any, choice: Choice) -> bool:  # noqa: ANN401
     if not _torchao.is_linear(linear):
         return False
-    casts = (linear.config.cast_config_weight, linear.config.cast_config_weight_for_grad_input)
+    config, recipe = linear.config, choice.kept
+    if choice.is_auto and config.round_scales_to_power_of_2 != recipe.pow2:
+        return False
+    casts = (config.cast_config_weight, config.cast_config_weight_for_grad_input)
     return all(_torchao.has_one_scale(cast) and cast.target_dtype == recipe.dtype for cast in casts)
 
 
-def takes_codes(parameter: Parameter, recipe: Recipe) -> bool:
-    """Whether every module that holds it would cast it just as `recipe` does."""
-    return recipe.scaling == "tensor" and all(
-        name == "weight" and _multiplies_with(module, recipe) for module, name in parameter.holders
+def takes_codes(parameter: Parameter, choice: Choice) -> bool:
+    """Whether every module that holds it would cast it just as `choice` does."""
+    return choice.kept.scaling == "tensor" and all(
+        name == "weight" and _multiplies_with(module, choice) for module, name in parameter.holders
     )
 
 

@@ -31,7 +31,7 @@ def _gather_for_torchao(
     communicator = _groups.communicator(group_named(group))
     plan = _C.WeightGather(communicator, "PrepareFp8Input", [whole], native(recipe_named(recipe)))
     shard = x.contiguous()
-    message = plan.start([shard], None, None, [codes])
+    message = plan.start([shard], None, [codes])
     plan.finish(message, [codes])
     magnitude = plan.magnitudes(message)[plan.magnitude_index(0)]
     _torchao.ScaleRule(recipe_named(recipe), x.device).write(scale, magnitude)

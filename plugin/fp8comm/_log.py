@@ -1,0 +1,99 @@
+"""Tells the user of fsdp.enable or ddp.enable what a step will send."""
+
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+
+from fp8comm._recipe import Recipe
+from fp8comm._routing import ONE_RANK, Choice
+
+_NAMES_SHOWN = 3
+
+_logger = logging.getLogger("fp8comm")
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.INFO)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _format(recipe: Recipe) -> str:
+    options = [option for option in ("pow2", "stochastic") if getattr(recipe, option)]
+    return " ".join([recipe.scaling, str(recipe.dtype).removeprefix("torch.float8_"), *options])
+
+
+@dataclass
+class Section:
+    """One kind of traffic. Its bytes are those that a rank sends in a step."""
+
+    title: str
+    # None if it is left to PyTorch.
+    choice: Choice | None = None
+    sent_bytes: int = 0
+    stock_bytes: int = 0
+    # By the reason why they stay exact, which is "" for those that do not.
+    names: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # Whether a quantized tensor reaches another rank.
+    compresses: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def add_bytes(self, sent_bytes: int, stock_bytes: int) -> None:
+        self.sent_bytes += sent_bytes
+        self.stock_bytes += stock_bytes
+
+    def add_tensors(self, reasons: Iterable[tuple[str, str]], ranks: int) -> None:
+        """`reasons` has a name and a reason for each tensor that a group of `ranks` exchanges."""
+        for name, reason in reasons:
+            self.names[reason].append(name)
+            self.compresses |= ranks > 1 and not reason
+
+    def lines(self) -> list[str]:
+        if self.choice is None:
+            return [f"  {self.title}: left to PyTorch; {self.sent_bytes:,} bytes"]
+        lines = [
+            f"  {self.title}: {count(len(self.names['']), 'tensor')} as "
+            f"{_format(self.choice.recipe)}; "
+            f"{self.sent_bytes:,} bytes in place of {self.stock_bytes:,}"
+        ]
+        for reason, names in self.names.items():
+            if reason:
+                shown = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
+                lines.append(f"    {len(names)} unquantized ({reason}): {shown}")
+        return lines + [f"    {note}" for note in self.notes]
+
+
+def _headline(sections: Sequence[Section]) -> str:
+    asked = [section for section in sections if section.choice]
+    if any(section.compresses for section in asked):
+        sent = sum(section.sent_bytes for section in sections)
+        stock = sum(section.stock_bytes for section in sections)
+        share = f"{abs(1 - sent / stock):.1%} {'saved' if sent <= stock else 'MORE'}"
+        return f"a rank sends {sent:,} bytes a step in place of {stock:,}, {share}"
+    if not asked:
+        why = "no recipe is given"
+    elif any(section.names[""] or ONE_RANK in section.names for section in asked):
+        why = "what could be is spread over only one rank"
+    else:
+        why = "every tensor stays exact, for the reasons below"
+    return f"nothing will be compressed, since {why}"
+
+
+def report(subject: str, sections: Sequence[Section]) -> list[str]:
+    return [f"{subject}: {_headline(sections)}", *(x for s in sections for x in s.lines())]
+
+
+def log(lines: Callable[[], list[str]]) -> None:
+    """On rank 0."""
+    if dist.get_rank() != 0 or not _logger.isEnabledFor(logging.INFO):
+        return
+    text = "\n".join(lines())
+    if _logger.hasHandlers():
+        _logger.info(text)
+    else:
+        # Unless it has been configured, logging shows only warnings.
+        print(text, file=sys.stderr)

@@ -1,0 +1,67 @@
+"""The names by which users know parameters, and the patterns that select them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+Paths = dict[nn.Module, list[str]]
+
+_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+# peft wraps the model, and each layer that it adapts. These methods return what was wrapped.
+_UNWRAPPING_METHODS = ("get_base_model", "get_base_layer")
+
+
+def module_paths(model: nn.Module) -> Paths:
+    """Every path to each module, without checkpoint, compile and DDP wrappers.
+
+    Under peft, a module also keeps the path that it had before.
+    """
+    paths: Paths = defaultdict(list)
+
+    def visit(module: nn.Module, path: str) -> None:
+        if path in paths[module]:
+            return
+        paths[module].append(path)
+        wrappers = (
+            ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPERS
+        )
+        # named_children() would list a shared module under one name only.
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, path if name in wrappers else join(path, name))
+        for method in _UNWRAPPING_METHODS:
+            # Of the class, since wrappers forward the attributes that they lack.
+            if hasattr(type(module), method) and (base := getattr(module, method)()) in paths:
+                visit(base, path)
+
+    visit(model, "")
+    return dict(paths)
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def matching(what: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
+    """Those of `names` that a pattern matches. `what` names the operation and the argument."""
+    if isinstance(patterns, str):
+        raise TypeError(
+            f"{what} is the string {patterns!r}; "
+            f"it takes a list of patterns, such as [{patterns!r}]"
+        )
+    if not isinstance(patterns, Iterable):
+        raise TypeError(f"{what} is {patterns!r}; it takes a list of patterns")
+    matched = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{what} holds a {type(pattern).__name__}; it takes patterns of names")
+        found = {name for name in names if fnmatchcase(name, pattern)}
+        if not found:
+            raise ValueError(
+                f"{what} has {pattern!r}, which matches no parameter; "
+                f"a pattern must match a whole name, such as {next(iter(names))!r}"
+            )
+        matched |= found
+    return matched

@@ -1,0 +1,139 @@
+"""Whether a parameter or its gradient travels quantized, and in how many bytes.
+
+The core answers both, from the plans that its collectives follow. Nothing here sends anything.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from fp8comm import _C
+from fp8comm._recipe import Recipe, as_recipe, native
+
+NO_GAIN, ONE_RANK = "no_gain", "one_rank"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What enable was asked for in one direction."""
+
+    recipe: Recipe
+    # For the weights that their modules multiply in FP8.
+    kept: Recipe
+    # If so, nothing is rounded unless that saves bytes among these very ranks.
+    is_auto: bool = False
+
+    def for_gather(self, payloads: Iterable["Payload"]) -> tuple[_C.Recipe, _C.Recipe | None]:
+        """Without the second recipe if nothing is kept, since it can cost a table of magnitudes."""
+        keeps = any(payload.keep_fp8 for payload in payloads)
+        return native(self.recipe), native(self.kept) if keeps else None
+
+
+def as_choice(operation: str, direction: str, given: Recipe | str | None) -> Choice | None:
+    if not isinstance(given, Recipe | str | None):
+        raise TypeError(
+            f"{operation}: {direction} is {given!r}; "
+            "it takes a Recipe, a scaling's name, 'auto' or None"
+        )
+    if given is None:
+        return None
+    if given == "auto":
+        return Choice(Recipe("block"), Recipe("tensor"), is_auto=True)
+    try:
+        recipe = as_recipe(operation, given)
+    except ValueError as error:
+        raise ValueError(f"{operation}: {direction}: {error}, or auto") from None
+    return Choice(recipe, recipe)
+
+
+class Payload(NamedTuple):
+    """A whole tensor that is sharded along `dim`, and is cast from `source` to `dtype`."""
+
+    shape: tuple[int, ...]
+    dim: int
+    source: torch.dtype
+    dtype: torch.dtype
+    # Why it stays exact, or "".
+    reason: str = ""
+    keep_fp8: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self.reason and 0 not in self.shape
+
+    def native(self, name: str = "", peers: Sequence[_C.Communicator] = ()) -> _C.Parameter:
+        return _C.Parameter(
+            name,
+            self.shape,
+            self.dim,
+            self.source,
+            self.dtype,
+            exemption=self.reason,
+            keep_fp8=self.keep_fp8,
+            amax_peers=peers,
+        )
+
+
+# The bytes that a rank sends in one collective, on average and counted once for each receiver.
+# They are cached, since the blocks of a model are alike and a plan grows with the ranks.
+Traffic = Callable[[tuple[Payload, ...], int, Choice], int]
+
+
+@lru_cache
+def gather_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
+    described = [payload.native() for payload in payloads]
+    return _C.unshard_bytes(described, ranks, *choice.for_gather(payloads)) // ranks
+
+
+@lru_cache
+def reduce_scatter_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
+    described = [payload.native() for payload in payloads]
+    return _C.reduce_scatter_bytes(described, ranks, native(choice.recipe)) // ranks
+
+
+@lru_cache
+def all_reduce_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
+    described = [payload.native() for payload in payloads]
+    return _C.all_reduce_bytes(described, ranks, native(choice.recipe)) // ranks
+
+
+def ring_bytes(whole_bytes: int, ranks: int) -> int:
+    """What a rank sends in PyTorch's own gather or reduce-scatter. An all-reduce is one of each."""
+    return whole_bytes * (ranks - 1) // ranks
+
+
+def routed(payload: Payload, ranks: int, choice: Choice, traffic: Traffic) -> Payload:
+    """With its final reason. It is empty for a tensor without elements."""
+    payload = payload._replace(reason=_C.fallback(payload.native(), native(choice.recipe)))
+    if not (choice.is_auto and payload.is_quantized and ranks > 1):
+        return payload
+    exact = payload._replace(source=payload.dtype, reason=NO_GAIN, keep_fp8=False)
+    if traffic((payload,), ranks, choice) < traffic((exact,), ranks, choice):
+        return payload
+    return payload._replace(reason=NO_GAIN, keep_fp8=False)
+
+
+class Route(NamedTuple):
+    """How the tensors of one collective travel."""
+
+    # For each tensor, why it stays exact, or "".
+    reasons: list[str]
+    sent_bytes: int
+    stock_bytes: int
+    # Whether PyTorch's own collective carries them.
+    is_stock: bool
+
+
+def route(
+    payloads: Sequence[Payload], ranks: int, choice: Choice, traffic: Traffic, stock_bytes: int
+) -> Route:
+    """Of payloads that are routed(). Headers and padding can outweigh what a few of them save."""
+    sent_bytes = traffic(tuple(payloads), ranks, choice)
+    if not choice.is_auto or sent_bytes < stock_bytes:
+        return Route([payload.reason for payload in payloads], sent_bytes, stock_bytes, False)
+    why = NO_GAIN if ranks > 1 else ONE_RANK
+    reasons = [why if payload.is_quantized else payload.reason for payload in payloads]
+    return Route(reasons, stock_bytes, stock_bytes, True)

@@ -1,0 +1,153 @@
+"""Keeps a gradient that was already averaged from being rounded again.
+
+Without no_sync, DDP hands a hook the running sum of all micro-batches. Rounding that each time
+would add an error of the sum's size for every one of them. So the earlier sum is taken out before
+the all-reduce, and put back after it. That is right only where all ranks hold the same earlier sum.
+So a rank offers only a gradient that the program has not written to, and since writes through
+.data leave no trace, the ranks also compare its norm.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from fp8comm._arguments import WIDE
+from fp8comm._compress import paused
+from fp8comm.ddp import _internals
+
+
+class Earlier(NamedTuple):
+    """For the gradients of one bucket that have an earlier sum."""
+
+    gradients: list[torch.Tensor]
+    sums: list[torch.Tensor]
+    # Their parameters' places in a vote.
+    places: list[int]
+    # This rank's vote, if the bucket is the first of its backward.
+    vote: torch.Tensor | None
+
+
+def _is_watched(parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and parameter.dim() > 1 and parameter.dtype in WIDE
+
+
+def vote_bytes(parameters: Iterable[torch.Tensor]) -> int:
+    """Of the tensor that the ranks all-reduce in each backward."""
+    return 2 * torch.int32.itemsize * sum(map(_is_watched, parameters))
+
+
+def _copy_of(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """In the order of the parameter's memory, as a bucket holds it."""
+    ordered = gradient.detach().permute(parameter.dim_order())
+    return ordered.clone(memory_format=torch.contiguous_format).view(parameter.shape)
+
+
+class Accumulation:
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        matrices = filter(_is_watched, _internals.bucketed_parameters(wrapper))
+        self._places = {p: i for i, p in enumerate(matrices) if wrapper.process_group.size() > 1}
+        # Each gradient and its version as DDP left them, until the next backward begins.
+        self._averaged: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}
+        # The parameters whose gradient is still the earlier sum, and copies for those added to.
+        self._intact: set[torch.Tensor] = set()
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
+        self._last_bucket: int | None = None
+        # For each place, whether the ranks agree.
+        self._agreed = torch.empty(0)
+        for parameter in self._places:
+            # DDP keeps these nodes alive, and the garbage collector cannot see through them.
+            hook = partial(self._before_adding, weakref.ref(self), weakref.ref(parameter))
+            get_gradient_edge(parameter).node.register_prehook(hook)
+
+    def _find_intact(self) -> None:
+        """For all at once, since the views of a bucket share one version."""
+        for parameter, (averaged, version) in self._averaged.items():
+            gradient = parameter.grad
+            is_same = gradient is not None and gradient is averaged()
+            if is_same and _internals.version_of(gradient) == version:
+                self._intact.add(parameter)
+        self._averaged.clear()
+
+    @staticmethod
+    def _before_adding(
+        owner: "weakref.ref[Accumulation]", watched: "weakref.ref[torch.Tensor]", _: object
+    ) -> None:
+        self, parameter = owner(), watched()
+        if self is None or parameter is None:
+            return
+        self._find_intact()
+        if parameter in self._intact and parameter.grad is not None:
+            self._sums[parameter] = _copy_of(parameter, parameter.grad)
+        self._intact.discard(parameter)
+
+    def _earlier_sum(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        return parameter.grad if parameter in self._intact else self._sums.get(parameter)
+
+    def _vote(self) -> torch.Tensor:
+        """The bits of each earlier sum's norm, or zero, and then their negatives."""
+        found = {i: s for p, i in self._places.items() if (s := self._earlier_sum(p)) is not None}
+        device = next(iter(self._places)).device
+        norms = torch.zeros(len(self._places), device=device)
+        # A rank that has run out of inputs sends zeros, whatever its gradients hold.
+        if found and not _internals.has_joined():
+            measured = iter(torch._foreach_norm(list(found.values()), 2, torch.float32))
+            zero = norms[0]
+            norms = torch.stack([next(measured) if i in found else zero for i in range(len(norms))])
+        bits = norms.view(torch.int32)
+        return torch.stack([bits, -bits])
+
+    @torch.no_grad()
+    def prepare(self, bucket: int, gradients: Mapping[torch.Tensor, torch.Tensor]) -> Earlier:
+        """On backward's stream. `gradients` are the bucket's views, by parameter."""
+        self._find_intact()
+        is_first = self._last_bucket is None or bucket <= self._last_bucket
+        self._last_bucket = bucket
+        earlier = Earlier([], [], [], self._vote() if is_first and self._places else None)
+        for parameter, gradient in gradients.items():
+            if (found := self._earlier_sum(parameter)) is None:
+                continue
+            earlier.gradients.append(gradient)
+            earlier.sums.append(_copy_of(parameter, found) if found is parameter.grad else found)
+            earlier.places.append(self._places[parameter])
+            self._sums.pop(parameter, None)
+        return earlier
+
+    @contextmanager
+    def without(self, earlier: Earlier, group: dist.ProcessGroup) -> Iterator[None]:
+        """Collective. Within it, the gradients lack the earlier sums on which the ranks agree."""
+        gradients, sums, places, vote = earlier
+        for tensor in sums if vote is None else [*sums, vote]:
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        if vote is not None:
+            with paused():
+                dist.all_reduce(vote, dist.ReduceOp.MAX, group)
+            self._agreed = (vote[0] == -vote[1]) & (vote[0] > 0)
+        if not sums:
+            yield
+            return
+        for each, place in zip(sums, places, strict=True):
+            each.mul_(self._agreed[place])
+        torch._foreach_sub_(gradients, sums)
+        yield
+        torch._foreach_add_(gradients, sums)
+
+    def end_backward(self, rounds: bool) -> None:
+        """After the last bucket. rounds: whether the next backward is expected to round."""
+        self._averaged.clear()
+        self._intact.clear()
+        self._sums.clear()
+        if rounds and not _internals.has_joined():
+            _internals.after_backward(self._note_averaged)
+
+    def _note_averaged(self) -> None:
+        for parameter in self._places:
+            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
+                self._averaged[parameter] = weakref.ref(gradient), _internals.version_of(gradient)

@@ -1,0 +1,117 @@
+"""Gathers a unit's weights."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _C, _groups
+from fp8comm._routing import Choice
+from fp8comm._stats import count_fallbacks
+from fp8comm._torchao import is_wrapped, unwrap
+from fp8comm.fsdp import _torchao
+from fp8comm.fsdp._hooks import Started, check_hooks_run_eagerly
+from fp8comm.fsdp._unit import Unit
+from fp8comm.fsdp._weights import Weight, check_replaceable, weights_of
+
+
+class WeightGather:
+    """Plans at the first unshard, when the shards are real and their dtypes are final."""
+
+    def __init__(self, unit: Unit, weights: list[Weight], choice: Choice) -> None:
+        self._unit, self.weights, self._choice = unit, weights, choice
+        self.parameters = [weight.member.parameter for weight in weights]
+        self.quantized = 0
+        self._plan: _C.WeightGather
+        self._generation: int | None = None
+        self._staged = self._wrapped = self._by_peers = False
+        self._outputs: list[torch.Tensor] = []
+        self._torchao_scales: _torchao.Scales | None = None
+
+    def _adopt(self, shards: list[torch.Tensor], generation: int) -> None:
+        unit, choice = self._unit, self._choice
+        weights = weights_of(unit, choice)
+        if self._generation is None or weights != self.weights:
+            check_hooks_run_eagerly()
+            check_replaceable("fsdp.enable", weights)
+            communicator = _groups.communicator(unit.group.process_group)
+            parameters = [w.payload.native(w.member.name, self._peers(w)) for w in weights]
+            recipes = choice.for_gather(weight.payload for weight in weights)
+            self._plan = _C.WeightGather(communicator, unit.name, parameters, *recipes)
+            self._by_peers = communicator.wants_peer_memory
+            self.quantized = sum(weight.payload.is_quantized for weight in weights)
+            self.weights, self._outputs = weights, []
+        self._wrapped = any(map(is_wrapped, shards))
+        self._staged = any(w.needs_cast or w.member.parameter.offloaded for w in weights)
+        self._generation = generation
+
+    def _peers(self, weight: Weight) -> list[_C.Communicator]:
+        recipe = self._choice.kept if weight.payload.keep_fp8 else self._choice.recipe
+        if recipe.scaling != "tensor":
+            return []
+        return list(map(_groups.communicator, weight.member.parameter.model_parallel_groups()))
+
+    def _stage(self, shards: list[torch.Tensor], stream: torch.Stream | None) -> list[torch.Tensor]:
+        """Copies on the device. They belong to `stream`, and so need not outlive start()."""
+        device = self._unit.group.device
+        with torch.get_device_module(device).stream(stream):
+            return [
+                shard.detach().to(device, non_blocking=True).to(weight.payload.source)
+                for shard, weight in zip(shards, self.weights, strict=True)
+            ]
+
+    def start(
+        self, shards: list[torch.Tensor], generation: int, stream: torch.Stream | None
+    ) -> Started:
+        if generation != self._generation:
+            with torch._C._DisableFuncTorch():
+                self._adopt(shards, generation)
+        if self._by_peers and stream is None:
+            # On the current stream it overlaps nothing, so it may as well decode as it reads.
+            return partial(self._send, shards, None)
+        return self._send(shards, stream, [])
+
+    def _send(
+        self, shards: list[torch.Tensor], stream: torch.Stream | None, outputs: list[torch.Tensor]
+    ) -> _C.Message:
+        if self._wrapped:
+            shards = list(map(unwrap, shards))
+        sources = self._stage(shards, stream) if self._staged else shards
+        return self._plan.start(sources, stream, outputs)
+
+    def forget_special(self) -> None:
+        for weight in self.weights:
+            if weight.is_special:
+                weight.member.parameter.forget_unsharded(weight.member.name)
+
+    def _make_outputs(self) -> None:
+        unit, kept = self._unit, self._choice.kept
+        numbered = enumerate(self.weights)
+        slots = {i: self._plan.magnitude_index(i) for i, w in numbered if w.payload.keep_fp8}
+        scales = _torchao.Scales(list(slots.values()), kept, unit.group.device) if slots else None
+        self.forget_special()
+        outputs = []
+        for i, weight in enumerate(self.weights):
+            parameter = weight.member.parameter
+            if scales and i in slots:
+                wrap = partial(scales.weight, parameter, slots[i])
+                outputs.append(parameter.output(kept.dtype, unit.ranks, wrap))
+            else:
+                outputs.append(parameter.output(weight.payload.dtype, unit.ranks))
+        self._outputs, self._torchao_scales = outputs, scales
+
+    def finish(self, started: Started) -> list[torch.Tensor]:
+        """Returns the outputs, in a list that stays the same while they do."""
+        if not self._outputs:
+            # They last, and so must not take on the modes of whichever call comes first.
+            with torch.inference_mode(False), torch._C._DisableFuncTorch():
+                self._make_outputs()
+        message = started if isinstance(started, _C.Message) else started(self._outputs)
+        self._plan.finish(message, self._outputs)
+        if self._torchao_scales is not None:
+            with torch._C._DisableFuncTorch():
+                self._torchao_scales.update(self._plan.magnitudes(message))
+        return self._outputs
+
+    def count_regather(self, group: dist.ProcessGroup) -> None:
+        count_fallbacks(group, ["post_forward_regather"] * self.quantized)

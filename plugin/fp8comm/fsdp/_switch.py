@@ -1,0 +1,158 @@
+"""Puts a unit's hooks in place, and takes them away for the length of fp8comm.exact."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakValueDictionary
+
+from torch import nn
+
+from fp8comm._policy import EXEMPT, SUBCLASS
+from fp8comm._routing import Choice
+from fp8comm._stats import count_fallbacks
+from fp8comm.fsdp import _hooks, _setters, _weights
+from fp8comm.fsdp._gather import WeightGather
+from fp8comm.fsdp._gradients import GradientScatter
+from fp8comm.fsdp._internals import Group
+from fp8comm.fsdp._unit import Unit
+
+# Each lives as long as its FSDP2 group. The keys keep them in the same order on every rank.
+_switches: WeakValueDictionary[int, Switch] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a call of enable asked for one unit."""
+
+    unit: Unit
+    weights: Choice | None
+    grads: Choice | None
+
+
+class Hooks:
+    """What a setting needs. Making them checks it, and changes nothing."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        unit, choice = setting.unit, setting.weights
+        self.gather: WeightGather | None = None
+        # One for each weight that FSDP2 gathers, though it was asked for in FP8.
+        self._stock_reasons: list[str] = []
+        if choice:
+            weights = _weights.weights_of(unit, choice)
+            route = _weights.route(unit, weights, choice)
+            self._stock_reasons += [SUBCLASS] * (len(unit.members) - len(weights))
+            if route.is_stock:
+                self._stock_reasons += route.reasons
+            else:
+                self.gather = WeightGather(unit, weights, choice)
+        self._scatter = GradientScatter(unit, setting.grads) if setting.grads else None
+
+    @property
+    def weights(self) -> list[_weights.Weight]:
+        return self.gather.weights if self.gather else []
+
+    def install(self) -> None:
+        unit = self.setting.unit
+        group = unit.group
+        count = partial(count_fallbacks, reasons=self._stock_reasons)
+        # compress must not round, in FSDP2's own calls, what is to stay exact.
+        has_exempt = any(member.verdict.gradient == EXEMPT for member in unit.members)
+        has_exact_gradient = any(member.verdict.gradient for member in unit.members)
+        _hooks.remove(group)
+        if self.gather:
+            _hooks.GatherHook(group, self.gather, count).install()
+        elif self.setting.weights or has_exempt:
+            _hooks.StockGatherHook(group, count).install()
+        if self._scatter:
+            _hooks.ScatterHook(group, self._scatter, has_exact_gradient).install()
+        elif has_exempt:
+            _hooks.StockScatterHook(group).install()
+
+
+class Switch:
+    """A unit's setting, and the hooks that are in place."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._setting = Setting(unit, None, None)
+        self._installed = Hooks(self._setting)
+        self._is_suspended = False
+
+    @staticmethod
+    def of(unit: Unit) -> Switch:
+        switch: Switch | None = unit.group.attachment
+        if switch is None:
+            switch = unit.group.attachment = _switches[next(_numbers)] = Switch(unit)
+        return switch
+
+    @property
+    def group(self) -> Group:
+        return self._setting.unit.group
+
+    def check(self, operation: str, hooks: Hooks | None = None) -> None:
+        """Raises unless the present hooks can give way to `hooks`, or to none, now."""
+        if self.group.is_running:
+            raise RuntimeError(
+                f"{operation}: {self._setting.unit.name} is in its forward or backward; call it "
+                "between steps, and after a step that raised call the root's reset_iter_state() "
+                "first (PyTorch 2.13+)"
+            )
+        incoming = hooks.weights if hooks else []
+        _weights.check_replaceable(operation, incoming + self._installed.weights)
+
+    def set(self, hooks: Hooks) -> None:
+        setting = self._setting = hooks.setting
+        if not self._is_suspended:
+            self._replace(hooks)
+        for module in self.group.modules:
+            _setters.guard(module, setting.weights is not None, setting.grads is not None)
+
+    def _replace(self, hooks: Hooks) -> None:
+        outgoing = self._installed.gather
+        # Weights that are already unsharded would outlive the change.
+        self.group.reshard()
+        if outgoing or hooks.gather:
+            self.group.invalidate_saved()
+        if outgoing:
+            outgoing.forget_special()
+        hooks.install()
+        self._installed = hooks
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        if self._is_suspended:
+            yield
+            return
+        before = self._setting
+        # A forward from before the block may have its backward after it, on the same weights.
+        with self.group.keeping_saved_valid():
+            self._replace(Hooks(Setting(before.unit, None, None)))
+            self._is_suspended = True
+            try:
+                yield
+            finally:
+                self._is_suspended = False
+                self._replace(Hooks(self._setting))
+        if self._setting is not before:
+            self.group.invalidate_saved()
+
+
+@contextmanager
+def suspended(modules: Collection[nn.Module]) -> Iterator[None]:
+    """For every unit with a parameter in `modules`, even if the unit's own module is not."""
+    switches = [
+        switch
+        for switch in _switches.values()
+        if any(module in modules for p in switch.group.parameters for module, _ in p.holders)
+    ]
+    for switch in switches:
+        switch.check("exact")
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.enter_context(switch.suspended())
+        yield

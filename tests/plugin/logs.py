@@ -1,0 +1,57 @@
+"""What enable logs, and what a step really sends."""
+
+import contextlib
+import logging
+import re
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+@contextlib.contextmanager
+def logged():
+    """Yields the list of the messages that a handler on the root logger gets."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.root.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.root.removeHandler(handler)
+
+
+def promised_bytes(message):
+    """Those of a step with FP8, and without."""
+    found = re.search(r"sends ([\d,]+) bytes a step in place of ([\d,]+),", message)
+    return [int(figure.replace(",", "")) for figure in found.groups()]
+
+
+class Wire(TorchDispatchMode):
+    """Adds up what this rank's calls of c10d must send, whoever makes them."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if operator.namespace == "c10d":
+            group = next(x for x in args if isinstance(x, torch.ScriptObject))
+            ranks = dist.ProcessGroup.unbox(group).size()
+            self.sent += self._bytes(operator.name(), args, ranks)
+        return operator(*args, **kwargs or {})
+
+    @staticmethod
+    def _bytes(name, args, ranks):
+        if "allreduce" in name:
+            return 2 * args[0][0].nbytes * (ranks - 1) // ranks
+        if "allgather" in name or "all_gather" in name:
+            return args[1].nbytes * (ranks - 1)
+        if "reduce_scatter" in name:
+            return args[0].nbytes * (ranks - 1)
+        # fp8comm leaves a rank's own part out of an all-to-all.
+        assert "alltoall" in name or "all_to_all" in name, name
+        return args[1].nbytes

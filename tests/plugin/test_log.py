@@ -1,0 +1,174 @@
+"""The log of fsdp.enable and ddp.enable, against the bytes that reach c10d."""
+
+import io
+import logging
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fp8comm
+from fp8comm.fsdp import enable
+from fsdp_models import Net, grid, initialized, line
+from fsdp_pair import BF16, FP32_REDUCE
+from logs import Wire, logged, promised_bytes
+from samples import E5M2, fallbacks
+
+
+def sharded(mesh, policy=BF16, **options):
+    model = initialized(Net(depth=2, hidden=128, inner=256))
+    for unit in (*model.blocks, model):
+        fully_shard(unit, mesh=mesh, mp_policy=policy, **options)
+    return model
+
+
+def sent_by(step):
+    """In the second of two steps, since the first also connects."""
+    step()
+    with Wire() as wire:
+        step()
+    return wire.sent
+
+
+def log_of(model, function=enable, **arguments):
+    """Rank 0's, on every rank."""
+    with logged() as messages, mock.patch.object(dist, "get_rank", return_value=0):
+        function(model, **arguments)
+    [message] = messages
+    return message
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    ("replicas", "options", "arguments"),
+    [
+        (1, {}, {}),
+        (1, {"reshard_after_forward": True}, {"weights": "tensor", "grads": "mx"}),
+        (1, {"reshard_after_forward": False, "policy": FP32_REDUCE}, {"weights": None}),
+        (1, {"reshard_after_forward": 2}, {"weights": "tile", "grads": None}),
+        (2, {}, {"exempt": ["*.down.*"]}),
+    ],
+    ids=["bare", "tensor", "grads alone", "regather", "hsdp"],
+)
+def test_the_logged_bytes_are_those_of_a_step(group, replicas, options, arguments):
+    mesh = grid("cpu", 2, 2) if replicas > 1 else line(group, "cpu")
+    model = sharded(mesh, **options)
+
+    def step():
+        model(*model.batch(0)).backward()
+
+    # The log of a model that has not run must foresee which unit is the root.
+    message = log_of(model, **arguments)
+    ours = sent_by(step)
+    with fp8comm.exact(model):
+        stock = sent_by(step)
+    assert promised_bytes(message) == [ours, stock]
+    assert f", {1 - ours / stock:.1%} saved\n" in message
+
+
+@pytest.mark.ranks(4)
+def test_shards_of_two_columns_cost_more_in_fp8(group):
+    model = initialized(nn.Linear(8, 4096, bias=False))
+    fully_shard(
+        model, mesh=line(group, "cpu"), mp_policy=BF16, shard_placement_fn=lambda _: Shard(1)
+    )
+
+    def step():
+        model(torch.ones(1, 8)).sum().backward()
+
+    stock = sent_by(step)
+    by_default = log_of(model)
+    with fallbacks(group) as counted:
+        assert sent_by(step) == stock
+    named = log_of(model, weights="block", grads="block")
+    assert promised_bytes(named) == [sent_by(step), stock]
+    assert "% MORE\n" in named
+    assert counted == {"no_gain": 4}
+    assert by_default.startswith("fp8comm.fsdp: Linear, 1 unit: nothing will be compressed")
+    assert "1 unquantized (no_gain): weight" in by_default
+
+
+@pytest.mark.ranks(4)
+def test_replicas_of_one_rank_each_round_nothing(group):
+    ours, stock = (sharded(grid("cpu", 4, 1)) for _ in range(2))
+    message = log_of(ours)
+    losses = [model(*model.batch(0)) for model in (ours, stock)]
+    sent = [sent_by(lambda m=model: m(*m.batch(0)).backward()) for model in (ours, stock)]
+    assert torch.equal(*losses)
+    assert sent[0] == sent[1]
+    first, *rest = message.splitlines()
+    assert first.endswith(
+        "nothing will be compressed, since what could be is spread over only one rank"
+    )
+    assert f"  HSDP's all-reduce: left to PyTorch; {sent[0]:,} bytes" in rest
+    assert "saved" not in message
+
+
+@pytest.mark.ranks(2)
+def test_the_lines_of_fsdp(group):
+    model = sharded(line(group, "cpu"))
+    with logged() as messages:
+        enable(model, grads=fp8comm.Recipe("mx", E5M2, stochastic=True), exempt=["*.1.down.*"])
+    if dist.get_rank() != 0:
+        assert not messages
+        return
+    lines = [line.partition(";")[0] for line in messages[0].splitlines()]
+    names = "blocks.0.norm.weight, blocks.0.norm.bias, blocks.0.up.bias, ..."
+    vectors = f"    6 unquantized (vector): {names}"
+    assert lines[0].startswith("fp8comm.fsdp: Net, 3 units: a rank sends ")
+    assert lines[1:] == [
+        "  weights: 3 tensors as block e4m3fn",
+        "    2 unquantized (embedding): embedding.weight, head.weight",
+        vectors,
+        "    1 unquantized (exempt): blocks.1.down.weight",
+        "  grads: 5 tensors as mx e5m2 stochastic",
+        vectors,
+        "    1 unquantized (exempt): blocks.1.down.weight",
+    ]
+
+
+@pytest.mark.ranks(2)
+def test_ddp(group):
+    layers = nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 2))
+    layers[1].bias.requires_grad_(False)
+    model = DistributedDataParallel(layers, process_group=group)
+
+    def step():
+        model.zero_grad()
+        model(torch.ones(1, 128)).sum().backward()
+
+    step()  # DDP agrees on its buckets after the first.
+    stock = sent_by(step)
+    message = log_of(model, fp8comm.ddp.enable, exempt=["1.*"])
+    # The padding depends on the buckets, which DDP makes later.
+    assert promised_bytes(message) == [pytest.approx(sent_by(step), rel=0.02), stock]
+    assert [line.partition(";")[0] for line in message.splitlines()[1:]] == [
+        "  grads: 1 tensor as block e4m3fn",
+        "    1 unquantized (vector): 0.bias",
+        "    1 unquantized (exempt): 1.weight",
+    ]
+    assert log_of(model, fp8comm.ddp.enable, grads=None).splitlines() == [
+        "fp8comm.ddp: Sequential: nothing will be compressed, since no recipe is given",
+        f"  grads: left to PyTorch; {stock:,} bytes",
+    ]
+
+
+@pytest.mark.ranks(1)
+def test_it_shows_by_default_and_can_be_silenced(group):
+    model = sharded(line(group, "cpu"))
+    logger, shown = logging.getLogger("fp8comm"), io.StringIO()
+    with mock.patch.object(logging.root, "handlers", []), mock.patch.object(sys, "stderr", shown):
+        enable(model, weights=None)
+        logger.setLevel(logging.WARNING)
+        try:
+            enable(model)
+        finally:
+            logger.setLevel(logging.INFO)
+    assert shown.getvalue().count("fp8comm.fsdp: ") == 1
+    assert "weights: left to PyTorch" in shown.getvalue()
