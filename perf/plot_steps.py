@@ -14,8 +14,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 BASELINE, RIVAL, OURS = "#8c959f", "#d4a72c", "#0969da"
 CAPTION = (
-    "The ranks share one GPU and talk over loopback, like a slow network. Medians, with block "
-    "scaling."
+    "Ranks share one GPU and talk over loopback, like a slow network. NCCL's defaults; medians."
 )
 
 
@@ -39,9 +38,9 @@ class Panel:
 FSDP = (
     Bar("bf16", "stock bf16", BASELINE),
     Bar("torchao", "torchao precomputed", RIVAL),
-    Bar("fp8comm", "fp8comm block", OURS),
+    Bar("fp8comm", "fp8comm", OURS),
 )
-DDP = (Bar("bf16 hook", "bf16_compress_hook", BASELINE), Bar("fp8comm", "fp8comm block", OURS))
+DDP = (Bar("bf16 hook", "bf16_compress_hook", BASELINE), Bar("fp8comm", "fp8comm", OURS))
 TP = (
     Bar("bf16", "bf16: forward", BASELINE),
     Bar("fp8comm", "fp8comm block, Linear: forward", OURS),

@@ -41,6 +41,8 @@ done
 # All ranks on one GPU are wire-bound, whatever else the machine has.
 gpus=${CUDA_VISIBLE_DEVICES:-0}
 export CUDA_VISIBLE_DEVICES=${gpus%%,*} GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
+# Users do not set these.
+unset NCCL_NCHANNELS_PER_NET_PEER NCCL_P2P_NET_CHUNKSIZE
 export PYTHONPATH=$here/../../plugin/examples:$here/../fsdp${PYTHONPATH:+:$PYTHONPATH}
 
 # within SECONDS ARGUMENT...

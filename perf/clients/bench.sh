@@ -5,13 +5,12 @@
 #
 #   passthrough      the host time that backend "fp8" adds to a call that it passes through
 #   ddp              a wire-bound DDP step of 2 ranks
-#   ddp-defaults     the same with NCCL's default settings
 #   tp               a wire-bound sequence-parallel feed-forward block of 2 ranks
 #   adamw-step       time and state of an optimizer step
 #   adamw-loss       six training runs, side by side
 #
 # --tiny only tries the scripts, on the CPU.
-usual=(passthrough ddp ddp-defaults tp adamw-step adamw-loss)
+usual=(passthrough ddp tp adamw-step adamw-loss)
 source "$(dirname "$0")/../runner.sh"
 
 # run WHICH STEM
@@ -19,7 +18,6 @@ run() {
   case $1 in
     passthrough) within 90 "$here/passthrough.py" "$2.json" ;;
     ddp) on_ranks 90 2 ddp.py "$2.json" ;;
-    ddp-defaults) on_ranks 90 2 ddp.py "$2.json" --nccl-defaults ;;
     tp) on_ranks 90 2 tp.py "$2.json" ;;
     adamw-step) within 90 "$here/adamw_step.py" "$2.json" ;;
     adamw-loss) on_ranks 200 $((${#tiny[@]} ? 2 : 6)) adamw_loss.py "$2.json" ;;

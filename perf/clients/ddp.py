@@ -16,7 +16,7 @@ import placement
 import report
 from step import TINY, WIDE, parameters
 
-BF16, OURS = "bf16_compress_hook", "fp8comm block"
+BF16, OURS = "bf16_compress_hook", "fp8comm"
 CONTENDERS: dict[str, Callable[[DistributedDataParallel], None]] = {
     BF16: lambda model: model.register_comm_hook(None, bf16_compress_hook),
     OURS: fp8comm.ddp.enable,
@@ -28,7 +28,7 @@ WARM_UP_STEPS = 2
 
 
 class Job:
-    """fp32 weights under bf16 autocast with fused AdamW, on random bytes."""
+    """fp32 weights under bf16 autocast with fused AdamW, on random tokens."""
 
     def __init__(
         self, name: str, shape: llama.Shape, tokens: int, bucket_mib: int, device: torch.device
@@ -36,7 +36,7 @@ class Job:
         torch.manual_seed(0)
         with device:
             module = llama.Llama(shape, tokens)
-            batches = torch.randint(llama.VOCABULARY, (dist.get_world_size(), 1, tokens + 1))
+            batches = torch.randint(shape.vocabulary, (dist.get_world_size(), 1, tokens + 1))
         self.batch = batches[dist.get_rank()]
         # The seed has made the ranks' weights equal, and the buffers are constant.
         self.model = DistributedDataParallel(
@@ -82,7 +82,7 @@ def compare(
 
 
 def main() -> None:
-    arguments = report.parse(launch.flags(__doc__))
+    arguments = report.parse(report.flags(__doc__))
     shape, tokens, rounds = (TINY, 32, 2) if arguments.tiny else (WIDE, 512, 7)
     device, results = launch.start(arguments)
 

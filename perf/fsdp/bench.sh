@@ -4,13 +4,13 @@
 #
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
-#   step-defaults    the time of 2 ranks with NCCL's default settings
 #   loss             ten training runs in turn, over NCCL; only if named
 #   loss-gloo        the same runs, five at a time, over Gloo
+#   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #
 # --tiny only tries the scripts, on the CPU.
-usual=(unshard step-2 step-4 step-defaults loss-gloo)
-others=(loss)
+usual=(unshard step-2 step-4 loss-gloo)
+others=(loss pretrained)
 switches=(--cprofile)
 source "$(dirname "$0")/../runner.sh"
 
@@ -26,11 +26,11 @@ losses() {
 run() {
   case $1 in
     unshard) within 90 "$here/unshard.py" "$2.json" "${given[@]}" ;;
-    step-2) on_ranks 90 2 step.py "$2.json" ;;
-    step-4) on_ranks 90 4 step.py "$2.json" --depths 1 ;;
-    step-defaults) on_ranks 90 2 step.py "$2.json" --depths 0 --nccl-defaults ;;
+    step-2) on_ranks 200 2 step.py "$2.json" ;;
+    step-4) on_ranks 200 4 step.py "$2.json" --depths 0 ;;
     loss) losses "$2" 2 ;;
     loss-gloo) losses "$2" 10 --gloo ;;
+    pretrained) on_ranks 3600 2 pretrained_kl.py "$2.json" ;;
   esac
 }
 

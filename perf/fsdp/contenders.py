@@ -13,7 +13,7 @@ import training
 @dataclass(frozen=True)
 class Contender:
     name: str
-    # fp8comm's, for weights and gradients.
+    # fp8comm's recipe, for weights and gradients.
     scaling: str | None = None
     # torchao's Float8Linear, with its FP8 all-gather, in place of every Linear.
     float8_linear: bool = False
@@ -40,5 +40,6 @@ class Contender:
 STOCK = Contender("stock bf16")
 TORCHAO = Contender("torchao", float8_linear=True)
 PRECOMPUTED = Contender("torchao precomputed", float8_linear=True, precomputed=True)
+BARE = Contender("fp8comm", "auto")
 OURS = {scaling: Contender(f"fp8comm {scaling}", scaling) for scaling in training.SCALINGS}
 INTO_FLOAT8_LINEAR = Contender("fp8comm tensor, Float8Linear", "tensor", float8_linear=True)

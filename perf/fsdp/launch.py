@@ -13,18 +13,9 @@ import placement
 import report
 
 
-def flags(description: str | None) -> argparse.ArgumentParser:
-    parser = report.flags(description)
-    parser.add_argument("--nccl-defaults", action="store_true", help="without the two settings")
-    return parser
-
-
 def start(arguments: argparse.Namespace) -> tuple[torch.device, report.Report]:
     """Collective. Makes the default group, and a report that opens with what timings on it mean."""
     device, meaning = placement.choose_device("cpu" if arguments.tiny else "cuda")
-    if arguments.nccl_defaults:
-        for name in placement.NCCL_TUNING:
-            os.environ.pop(name, None)
     settings = {name: os.environ.get(name, "default") for name in placement.NCCL_TUNING}
     dist.init_process_group(placement.backend(device), timeout=timedelta(seconds=40))
     results = report.Report(arguments.output, arguments.tiny, dist.get_rank())

@@ -13,19 +13,18 @@ import llama
 import placement
 import report
 import training
-from contenders import OURS, PRECOMPUTED, STOCK, Contender
+from contenders import BARE, PRECOMPUTED, STOCK, Contender
 
-WIDE = llama.Shape(width=2048, hidden=5632, heads=16, kv_heads=4, depth=4)
+WIDE = llama.Shape(width=2048, hidden=5632, heads=16, kv_heads=4, depth=8, vocabulary=32_000)
 TINY = llama.Shape(width=128, hidden=256, heads=2, kv_heads=1, depth=2)
 # So few that activations hardly grow with depth. Float8Linear needs a multiple of 16.
 FEW_TOKENS = 16
-BLOCK = OURS["block"]
-CONTENDERS = (STOCK, PRECOMPUTED, BLOCK)
+CONTENDERS = (STOCK, PRECOMPUTED, BARE)
 MIB = 1 << 20
 
 
 class Job:
-    """A contender's model, and its steps on random bytes."""
+    """A contender's model, and its steps on random tokens."""
 
     def __init__(
         self, contender: Contender, shape: llama.Shape, tokens: int, mesh: DeviceMesh
@@ -33,7 +32,7 @@ class Job:
         torch.manual_seed(0)
         with torch.device(mesh.device_type):
             model = llama.Llama(shape, tokens)
-            self.batch = torch.randint(llama.VOCABULARY, (mesh.size(), 1, tokens + 1))[
+            self.batch = torch.randint(shape.vocabulary, (mesh.size(), 1, tokens + 1))[
                 mesh.get_rank()
             ]
         contender.shard(model, model.blocks, mesh)
@@ -118,8 +117,8 @@ def compare_times(
     for name, median in medians.items():
         results.say(f"{name:<32}{median:>10.1f}{min(times[name]):>10.1f}{max(times[name]):>10.1f}")
     for other, target in ((STOCK, 1.6), (PRECOMPUTED, 1.2)):
-        if {other.name, BLOCK.name} <= medians.keys():
-            speed_up = medians[other.name] / medians[BLOCK.name]
+        if {other.name, BARE.name} <= medians.keys():
+            speed_up = medians[other.name] / medians[BARE.name]
             results.judge(f"speed-up over {other.name}", speed_up, ">=", target)
 
 
@@ -139,7 +138,7 @@ def compare_memory(
                 peaks[contender.name][depth] = figures
                 results.say(f"{label:<32}" + "".join(f"{figures[c]:>16.1f}" for c in columns))
 
-    ours, stock = peaks[BLOCK.name], peaks[STOCK.name]
+    ours, stock = peaks[BARE.name], peaks[STOCK.name]
     for depth in sorted(ours.keys() & stock.keys()):
         for kind in ("allocated", "reserved"):
             excess = ours[depth][kind] - stock[depth][kind]
@@ -151,7 +150,7 @@ def compare_memory(
 
 
 def main() -> None:
-    parser = launch.flags(__doc__)
+    parser = report.flags(__doc__)
     parser.add_argument(
         "--depths", type=int, choices=range(3), default=2, help="at how many to measure memory"
     )

@@ -1,12 +1,10 @@
-"""A Llama-style language model over bytes."""
+"""A Llama-style language model, by default over bytes."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-VOCABULARY = 256
 
 
 @dataclass(frozen=True)
@@ -16,6 +14,7 @@ class Shape:
     heads: int
     kv_heads: int
     depth: int
+    vocabulary: int = 256
 
     @property
     def head_width(self) -> int:
@@ -72,14 +71,14 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """From bytes `[batch, length]` to the logits of those that follow them."""
+    """From tokens `[batch, length]` to the logits of those that follow them."""
 
     def __init__(self, shape: Shape, length: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, shape.width)
+        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         self.blocks = nn.Sequential(*(Block(shape, length) for _ in range(shape.depth)))
         self.norm = nn.RMSNorm(shape.width, eps=1e-5)
-        self.head = nn.Linear(shape.width, VOCABULARY, bias=False)
+        self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
         for parameter in self.parameters():
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)

@@ -29,6 +29,13 @@ def _loading(source: str) -> Iterator[None]:
         ) from None
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers that a Hugging Face model says must stay whole, the inner ones first."""
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds][::-1]
+
+
 class Pretrained(nn.Module):
     """From tokens `[batch, length]` to the logits of those that follow them."""
 
@@ -44,15 +51,7 @@ class Pretrained(nn.Module):
 
     @property
     def blocks(self) -> list[nn.Module]:
-        """The layers that the model says must stay whole, the inner ones first."""
-        kinds = self.model._no_split_modules or ()
-        return [layer for layer in self.model.modules() if type(layer).__name__ in kinds][::-1]
-
-    @property
-    def sensitive(self) -> list[str]:
-        """The name of the output matrix. Rounded to FP8, it costs distilgpt2 0.4 nats a token."""
-        head = self.model.get_output_embeddings().weight
-        return [name for name, parameter in self.named_parameters() if parameter is head]
+        return blocks_of(self.model)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.model(input_ids=tokens, use_cache=False).logits

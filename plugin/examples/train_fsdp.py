@@ -1,7 +1,7 @@
 """Trains a language model with FSDP2 in bf16, and a copy with FP8 on the wire, and compares them.
 
     torchrun --nproc-per-node 2 train_fsdp.py
-    torchrun --nproc-per-node 2 train_fsdp.py --model distilbert/distilgpt2 --text book.txt
+    torchrun --nproc-per-node 2 train_fsdp.py --model openai-community/gpt2 --text book.txt
 
 Both start from the same weights and take turns on the same batches. Nothing is saved.
 Exits with 1 if a loss is not finite.
@@ -32,23 +32,18 @@ LOSSES_SHOWN = 10
 
 
 class Run:
-    """A model in training, with FP8 on the wire if it has a `scaling`."""
+    """A model in training, with FP8 on the wire if it has a `recipe`."""
 
-    def __init__(
-        self, arguments: argparse.Namespace, mesh: DeviceMesh, scaling: str | None
-    ) -> None:
+    def __init__(self, arguments: argparse.Namespace, mesh: DeviceMesh, recipe: str | None) -> None:
         source, length = arguments.model, arguments.length
         torch.manual_seed(arguments.seed)
         model = (
             pretrained.Pretrained(source, length) if source else llama.Llama(llama.SMALL, length)
         )
         training.shard(model, model.blocks, mesh)
-        if scaling:
-            exempt = arguments.exempt
-            if exempt is None:
-                exempt = model.sensitive if isinstance(model, pretrained.Pretrained) else ()
+        if recipe:
             try:
-                fp8comm.fsdp.enable(model, weights=scaling, grads=scaling, exempt=exempt)
+                fp8comm.fsdp.enable(model, weights=recipe, grads=recipe, exempt=arguments.exempt)
             except ValueError as error:
                 raise pretrained.ModelError(error) from None
         self.trainer = training.Trainer(model, mesh, arguments.lr, arguments.steps)
@@ -81,7 +76,7 @@ def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -
     tokens = pretrained.tokenize(source, text) if source else llama.tokenize(text)
     data = corpus.Corpus(tokens.to(device), arguments.length, arguments.batch, ranks)
     mesh = training.world_mesh(device.type)
-    runs = [Run(arguments, mesh, scaling) for scaling in (None, arguments.recipe)]
+    runs = [Run(arguments, mesh, recipe) for recipe in (None, arguments.recipe)]
 
     parameters = sum(parameter.numel() for parameter in runs[0].trainer.model.parameters())
     say(
@@ -91,6 +86,8 @@ def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -
         f"{arguments.length} tokens a rank; fp32 shards, bf16 compute\n{meaning}\n"
     )
     say_row("", ["bf16", f"fp8 {arguments.recipe}"])
+    held_out = data.held_out(rank)[:HELD_OUT_BATCHES]
+    say_row("first held-out loss", [run.trainer.evaluate(held_out) for run in runs], ".4f")
     before = fp8comm.stats()
     for step, batch in enumerate(islice(data.training(rank, arguments.seed), steps), 1):
         # Taking turns spreads any drift of the machine over both.
@@ -98,16 +95,16 @@ def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -
         if step == 1 or step % math.ceil(steps / LOSSES_SHOWN) == 0:
             say_row(f"loss at step {step}", losses, ".4f")
     after = fp8comm.stats()
-    # fp8comm counts only its own collectives, and what they would have sent in bf16.
+    # fp8comm counts only the enabled model's collectives, and what they would have sent in bf16.
     sent = [(after[key] - before[key]) / steps for key in ("original_bytes", "wire_bytes")]
-    held_out = [run.trainer.evaluate(data.held_out(rank)[:HELD_OUT_BATCHES]) for run in runs]
+    last = [run.trainer.evaluate(held_out) for run in runs]
     times = [1e3 * statistics.median(run.seconds) for run in runs]
 
-    say_row("held-out loss", held_out, ".4f")
+    say_row("last held-out loss", last, ".4f")
     say_row("median step (ms)", times, ".1f")
     say_row("rank 0's bytes a step", sent, ",.0f")
     say(f"\nBytes saved: {1 - sent[1] / sent[0]:.1%}. Speed-up: {times[0] / times[1]:.2f}x.")
-    finite = all(map(math.isfinite, held_out))
+    finite = all(map(math.isfinite, last))
     if not finite:
         say("FAILED: a loss is not finite; try a lower --lr.")
     return finite
@@ -120,13 +117,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", help="a Hugging Face model or its folder (default: a small built-in Llama)")
     add("--text", help="a UTF-8 file (default: the documentation that ships with Python)")
-    add("--recipe", choices=training.SCALINGS, default="block", help="for weights and gradients")
-    add(
-        "--exempt",
-        nargs="*",
-        metavar="PATTERN",
-        help="parameters to send in bf16 (default: the output matrix of a --model)",
-    )
+    add("--recipe", choices=("auto", *training.SCALINGS), default="auto", help="default: auto")
+    add("--exempt", nargs="*", default=(), metavar="PATTERN", help="parameters to send in bf16")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
     add("--steps", type=int, default=50, help="default: 50")
     add("--batch", type=int, default=2, help="rows a rank (default: 2)")

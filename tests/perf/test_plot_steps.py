@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / "perf/plot_steps.py"
-FSDP = {"stock bf16": [900, 300, 290], "torchao precomputed": [200], "fp8comm block": [150]}
-DDP = {"bf16_compress_hook": [250], "fp8comm block": [200]}
+FSDP = {"stock bf16": [900, 300, 290], "torchao precomputed": [200], "fp8comm": [150]}
+DDP = {"bf16_compress_hook": [250], "fp8comm": [200]}
 TP = {"bf16: forward": [1200], "fp8comm block, Linear: forward": [400]}
 RUNS = {
     "fsdp-step-2.json": {"step_ms": FSDP},

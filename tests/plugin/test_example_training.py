@@ -46,10 +46,15 @@ def check_training(group, device, share_of_bytes, *words):
         cells = re.search(f"^{name} +(.*)", printed.getvalue(), re.MULTILINE)[1].split()
         return [float(cell.replace(",", "")) for cell in cells]
 
-    first, final, sent = row("loss at step 1"), row("held-out loss"), row("rank 0's bytes a step")
+    first, final, sent = (
+        row("first held-out loss"),
+        row("last held-out loss"),
+        row("rank 0's bytes a step"),
+    )
     assert first[0] == pytest.approx(math.log(256), rel=0.1)
     assert final[0] < first[0] - 0.3
     assert final[1] != final[0]
+    assert first[1] == pytest.approx(first[0], rel=0.01)
     assert final[1] == pytest.approx(final[0], rel=0.01)
     assert sent[1] / sent[0] == pytest.approx(share_of_bytes, abs=0.02)
     assert min(row(r"median step \(ms\)")) > 0
@@ -58,14 +63,17 @@ def check_training(group, device, share_of_bytes, *words):
 @pytest.mark.ranks(4)
 def test_the_built_in_model(group, device, text_file):
     with mock.patch.object(llama, "SMALL", llama.Shape(128, 128, heads=2, kv_heads=1, depth=1)):
-        check_training(group, device, 132 / 256, "--text", text_file)
+        # The embedding and the head are gathered once and wide. A block is gathered twice.
+        words, block = 2 * 256 * 128, 6 * 128**2
+        share = (words + (3 * words + 5 * block) * 132 / 256) / (4 * words + 5 * block)
+        check_training(group, device, share, "--text", text_file)
 
 
 @pytest.mark.ranks(4)
 def test_a_model_in_a_folder(group, device, text_file, model_folder):
-    # The output matrix stays wide, and travels twice a step where the block travels thrice.
-    head, block = 2 * 384 * 128, 3 * 12 * 128**2
-    share = (head + block * 132 / 256) / (head + block)
+    # A reduction of 4 ranks counts as three gathers. The output matrix is gathered once, and wide.
+    head, block = 384 * 128, 12 * 128**2
+    share = (head + (3 * head + 5 * block) * 132 / 256) / (4 * head + 5 * block)
     check_training(group, device, share, "--text", text_file, "--model", model_folder)
 
 
