@@ -1,3 +1,5 @@
+#include <ATen/ops/empty.h>
+
 #include <optional>
 #include <utility>
 
@@ -9,13 +11,37 @@
 #include "plugin/csrc/torch_allocator.hpp"
 #include "plugin/csrc/views.hpp"
 #include "src/collectives/communicator_impl.hpp"
+#include "src/runtime/gpu.hpp"
 #include "src/runtime/names.hpp"
 #include "src/runtime/residence.hpp"
+#include "src/runtime/rng.hpp"
 
 // Python checks devices, and allocates the outputs.
 
 namespace fp8comm::plugin {
 namespace {
+
+/// One int64 from PyTorch's generator. The CPU's serves every device, so that all give the same
+/// bits, except in a CUDA graph, where only the GPU's moves on at a replay.
+at::Tensor draw_rng_key(Stream stream) {
+  const bool captured = stream.is_cuda() && detail::gpu::is_capturing(stream);
+  return at::empty({}, at::dtype(at::kLong).device(captured ? device_of(stream) : at::kCPU))
+      .random_();
+}
+
+/// An int64 on the host or on the call's device, plus `offset`.
+detail::RngKey rng_key_of(const at::Tensor& key, std::uint64_t offset) {
+  const auto* data = static_cast<const std::uint64_t*>(key.const_data_ptr());
+  if (key.is_cpu()) return {.value = *data + offset};
+  return {offset, {std::make_shared<at::Tensor>(key), data}};
+}
+
+/// While it is set, this thread's stochastic calls take it, and leave the generator alone.
+thread_local std::optional<detail::RngKey> fixed_rng_key;
+
+detail::RngKey next_rng_key(Stream stream) {
+  return fixed_rng_key ? *fixed_rng_key : rng_key_of(draw_rng_key(stream), 0);
+}
 
 void quantize_into(const Scaled& output, const at::Tensor& input,
                    const std::optional<at::Tensor>& amax) {
@@ -34,6 +60,7 @@ void dequantize_into(const at::Tensor& output, const Scaled& input) {
 
 void bind_core(py::module_& module) {
   detail::Residence::trust_all();
+  detail::rng_key_source = &next_rng_key;
   module.attr("BUILT_WITH_CUDA") = built_with_cuda();
 
   py::class_<Recipe>(module, "Recipe")
@@ -46,6 +73,14 @@ void bind_core(py::module_& module) {
   });
   module.def("quantize", &quantize_into, WithoutGil());
   module.def("dequantize", &dequantize_into, WithoutGil());
+
+  module.def("draw_rng_key",
+             [](at::Device device) { return draw_rng_key(current_stream(device)); });
+  module.def("fix_rng_key", [](const std::optional<at::Tensor>& key, std::uint64_t offset) {
+    TORCH_CHECK_VALUE(!key || (key->scalar_type() == at::kLong && key->numel() == 1),
+                      "fix_rng_key: it takes one int64, or None");
+    fixed_rng_key = key ? std::optional(rng_key_of(*key, offset)) : std::nullopt;
+  });
 
   py::class_<Stats>(module, "Stats")
       .def(py::init())

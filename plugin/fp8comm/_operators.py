@@ -39,6 +39,12 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
+def current_backward() -> int | None:
+    """A number for the backward pass that this thread is running, if it is."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
 def group_named(name: Any) -> dist.ProcessGroup:  # noqa: ANN401
     return _resolve_process_group(name)
 

@@ -48,7 +48,7 @@ def _fake(x: torch.Tensor, recipe: str, amax: torch.Tensor | None) -> tuple[torc
 
 _SIGNATURE = "(Tensor x, str recipe, Tensor? amax) -> (Tensor, Tensor)"
 _TO_NEAREST = define(f"quantize{_SIGNATURE}", _kernel, _fake)
-# Its draws depend on how many calls came before.
+# It advances PyTorch's generator.
 _STOCHASTIC = define(f"quantize_stochastic{_SIGNATURE}", _kernel, _fake, ordered=True)
 
 

@@ -20,7 +20,7 @@ class Recipe:
     pow2: use powers of two as scales.
     stochastic: round to either neighbour, with probability by distance, so that errors average
         out over calls.
-    seed: with the count of calls made, it fixes the draws of `stochastic`.
+    seed: with the state of PyTorch's generator, it fixes the draws of `stochastic`.
     """
 
     scaling: str = "block"

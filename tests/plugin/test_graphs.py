@@ -91,7 +91,7 @@ def test_casts_follow_their_inputs(gpu):
 
 
 @pytest.mark.ranks(2)
-def test_each_replay_draws_anew(group, gpu):
+def test_each_replay_draws_from_the_generator(group, gpu):
     """With 448 in its group, a 17 lies halfway between the codes 16 and 18."""
     x = torch.tensor([448.0, 17.0], device=gpu).repeat(2000, 1)
     recipe, draws = Recipe(stochastic=True), []
@@ -101,10 +101,14 @@ def test_each_replay_draws_anew(group, gpu):
         return local, fp8comm.all_gather(x, recipe, group=group)
 
     with captured(call) as (graph, results):
-        for _ in range(2):
+        state = torch.cuda.get_rng_state()
+        for restores in (False, False, True):
+            if restores:
+                torch.cuda.set_rng_state(state)
             graph.replay()
             draws.append([result[:, 1].cpu() for result in results])
-    for first, second in zip(*draws, strict=True):
+    for first, second, restored in zip(*draws, strict=True):
+        assert torch.equal(first, restored)
         assert not torch.equal(first, second)
         for drawn in (first, second):
             assert set(drawn.tolist()) == {16, 18}

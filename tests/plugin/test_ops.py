@@ -19,7 +19,6 @@ from samples import (
     E4M3,
     E5M2,
     SCALINGS,
-    afresh,
     assert_all_same,
     assert_same,
     counted,
@@ -123,10 +122,11 @@ def tempting_calls(x, group):
 
 
 def assert_nothing_is_saved(function, backend, group, device):
-    """Draws count the calls made before, so equal bits show the same calls in the same order."""
+    """Each call takes the next draws, so equal bits show the same calls in the same order."""
     x, outcomes = noise(4, 256, seed=group.rank()).to(device), []
     for variant in (function, compiled(function, backend)):
-        with afresh(group), counted(group) as added:
+        torch.manual_seed(0)
+        with counted(group) as added:
             outcomes.append((result_and_gradient(variant, x, group), added))
     assert_all_same(outcomes[1][0], outcomes[0][0])
     assert outcomes[1][1] == outcomes[0][1]

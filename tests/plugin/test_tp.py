@@ -320,6 +320,16 @@ def test_compiled_in_a_checkpoint(group, float8, recipe):
     assert_all_same(step(model, x, compiled), expected)
 
 
+@pytest.mark.ranks(2)
+def test_a_checkpoint_recomputes_a_stochastic_gather(group, device):
+    style = PrepareFp8Input(**SEQUENCE, recipe=Recipe(stochastic=True))
+    model, x = build(mesh_of(group, device), style), noise(2, 8, 16, seed=group.rank()).to(device)
+    torch.manual_seed(group.rank())
+    expected = step(model, x)
+    torch.manual_seed(group.rank())
+    assert_all_same(step(model, x, lambda x: checkpoint(model, x, use_reentrant=False)), expected)
+
+
 def test_the_arguments():
     inherited = inspect.signature(PrepareModuleInput).parameters
     ours = inspect.signature(PrepareFp8Input).parameters

@@ -83,10 +83,11 @@ class Hook:
             gradient if item.shape is None else gradient.view(item.shape)
             for gradient, item in zip(gradients, items, strict=True)
         ]
-        recipes = [item.recipe for item in items]
+        recipes, rng = [item.recipe for item in items], self.plan.rng
         with self._beside_backward(buffer):
             with self._accumulation.without(earlier, group):
-                _groups.communicator(group).all_reduce_list(shaped, recipes, "avg")
+                with rng.reduction(buffer.device) if rng else nullcontext():
+                    _groups.communicator(group).all_reduce_list(shaped, recipes, "avg")
                 if uneven:
                     # Dividing a sum would let fp16 overflow where the mean does not.
                     buffer.mul_(group.size() / _active_ranks(group, buffer.device))

@@ -1,14 +1,21 @@
 """All that fp8comm knows of DDP's private names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 
 def ignored_parameters(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
     names = wrapper.parameters_to_ignore
     return {parameter for name, parameter in wrapper.module.named_parameters() if name in names}
+
+
+def tensor_parallel_groups(parameters: Iterable[torch.Tensor]) -> list[dist.ProcessGroup]:
+    """DDP turns a DTensor parameter into its local part, which remembers the mesh."""
+    specs = (getattr(parameter, "_st_info", None) for parameter in parameters)
+    return [group for spec in specs if spec is not None for group in spec.mesh.get_all_groups()]
 
 
 def check_reducer(wrapper: DistributedDataParallel) -> None:

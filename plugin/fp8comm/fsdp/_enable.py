@@ -3,12 +3,13 @@ from collections.abc import Iterable
 from torch import nn
 
 from fp8comm._arguments import check_device
+from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import log
 from fp8comm._recipe import Recipe
 from fp8comm._routing import as_choice
 from fp8comm.fsdp._report import report
 from fp8comm.fsdp._switch import Hooks, Setting, Switch
-from fp8comm.fsdp._unit import units_of
+from fp8comm.fsdp._unit import Unit, units_of
 
 
 def _checked_hooks(setting: Setting) -> Hooks:
@@ -18,6 +19,16 @@ def _checked_hooks(setting: Setting) -> Hooks:
         check_device(f"fsdp.enable: {unit.name}", unit.group.device)
     unit.group.check_setters(weights=setting.weights is not None, grads=setting.grads is not None)
     return hooks
+
+
+def _gradient_rng(units: list[Unit]) -> GradientRng:
+    parameters = (member.parameter for unit in units for member in unit.members)
+    return GradientRng(
+        (group for parameter in parameters for group in parameter.model_parallel_groups()),
+        max(
+            u.ranks * (u.group.replica_group.size() if u.group.replica_group else 1) for u in units
+        ),
+    )
 
 
 def enable(
@@ -48,7 +59,8 @@ def enable(
             "forward saw; only grads takes that"
         )
     units = units_of(model, exempt, include)
-    checked = [_checked_hooks(Setting(unit, for_weights, for_grads)) for unit in units]
+    rng = _gradient_rng(units) if for_grads and for_grads.recipe.stochastic else None
+    checked = [_checked_hooks(Setting(unit, for_weights, for_grads, rng)) for unit in units]
     for unit, hooks in zip(units, checked, strict=True):
         Switch.of(unit).set(hooks)
     log(lambda: report(model, units, for_weights, for_grads))

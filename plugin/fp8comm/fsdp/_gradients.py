@@ -1,5 +1,6 @@
 """Reduces a unit's gradients."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import reduce
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from fp8comm import _C, _groups, _routing
 from fp8comm._arguments import WIDE
 from fp8comm._compress import is_compressed
+from fp8comm._gradient_rng import GradientRng
 from fp8comm._recipe import native
 from fp8comm._routing import Choice, Payload, Route
 from fp8comm._stats import count_fallbacks
@@ -48,8 +50,8 @@ def route(unit: Unit, dtype: torch.dtype, choice: Choice) -> Route:
 
 
 class GradientScatter:
-    def __init__(self, unit: Unit, choice: Choice) -> None:
-        self._unit, self._choice = unit, choice
+    def __init__(self, unit: Unit, choice: Choice, rng: GradientRng | None) -> None:
+        self._unit, self._choice, self._rng = unit, choice, rng
         # HSDP's replicas must draw apart. The ranks of a TP group must not, or their copies of a
         # replicated weight would drift.
         seed = (choice.recipe.seed + unit.group.replica * _SEED_STRIDE) % 2**64
@@ -91,7 +93,8 @@ class GradientScatter:
             sent = (self._payloads[i] for i in present)
             count_fallbacks(group, [_routing.NO_GAIN if p.is_quantized else p.reason for p in sent])
             return False
-        self._plan.run(output, x, present, divisor)
+        with self._rng.reduction(x.device) if self._rng else nullcontext():
+            self._plan.run(output, x, present, divisor)
         return True
 
     def count_all_reduce(self, group: dist.ProcessGroup, present: list[int]) -> None:

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
+from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
 from fp8comm._routing import Choice
 from fp8comm._stats import count_fallbacks
@@ -32,6 +33,8 @@ class Setting:
     unit: Unit
     weights: Choice | None
     grads: Choice | None
+    # The model's, if `grads` is stochastic.
+    rng: GradientRng | None = None
 
 
 class Hooks:
@@ -51,7 +54,7 @@ class Hooks:
                 self._stock_reasons += route.reasons
             else:
                 self.gather = WeightGather(unit, weights, choice)
-        self._scatter = GradientScatter(unit, setting.grads) if setting.grads else None
+        self._scatter = GradientScatter(unit, setting.grads, setting.rng) if setting.grads else None
 
     @property
     def weights(self) -> list[_weights.Weight]:
