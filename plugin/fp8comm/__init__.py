@@ -1,5 +1,7 @@
 """FP8 collectives for PyTorch."""
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
 import _fp8comm_entry
 from fp8comm import (
     _compatibility,  # noqa: F401  # Must come before the extension loads.
@@ -45,6 +47,7 @@ __all__ = [
 # A pickle names a class by its module, and the private ones may move.
 Recipe.__module__ = ScaledTensor.__module__ = __name__
 optim.AdamW.__module__ = optim.__name__
+_add_safe_globals([Recipe, ScaledTensor])
 
 # PyTorch skips the entry point under TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 _fp8comm_entry.register()

@@ -1,4 +1,6 @@
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -64,6 +66,23 @@ class ScaledTensor:
             return _dequantize(self._data, self._scale, self._recipe, dtype)
         output: torch.Tensor = _DEQUANTIZE(self._data, self._scale, name_of(self._recipe), dtype)
         return output
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"data": self._data, "scale": self._scale, "recipe": self._recipe}
+
+    @torch.no_grad()
+    def __setstate__(self, state: Any) -> None:  # noqa: ANN401
+        # Release 0.1 saved the slots, as (None, {"_data": ...}).
+        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
+            state = {str(name).removeprefix("_"): value for name, value in state[1].items()}
+        if not isinstance(state, dict) or state.keys() != {"data", "scale", "recipe"}:
+            found = list(state) if isinstance(state, dict) else f"a {type(state).__name__}"
+            raise ValueError(
+                f"ScaledTensor: a saved one holds {found}; it takes data, scale and recipe"
+            )
+        # Unpickling a recipe skips its checks.
+        recipe = dataclasses.replace(as_recipe("ScaledTensor", state["recipe"]))
+        ScaledTensor.__init__(self, state["data"], state["scale"], recipe)
 
     def __repr__(self) -> str:
         shape, device = list(self._data.shape), self._data.device
