@@ -36,6 +36,35 @@ struct AdamWJob {
   Element mean_element;  ///< Byte for codes.
 };
 
+/// Converts a flat mean, which is not empty, from wide values to codes or back.
+struct MomentJob {
+  std::byte* wide;
+  std::byte* codes;
+  float* scales;
+  const float* square;
+  std::int64_t count;
+  Element element;
+  bool encodes;
+};
+
+// A block of codes holds the means themselves if it can hold them exactly. Otherwise it holds each
+// divided by its mean_unit(), and its scale is stored negated. Those ratios are about the size of
+// the steps, which are alike however far apart the gradients are.
+
+/// A power of two within a factor of two of the root of `square`, from 2^-64 to 2^64.
+FP8COMM_BOTH float mean_unit(float square) {
+  return float_of(((magnitude_of(square) >> 23) + 127) >> 1 << 23);
+}
+
+/// The mean divided by its unit.
+FP8COMM_BOTH float relative_mean(float mean, float square) {
+  return mean * float_of((254U << 23) - bits_of(mean_unit(square)));
+}
+
+/// Takes the magnitude of a block's largest ratio. Beyond this limit a second moment is far too
+/// small for its mean, as after it was cleared, and that ratio would round the others away.
+FP8COMM_BOTH bool ratios_fit(std::uint32_t amax) { return amax <= bits_of(1024.0F); }
+
 struct AdamWValues {
   float parameter;
   float mean;
@@ -78,9 +107,11 @@ FP8COMM_BOTH float adamw_update(AdamWValues& x, float gradient, std::int64_t ind
 
 namespace host {
 void run_adamw(std::span<const AdamWJob> jobs, const AdamWRule& rule);
-}
+void convert_moment(const MomentJob& job);
+}  // namespace host
 namespace cuda {
 void run_adamw(std::span<AdamWJob> jobs, const AdamWRule& rule, Stream stream);
-}
+void convert_moment(MomentJob job, Stream stream);
+}  // namespace cuda
 
 }  // namespace fp8comm::detail

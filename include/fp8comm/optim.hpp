@@ -9,9 +9,16 @@
 
 namespace fp8comm::optim {
 
-/// Of a first moment in FP8. Its scales are powers of two, so that it decodes to bf16 exactly, and
-/// quantizing that again gives the same values.
-inline constexpr Recipe kMomentRecipe{Scaling::block, DType::e4m3fn, true};
+/// A first moment in FP8: an e4m3 code an element, and a power of two for each block of 128.
+///
+/// Where a block's scale is positive, a value is code x scale. A block whose magnitudes lie too far
+/// apart for that has a negative scale, and each of its values is stored relative to the root of
+/// its own second moment. So read it with decode_moment(), and if you change the second moment
+/// yourself, decode before and encode after.
+struct Fp8Moment {
+  void* codes = nullptr;
+  float* scales = nullptr;
+};
 
 struct AdamWOptions {
   double lr = 1e-3;
@@ -27,8 +34,8 @@ struct AdamWOptions {
 struct AdamWItem {
   Tensor parameter;      ///< f32, bf16 or f16.
   ConstTensor gradient;  ///< Any of the three, with the parameter's shape.
-  /// Flat and with kMomentRecipe, or else of any of the three.
-  std::variant<ScaledTensor, Tensor> first_moment;
+  /// In FP8, or in any of the three.
+  std::variant<Fp8Moment, Tensor> first_moment;
   float* second_moment = nullptr;
   float* max_second_moment = nullptr;  ///< Given for AMSGrad.
   std::int64_t step = 1;               ///< The number of this one, from 1.
@@ -41,5 +48,15 @@ struct AdamWItem {
 ///
 /// A narrow first moment is rounded stochastically, by a hash of `step` and the element's index.
 void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, Stream stream);
+
+/// Not collective. Writes the values of `moment` to `values` on `stream`, exactly if that is f32 or
+/// bf16. All have one count of elements, and none overlaps another. Throws InvalidArgument.
+void decode_moment(const Fp8Moment& moment, const float* second_moment, const Tensor& values,
+                   Stream stream);
+
+/// The other way round. It keeps what decode_moment() gave beside the same second moment, and
+/// rounds other values to nearest.
+void encode_moment(const ConstTensor& values, const float* second_moment, const Fp8Moment& moment,
+                   Stream stream);
 
 }  // namespace fp8comm::optim

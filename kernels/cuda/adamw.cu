@@ -105,6 +105,21 @@ __device__ __forceinline__ Floats decode_quad(const Quad& codes, float scale) {
           decode<F32>(high.y, scale)};
 }
 
+/// Four codes of a mean, and the scale of their block.
+struct Coded {
+  Quad codes;
+  float scale;
+};
+
+__device__ __forceinline__ Floats decode_means(const Coded& coded, const Quad& square) {
+  Floats means = decode_quad(coded.codes, fabsf(coded.scale));
+  if (coded.scale < 0) {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) means.value[i] *= mean_unit(float_of(square.word[i]));
+  }
+  return means;
+}
+
 /// Takes one off each element of `kBits` bits whose value is the outdated one, which is not zero.
 template <int kBits>
 __device__ __forceinline__ Quad lower_quad(Quad quad, const Floats& values,
@@ -122,20 +137,44 @@ __device__ __forceinline__ Quad narrow_means(const Floats& floats, const Floats&
   return element == Element::f32 ? quad : lower_quad<16>(quad, widen_quad(quad, element), outdated);
 }
 
-/// By a whole warp.
-__device__ __forceinline__ Quad encode_means(const Floats& floats, const Floats& outdated,
-                                             int count, float* stored_scale) {
+// A whole warp calls each of the next three.
+
+__device__ __forceinline__ std::uint32_t block_amax(const Floats& floats, int count) {
   std::uint32_t amax = 0;
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) amax = max(amax, i < count ? magnitude_of(floats.value[i]) : 0);
-  const float scale = encoding_scale(__reduce_max_sync(kAllLanes, amax), fp8_format(false), true);
-  const float inverse = decoding_scale(scale);
-  if (lane() == 0) in_device_memory(stored_scale) = inverse;
+  return __reduce_max_sync(kAllLanes, amax);
+}
+
+__device__ __forceinline__ Coded encode_block(const Floats& floats, std::uint32_t amax) {
+  const float scale = encoding_scale(amax, fp8_format(false), true);
   const auto pair = [&](int i) {
     return to_codes<false>({floats.value[i] * scale, floats.value[i + 1] * scale});
   };
-  const Quad codes{pair(0) | pair(2) << 16};
-  return lower_quad<8>(codes, decode_quad(codes, inverse), outdated);
+  return {Quad{pair(0) | pair(2) << 16}, decoding_scale(scale)};
+}
+
+/// Stores the block's scale, and returns the codes. None keeps its `outdated` value.
+__device__ __forceinline__ Quad encode_means(const Floats& means, const Floats& outdated,
+                                             const Quad& square, int count, float* stored_scale) {
+  Coded coded = encode_block(means, block_amax(means, count));
+  Floats stored = decode_quad(coded.codes, coded.scale);
+  bool exact = true;
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) exact &= stored.value[i] == means.value[i];
+  if (!__all_sync(kAllLanes, exact)) {
+    Floats ratios;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i)
+      ratios.value[i] = relative_mean(means.value[i], float_of(square.word[i]));
+    if (const std::uint32_t amax = block_amax(ratios, count); ratios_fit(amax)) {
+      coded = encode_block(ratios, amax);
+      coded.scale = -coded.scale;
+      stored = decode_means(coded, square);
+    }
+  }
+  if (lane() == 0) in_device_memory(stored_scale) = coded.scale;
+  return lower_quad<8>(coded.codes, stored, outdated);
 }
 
 __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ AdamWGrid grid) {
@@ -156,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
 
     Floats parameters = widen_quad(parameter, job.parameter_element);
     const Floats gradients = widen_quad(gradient, job.gradient_element);
-    Floats means = coded ? decode_quad(mean, scale) : widen_quad(mean, job.mean_element);
+    Floats means = coded ? decode_means({mean, scale}, square) : widen_quad(mean, job.mean_element);
     Floats outdated;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
@@ -174,12 +213,35 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
     store_quad(job.square, Element::f32, at, count, square);
     if (amsgrad) store_quad(job.max_square, Element::f32, at, count, max_square);
     store_quad(job.mean, job.mean_element, at, count,
-               coded ? encode_means(means, outdated, count, job.scales + at / kBlock)
+               coded ? encode_means(means, outdated, square, count, job.scales + at / kBlock)
                      : narrow_means(means, outdated, job.mean_element));
   }
 }
 
+__global__ void __launch_bounds__(kThreads) moment(const __grid_constant__ MomentJob job) {
+  const std::int64_t at = (std::int64_t{blockIdx.x} * kThreads + threadIdx.x) * kQuad;
+  if (at - lane() * kQuad >= job.count) return;
+  const int count = job.count - at < kQuad ? static_cast<int>(job.count - at) : kQuad;
+  const Quad square = load_quad(job.square, Element::f32, at, count);
+  float* scale = job.scales + at / kBlock;
+  if (job.encodes) {
+    const Floats means = widen_quad(load_quad(job.wide, job.element, at, count), job.element);
+    const float none = float_of(kNanBits);
+    store_quad(job.codes, Element::byte, at, count,
+               encode_means(means, {none, none, none, none}, square, count, scale));
+  } else {
+    const Coded coded{load_quad(job.codes, Element::byte, at, count), in_device_memory(scale)};
+    store_quad(job.wide, job.element, at, count,
+               narrow_quad(decode_means(coded, square), job.element));
+  }
+}
+
 }  // namespace
+
+void convert_moment(MomentJob job, Stream stream) {
+  start_kernel(reinterpret_cast<const void*>(&moment),
+               ceil_div<std::int64_t>(job.count, kThreads * kQuad), kThreads, &job, stream);
+}
 
 void run_adamw(std::span<AdamWJob> jobs, const AdamWRule& rule, Stream stream) {
   std::int64_t tasks = 0;

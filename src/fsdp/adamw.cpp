@@ -36,12 +36,18 @@ detail::AdamWRule rule_of(const AdamWOptions& options) {
           static_cast<float>(options.eps)};
 }
 
-void check_moment(const AdamWItem& item, AdamWJob& job) {
-  if (const auto* coded = std::get_if<ScaledTensor>(&item.first_moment)) {
-    FP8COMM_REQUIRE(coded->recipe == kMomentRecipe && coded->shape == Shape{job.count},
-                    "first_moment is scaled, and so takes kMomentRecipe and shape [{}]", job.count);
-    job.mean = static_cast<std::byte*>(coded->data);
-    job.scales = static_cast<float*>(coded->scale);
+void add_fp8(Footprint& footprint, const Fp8Moment& moment, std::int64_t count,
+             Footprint::Access access) {
+  const auto blocks = detail::ceil_div<std::int64_t>(count, detail::kBlock);
+  footprint.add(ConstTensor{moment.codes, DType::e4m3fn, {count}}, access, "the moment's codes");
+  footprint.add(ConstTensor{moment.scales, DType::f32, {blocks}}, access, "the moment's scales");
+}
+
+void check_moment(const AdamWItem& item, AdamWJob& job, Footprint& footprint) {
+  if (const auto* coded = std::get_if<Fp8Moment>(&item.first_moment)) {
+    add_fp8(footprint, *coded, job.count, Footprint::kWrite);
+    job.mean = static_cast<std::byte*>(coded->codes);
+    job.scales = coded->scales;
     job.mean_element = detail::Element::byte;
     return;
   }
@@ -49,6 +55,7 @@ void check_moment(const AdamWItem& item, AdamWJob& job) {
   detail::require_wide(wide.dtype, "first_moment");
   FP8COMM_REQUIRE(numel(wide.shape) == job.count, "first_moment has {} elements, and parameter {}",
                   numel(wide.shape), job.count);
+  footprint.add(wide, Footprint::kWrite, "first_moment");
   job.mean = static_cast<std::byte*>(wide.data);
   job.mean_element = detail::element_of(wide.dtype);
 }
@@ -72,10 +79,9 @@ AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, Footprint& f
       .step = static_cast<std::uint32_t>(item.step),
       .parameter_element = detail::element_of(item.parameter.dtype),
       .gradient_element = detail::element_of(item.gradient.dtype)};
-  check_moment(item, job);
   footprint.add(item.parameter, Footprint::kWrite, "parameter");
   footprint.add(item.gradient, Footprint::kRead, "gradient");
-  footprint.add_either(item.first_moment, Footprint::kWrite, "first_moment");
+  check_moment(item, job, footprint);
   footprint.add(ConstTensor{job.square, DType::f32, shape}, Footprint::kWrite, "second_moment");
   if (job.max_square != nullptr) {
     footprint.add(ConstTensor{job.max_square, DType::f32, shape}, Footprint::kWrite,
@@ -84,7 +90,42 @@ AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, Footprint& f
   return job;
 }
 
+void convert(const ConstTensor& values, const float* second_moment, const Fp8Moment& moment,
+             bool encodes, Stream stream) {
+  Footprint footprint(encodes ? "encode_moment" : "decode_moment", stream);
+  footprint.check_one([&] {
+    detail::require_wide(values.dtype, "values");
+    footprint.add(values, encodes ? Footprint::kRead : Footprint::kWrite, "values");
+    footprint.add(ConstTensor{second_moment, DType::f32, values.shape}, Footprint::kRead,
+                  "second_moment");
+    add_fp8(footprint, moment, numel(values.shape), encodes ? Footprint::kWrite : Footprint::kRead);
+  });
+  const detail::MomentJob job{.wide = static_cast<std::byte*>(const_cast<void*>(values.data)),
+                              .codes = static_cast<std::byte*>(moment.codes),
+                              .scales = moment.scales,
+                              .square = second_moment,
+                              .count = numel(values.shape),
+                              .element = detail::element_of(values.dtype),
+                              .encodes = encodes};
+  if (job.count == 0) return;
+  const detail::gpu::DeviceGuard guard(stream);
+#if FP8COMM_HAS_CUDA
+  if (stream.is_cuda()) return detail::cuda::convert_moment(job, stream);
+#endif
+  detail::host::convert_moment(job);
+}
+
 }  // namespace
+
+void decode_moment(const Fp8Moment& moment, const float* second_moment, const Tensor& values,
+                   Stream stream) {
+  convert(values, second_moment, moment, false, stream);
+}
+
+void encode_moment(const ConstTensor& values, const float* second_moment, const Fp8Moment& moment,
+                   Stream stream) {
+  convert(values, second_moment, moment, true, stream);
+}
 
 void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, Stream stream) {
   const detail::AdamWRule rule = rule_of(options);

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "tests/support/buffer.hpp"
@@ -20,6 +22,55 @@ float shortened(float value, int mantissa, std::uint32_t step, std::uint32_t ind
   return std::copysign(static_cast<float>(std::floor(std::abs(value) / unit + chance) * unit),
                        value);
 }
+
+constexpr Recipe kBlocks{Scaling::block, DType::e4m3fn, true};
+
+/// A first moment in FP8, and its values.
+struct Coded {
+  Quantized stored;
+  Floats values;
+};
+
+/// One block, of which each element is first divided by its unit.
+Coded coded_in_units(const Floats& means, const Floats& units) {
+  const Shape shape{std::ssize(means)};
+  Floats ratios(means.size());
+  std::ranges::transform(means, units, ratios.begin(), std::divides());
+  Coded coded{oracle::quantize(ratios, shape, kBlocks)};
+  coded.values =
+      oracle::load(oracle::dequantize(coded.stored, shape, kBlocks, DType::f32), DType::f32);
+  std::ranges::transform(coded.values, units, coded.values.begin(), std::multiplies());
+  return coded;
+}
+
+/// As Fp8Moment describes it. `lowered` says which codes to take one off.
+Coded coded(const Floats& means, const Floats& squares, const std::vector<bool>& lowered) {
+  Coded all;
+  for (std::ptrdiff_t begin = 0; begin < std::ssize(means); begin += 128) {
+    const Floats block(means.begin() + begin,
+                       means.begin() + std::min(begin + 128, std::ssize(means)));
+    Floats units(block.size(), 1);
+    bool relative = coded_in_units(block, units).values != block;
+    Floats roots(block.size());
+    for (std::size_t i = 0; i < block.size(); ++i) {
+      const int exponent = std::max(std::ilogb(squares[begin + i]), -127);
+      roots[i] = std::ldexp(1.0F, static_cast<int>(std::floor(exponent / 2.0)));
+      relative = relative && std::abs(block[i]) <= 1024 * roots[i];
+    }
+    if (relative) units = roots;
+    Quantized stored = coded_in_units(block, units).stored;
+    for (std::size_t i = 0; i < block.size(); ++i) stored.codes[i] -= lowered[begin + i] ? 1 : 0;
+    const Floats ratios = oracle::load(
+        oracle::dequantize(stored, {std::ssize(block)}, kBlocks, DType::f32), DType::f32);
+    for (std::size_t i = 0; i < block.size(); ++i) all.values.push_back(ratios[i] * units[i]);
+    if (relative) stored.scales[3] |= 0x80;
+    all.stored.codes.insert(all.stored.codes.end(), stored.codes.begin(), stored.codes.end());
+    all.stored.scales.insert(all.stored.scales.end(), stored.scales.begin(), stored.scales.end());
+  }
+  return all;
+}
+
+float* floats_of(const Buffer& buffer) { return reinterpret_cast<float*>(buffer.data()); }
 
 /// One parameter on a device, beside the values that it should have.
 class Trained {
@@ -43,11 +94,12 @@ class Trained {
         most_(stream, Bytes(count * 4)) {}
 
   /// Draws a gradient, and works out what the step should give. Its small elements
-  /// reach the subnormal codes.
+  /// are beyond the codes' range, except in every third block.
   optim::AdamWItem prepare(Sampler& sampler, const optim::AdamWOptions& options, int step,
                            Stream stream) {
     Floats gradient = sampler.normal(shape_[0]);
-    for (int i = 0; i < shape_[0]; ++i) gradient[i] = std::ldexp(gradient[i], -(i % 25));
+    for (int i = 0; i < shape_[0]; ++i)
+      gradient[i] = std::ldexp(gradient[i], i / 128 % 3 == 2 ? 0 : -(i % 25));
     gradient = rounded(gradient, gradient_dtype_);
     gradient_ =
         Buffer(stream, oracle::store(gradient, gradient_dtype_), sampler.offset(gradient_dtype_));
@@ -67,23 +119,19 @@ class Trained {
       mean_[i] = shortened(mean_[i], mantissa, step, i);
     }
     values_ = rounded(values_, dtype_);
-    stored_ = coded_ ? oracle::quantize(mean_, shape_, optim::kMomentRecipe)
-                     : Quantized{oracle::store(mean_, moment_dtype_)};
-    const Floats nearest = stored_mean();
-    for (std::size_t i = 0; i < mean_.size(); ++i) {
-      if (nearest[i] != before[i] || std::abs(mean_[i]) >= std::abs(before[i])) continue;
-      if (!coded_ && stored_.codes[2 * i] == 0) --stored_.codes[2 * i + 1];
-      --stored_.codes[coded_ ? i : 2 * i];
-    }
-    mean_ = stored_mean();
+    const Floats nearest = coded_ ? coded(mean_, square_, std::vector<bool>(mean_.size())).values
+                                  : rounded(mean_, moment_dtype_);
+    std::vector<bool> lowered(mean_.size());
+    for (std::size_t i = 0; i < mean_.size(); ++i)
+      lowered[i] = nearest[i] == before[i] && std::abs(mean_[i]) < std::abs(before[i]);
+    store_mean(lowered);
 
-    optim::AdamWItem item{
-        {parameter_.data(), dtype_, shape_},
-        {gradient_.data(), gradient_dtype_, shape_},
-        ScaledTensor{moment_.data(), scales_.data(), shape_, optim::kMomentRecipe},
-        reinterpret_cast<float*>(second_.data()),
-        amsgrad_ ? reinterpret_cast<float*>(most_.data()) : nullptr,
-        step};
+    optim::AdamWItem item{{parameter_.data(), dtype_, shape_},
+                          {gradient_.data(), gradient_dtype_, shape_},
+                          optim::Fp8Moment{moment_.data(), floats_of(scales_)},
+                          reinterpret_cast<float*>(second_.data()),
+                          amsgrad_ ? reinterpret_cast<float*>(most_.data()) : nullptr,
+                          step};
     if (!coded_) item.first_moment = Tensor{moment_.data(), moment_dtype_, shape_};
     return item;
   }
@@ -98,11 +146,34 @@ class Trained {
     EXPECT_TRUE(!coded_ || rounded(mean_, DType::bf16) == mean_);
   }
 
+  /// Decodes an FP8 moment, and goes on with what that encodes to.
+  void save_and_restore(Stream stream) {
+    if (!coded_) return;
+    const Buffer saved(stream, Bytes(mean_.size() * 2));
+    const Tensor values{saved.data(), DType::bf16, shape_};
+    const optim::Fp8Moment moment{moment_.data(), floats_of(scales_)};
+    optim::decode_moment(moment, floats_of(second_), values, stream);
+    EXPECT_TRUE(same(saved.read(), oracle::store(mean_, DType::bf16)));
+    optim::encode_moment(values, floats_of(second_), moment, stream);
+    const Floats before = mean_;
+    store_mean(std::vector<bool>(mean_.size()));
+    EXPECT_EQ(mean_, before);
+    check();
+  }
+
  private:
-  [[nodiscard]] Floats stored_mean() const {
-    if (!coded_) return oracle::load(stored_.codes, moment_dtype_);
-    return oracle::load(oracle::dequantize(stored_, shape_, optim::kMomentRecipe, DType::f32),
-                        DType::f32);
+  void store_mean(const std::vector<bool>& lowered) {
+    if (coded_) {
+      Coded moment = coded(mean_, square_, lowered);
+      stored_ = std::move(moment.stored);
+      mean_ = std::move(moment.values);
+      return;
+    }
+    stored_ = Quantized{oracle::store(mean_, moment_dtype_)};
+    for (std::size_t i = 0; i < mean_.size(); ++i) {
+      if (lowered[i] && stored_.codes[2 * i]-- == 0) --stored_.codes[2 * i + 1];
+    }
+    mean_ = oracle::load(stored_.codes, moment_dtype_);
   }
 
   static Floats rounded(const Floats& values, DType dtype) {
@@ -143,6 +214,32 @@ TEST_P(AdamW, AMomentThatRoundingWouldHoldStillEqualsTheOracle) {
   }
 }
 
+TEST_P(AdamW, ASteadyGradientFarBelowItsBlocksLargestMovesAtTheRate) {
+  constexpr int kSteps = 200;
+  constexpr double kRate = 1e-3;
+  const Shape shape{384};
+  Floats gradient(384, 1);
+  for (int i = 0; i < 384; ++i) {
+    if (i % 128 != 0) gradient[i] = std::ldexp(1.3F, -20 - 15 * (i / 128));
+  }
+  const Buffer gradients(stream, oracle::store(gradient, DType::f32));
+  const Buffer weights(stream, Bytes(1536));
+  const Buffer codes(stream, Bytes(384));
+  const Buffer scales(stream, Bytes(12));
+  const Buffer squares(stream, Bytes(1536));
+  for (int step = 1; step <= kSteps; ++step) {
+    const optim::AdamWItem item{{weights.data(), DType::f32, shape},
+                                {gradients.data(), DType::f32, shape},
+                                optim::Fp8Moment{codes.data(), floats_of(scales)},
+                                floats_of(squares),
+                                nullptr,
+                                step};
+    optim::adamw_step({&item, 1}, {.lr = kRate, .eps = 0, .weight_decay = 0}, stream);
+  }
+  for (const float moved : oracle::load(weights.read(), DType::f32))
+    EXPECT_NEAR(-moved / (kRate * kSteps), 1, 0.1);
+}
+
 TEST_P(AdamW, AWeightWithoutGradientsComesToRest) {
   constexpr double kRate = 1e-3;
   const Shape shape{256};
@@ -157,13 +254,12 @@ TEST_P(AdamW, AWeightWithoutGradientsComesToRest) {
     const Buffer scales(stream, Bytes(8));
     const Buffer squares(stream, Bytes(1024));
     for (int step = 1; step <= 1000; ++step) {
-      const optim::AdamWItem item{
-          {weights.data(), DType::f32, shape},
-          {(step == 1 ? first : later).data(), DType::f32, shape},
-          ScaledTensor{codes.data(), scales.data(), shape, optim::kMomentRecipe},
-          reinterpret_cast<float*>(squares.data()),
-          nullptr,
-          step};
+      const optim::AdamWItem item{{weights.data(), DType::f32, shape},
+                                  {(step == 1 ? first : later).data(), DType::f32, shape},
+                                  optim::Fp8Moment{codes.data(), floats_of(scales)},
+                                  reinterpret_cast<float*>(squares.data()),
+                                  nullptr,
+                                  step};
       optim::adamw_step({&item, 1}, {.lr = kRate, .beta1 = beta1, .beta2 = 0.95}, stream);
     }
     // With an exact moment they move by 6.8 and 12.6 times the rate.
@@ -190,6 +286,8 @@ TEST_P(AdamW, ListsOfAnyLengthsAndDtypesEqualTheOracle) {
       for (Trained& one : trained) items.push_back(one.prepare(sampler, options, step, stream));
       optim::adamw_step(items, options, stream);
       for (const Trained& one : trained) one.check();
+      if (step != 2) continue;
+      for (Trained& one : trained) one.save_and_restore(stream);
     }
   }
 }
@@ -199,11 +297,10 @@ TEST_P(AdamW, AnInfiniteGradientSpoilsItsOwnBlockAlone) {
   gradient[200] = INFINITY;
   const Buffer gradients(stream, oracle::store(gradient, DType::f32));
   const Buffer state(stream, Bytes(2312));
-  const optim::AdamWItem item{
-      {state.data(), DType::f32, {256}},
-      {gradients.data(), DType::f32, {256}},
-      ScaledTensor{state.data() + 2048, state.data() + 2304, {256}, optim::kMomentRecipe},
-      reinterpret_cast<float*>(state.data() + 1024)};
+  const optim::AdamWItem item{{state.data(), DType::f32, {256}},
+                              {gradients.data(), DType::f32, {256}},
+                              optim::Fp8Moment{state.data() + 2048, floats_of(state) + 576},
+                              reinterpret_cast<float*>(state.data() + 1024)};
   optim::adamw_step(std::span(&item, 1), {.beta1 = 0.5}, stream);
   const Bytes after = state.read();
   Bytes codes(128, 0x7D);
@@ -235,12 +332,20 @@ TEST(LocalAdamW, BadArgumentsAreRefusedBeforeAnythingIsWritten) {
   EXPECT_TRUE(refused("is null", [](auto& item, auto&) { item.second_moment = nullptr; }));
   EXPECT_TRUE(
       refused("overlaps", [](auto& item, auto&) { item.max_second_moment = item.second_moment; }));
-  EXPECT_TRUE(refused("kMomentRecipe",
-                      [](auto& item, auto&) { item.first_moment = ScaledTensor{.shape = {4}}; }));
+  EXPECT_TRUE(
+      refused("codes is null", [](auto& item, auto&) { item.first_moment = optim::Fp8Moment{}; }));
   EXPECT_TRUE(refused("has 0 elements",
                       [](auto& item, auto&) { item.first_moment = Tensor{.shape = {0}}; }));
+  const optim::Fp8Moment moment{memory.data() + 8, memory.data() + 9};
+  EXPECT_TRUE(throws<InvalidArgument>(
+      "overlaps", [&] { optim::decode_moment(moment, memory.data(), good.parameter, {}); }));
+  EXPECT_TRUE(throws<InvalidArgument>(
+      "second_moment is null", [&] { optim::encode_moment(good.gradient, nullptr, moment, {}); }));
   EXPECT_EQ(memory, Floats(16, 1));
 }
+
+// A ScaledTensor would be read with dequantize(), which knows nothing of the second moment.
+static_assert(!std::is_assignable_v<decltype(optim::AdamWItem::first_moment)&, ScaledTensor>);
 
 }  // namespace
 }  // namespace fp8comm::test

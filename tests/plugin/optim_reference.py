@@ -19,7 +19,24 @@ def shortened(moment, step, mantissa):
     return (((moment.abs() / unit + chance).floor() * unit).copysign(moment)).float()
 
 
-def stored(moment, is_vector, outdated=math.nan):
+def _stored_block(moment, square, outdated):
+    """A block that its codes cannot hold exactly is first divided by about the second's root."""
+
+    def kept(unit, outdated):
+        codes, scale = oracle.quantize(moment / unit, "block", pow2=True)
+
+        def decoded(codes):
+            return oracle.dequantize(codes, scale, "block", torch.float32) * unit
+
+        stuck = decoded(codes) == outdated
+        return decoded((codes.view(torch.uint8) - stuck.byte()).view(codes.dtype))
+
+    root = (2.0 ** (square.double().clamp(min=2.0**-127).log2() / 2).floor()).float()
+    is_relative = not kept(1, math.nan).equal(moment) and (moment.abs() <= 1024 * root).all()
+    return kept(root if is_relative else 1, outdated)
+
+
+def stored(moment, square, is_vector, outdated=math.nan):
     """What is left of a shard's first moment once it has been stored and saved.
 
     An element that would round to its `outdated` value takes the next code towards zero.
@@ -28,13 +45,9 @@ def stored(moment, is_vector, outdated=math.nan):
         rounded = moment.bfloat16()
         lowered = (rounded.view(torch.int16) - (rounded == outdated).short()).view(torch.bfloat16)
         return lowered.float() if is_vector else lowered
-    codes, scale = oracle.quantize(moment.flatten(), "block", pow2=True)
-
-    def decoded(codes):
-        return oracle.dequantize(codes, scale, "block", torch.bfloat16).view(moment.shape)
-
-    stuck = (decoded(codes) == outdated).flatten()
-    return decoded((codes.view(torch.uint8) - stuck.byte()).view(codes.dtype))
+    parts = moment.float(), square, torch.as_tensor(outdated).expand(moment.shape)
+    blocks = zip(*(x.flatten().split(128) for x in parts), strict=True)
+    return torch.cat([_stored_block(*block) for block in blocks]).view(moment.shape).bfloat16()
 
 
 def _f32(number):
@@ -82,7 +95,8 @@ class Twin:
         self.values[parameter] = p.to(parameter.dtype)
         is_vector = parameter.dim() < 2
         m = shortened(m, t, 7 if is_vector else 3)
-        state["exp_avg"] = stored(m, is_vector, old.where(m.abs() < old.abs(), math.nan))
+        outdated = old.where(m.abs() < old.abs(), math.nan)
+        state["exp_avg"] = stored(m, state["exp_avg_sq"], is_vector, outdated)
 
     def check(self):
         saved = self.optimizer.state_dict()["state"]

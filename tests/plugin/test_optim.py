@@ -11,55 +11,21 @@ import pytest
 import torch
 from torch import nn
 
+import oracle
 from fp8comm.optim import AdamW
 from optim_reference import Twin, assert_same_state, stored
+from optim_runs import SHAPES, assert_same_run, fill, follow, of, parameters, train
 from samples import WIDE, assert_same, noise
 
-SHAPES = [(3, 50), (130,), (), (0, 4), (2, 3, 43), (1, 1), (65, 129)]
 FORMAT_1 = Path(__file__).parent / "data" / "adamw_format_1.pt"
 
 
-def parameters(device, dtype=torch.float32, shapes=SHAPES):
-    return [
-        nn.Parameter(noise(*shape, dtype=dtype, seed=seed).to(device))
-        for seed, shape in enumerate(shapes)
-    ]
-
-
-def of(optimizer):
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def fill(optimizer, step):
-    for index, p in enumerate(of(optimizer)):
-        p.grad = noise(*p.shape, dtype=p.dtype, seed=100 * (step + 1) + index).to(p.device)
-
-
-def train(optimizer, steps, stepper=None):
-    for step in steps:
-        fill(optimizer, step)
-        (stepper or optimizer).step()
-    return optimizer
-
-
-def follow(optimizer, steps=3):
-    twin = Twin(optimizer)
-    train(optimizer, range(steps), twin)
-    twin.check()
-    return twin
-
-
-def assert_same_run(actual, expected):
-    assert_same_state(actual.state_dict(), expected.state_dict())
-    for ours, theirs in zip(of(actual), of(expected), strict=True):
-        assert_same(ours.detach(), theirs.detach())
-
-
-def test_it_has_torchs_arguments():
+def test_it_is_torchs_class_with_its_arguments():
     def described(optimizer):
         arguments = inspect.signature(optimizer).parameters.values()
         return [(argument.name, argument.kind, argument.default) for argument in arguments]
 
+    assert issubclass(AdamW, torch.optim.AdamW)
     assert described(AdamW) == described(torch.optim.AdamW)
 
 
@@ -119,6 +85,35 @@ def test_a_steady_gradient_moves_weights_as_far_as_in_torch(device, shape, beta)
     assert (weights[0].mean() / weights[1].mean()).item() == pytest.approx(1, abs=0.01)
 
 
+def moved_as_in_torch(device, gradients, **options):
+    """How far each optimizer moves a weight from zero."""
+    weights = [nn.Parameter(torch.zeros(gradients[0].shape, device=device)) for _ in range(2)]
+    for kind, weight in zip((AdamW, torch.optim.AdamW), weights, strict=True):
+        optimizer = kind([weight], **options)
+        for gradient in gradients:
+            weight.grad = gradient.to(device)
+            optimizer.step()
+    return [weight.detach() for weight in weights]
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.95, 0.95)], ids=str)
+@pytest.mark.parametrize("largest", [1e6, 1, 2.0**-45])
+def test_a_steady_gradient_far_below_its_blocks_largest_moves_as_in_torch(device, largest, betas):
+    gradient = largest * 1.3 * 2.0 ** -torch.tensor([[10], [15], [20], [25]]).repeat(1, 128)
+    gradient[:, 0] = largest
+    # Its square must stay within fp32.
+    gradient = gradient.clamp(min=2.0**-58)
+    ours, theirs = moved_as_in_torch(device, [gradient] * 300, betas=betas, eps=1e-8 * largest)
+    assert (ours / theirs - 1).abs().max() < 0.1
+
+
+def test_noisy_gradients_of_any_magnitudes_keep_their_momentum(device):
+    magnitudes = 2.0 ** -torch.arange(0, 40, 5).repeat(16)
+    gradients = [noise(16, 128, dtype=torch.float32, seed=n) * magnitudes for n in range(30)]
+    ours, theirs = (x.view(-1, 8) for x in moved_as_in_torch(device, gradients, eps=1e-20))
+    assert ((ours - theirs).norm(dim=0) / theirs.norm(dim=0)).max() < 0.1
+
+
 def test_a_gradient_far_below_its_blocks_largest_takes_no_huge_step(device):
     weight = nn.Parameter(torch.zeros(64, 128, device=device))
     weight.grad = torch.logspace(-9, -4, 64, device=device)[:, None].repeat(1, 128)
@@ -147,7 +142,7 @@ def test_the_state_takes_five_bytes_and_a_scale(device):
         sum(x.nbytes for x in state.values() if torch.is_tensor(x))
         for state in optimizer.state.values()
     ]
-    assert held == [12800 * 5 + 100 * 4, 300 * 6]
+    assert held == [12800 * 5 + 100 * 4 + 4, 300 * 6 + 4]
 
 
 def test_groups_schedulers_and_missing_gradients(device):
@@ -214,9 +209,11 @@ def test_a_gradient_scaler(device):
 
 def test_a_compiled_step_runs_eagerly():
     compiled, plain = AdamW(parameters("cpu")), AdamW(parameters("cpu"))
-    fill(compiled, 0)
-    torch.compile(compiled.step, backend="eager")()
-    assert_same_run(compiled, train(plain, [0]))
+    step = torch.compile(compiled.step, backend="eager")
+    for number in range(2):
+        fill(compiled, number)
+        step()
+    assert_same_run(compiled, train(plain, range(2)))
 
 
 def reloaded(optimizer):
@@ -240,6 +237,21 @@ def test_a_resume_is_identical(device, dtype, copier):
     assert_same_run(train(resumed, range(2, 4)), train(optimizer, range(2, 4)))
 
 
+def test_a_resume_with_magnitudes_far_apart_is_identical(device):
+    optimizer = AdamW(parameters(device, shapes=[(32, 128)]))
+    twin = Twin(optimizer)
+    for step in range(3):
+        fill(optimizer, step)
+        of(optimizer)[0].grad *= torch.logspace(-25, 5, 128, device=device)
+        twin.step()
+    state = optimizer.state[of(optimizer)[0]]
+    expected = {key: value.clone() for key, value in state.items()}
+    twin.check()
+    resumed = reloaded(optimizer)
+    assert_same(resumed.state[of(resumed)[0]]["exp_avg"].clone(), expected["exp_avg"])
+    assert_same_run(train(resumed, [3]), train(optimizer, [3]))
+
+
 def test_a_saved_moment_is_exact_at_any_magnitude(device):
     optimizer = AdamW(parameters(device, shapes=[(100, 128)]))
     fill(optimizer, 0)
@@ -255,7 +267,8 @@ def test_state_passes_to_and_from_torchs_adamw(device):
     ours, expected = AdamW(of(theirs)), copy.deepcopy(theirs.state_dict())
     ours.load_state_dict(theirs.state_dict())
     for index, state in expected["state"].items():
-        state["exp_avg"] = stored(state["exp_avg"].cpu(), len(SHAPES[index]) < 2)
+        moments = state["exp_avg"].cpu(), state["exp_avg_sq"].cpu()
+        state["exp_avg"] = stored(*moments, len(SHAPES[index]) < 2)
     expected["state"][3] = {}
     expected["param_groups"][0] |= {"fused": None, "fp8comm_format": 1}
     assert_same_state(ours.state_dict(), expected)
@@ -289,7 +302,7 @@ def test_a_saved_state_may_be_assigned(device, kind):
     assigned, loaded = (AdamW(parameters(device), amsgrad=True) for _ in range(2))
     loaded.load_state_dict(saved)
     for index, state in saved["state"].items():
-        assigned.state[of(assigned)[index]] = state
+        assigned.state[of(assigned)[index]] = copy.deepcopy(state)
     assert_same_run(assigned, loaded)
     assert_same_run(train(assigned, range(2, 4)), train(loaded, range(2, 4)))
 
@@ -329,11 +342,27 @@ def test_format_1_still_opens(device):
     weights = [nn.Parameter(x.to(device)) for x in run["parameters"]]
     optimizer = AdamW([{"params": weights[:3]}, {"params": weights[3:]}])
     optimizer.load_state_dict(run["optimizer"])
+    loaded = optimizer.state_dict()["state"]
+    for index, state in run["optimizer"]["state"].items():
+        for key, value in state.items():
+            assert_same(loaded[index][key].float(), value.float())
     for p, gradient in zip(of(optimizer), run["gradients"], strict=True):
         p.grad = gradient.to(device)
     optimizer.step()
     for p, expected in zip(of(optimizer), run["next_parameters"], strict=True):
         assert_same(p.detach(), expected)
+
+
+def test_any_moment_in_plain_blocks_loads_whole(device):
+    """As release 0.1 saved them, whatever the second moment is."""
+    optimizer = train(AdamW(parameters(device, shapes=[(64, 128)])), [0])
+    saved = copy.deepcopy(optimizer.state_dict())
+    spread = noise(64, 128, dtype=torch.float32) * torch.logspace(-7, 0, 128)
+    codes, scale = oracle.quantize(spread, "block", pow2=True)
+    moment = oracle.dequantize(codes, scale, "block", torch.bfloat16)
+    saved["state"][0] |= {"exp_avg": moment, "exp_avg_sq": torch.logspace(9, -9, 128).repeat(64, 1)}
+    optimizer.load_state_dict(saved)
+    assert_same_state(optimizer.state_dict(), saved)
 
 
 @pytest.mark.parametrize(
@@ -381,6 +410,11 @@ def test_bad_options(options, error, message):
     with pytest.raises(error, match=f"AdamW: {message}"):
         optimizer.add_param_group({"params": parameters("cpu"), **options})
     assert len(optimizer.param_groups) == 1
+
+
+def test_coupled_weight_decay_is_refused():
+    with pytest.raises(ValueError, match="AdamW: decoupled_weight_decay is False"):
+        AdamW([{"params": parameters("cpu"), "decoupled_weight_decay": False}])
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")

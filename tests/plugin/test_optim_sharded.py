@@ -1,10 +1,13 @@
 """AdamW on DTensors, and in distributed checkpoints."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -186,6 +189,66 @@ def test_a_resume_on_as_many_ranks_is_identical(group, device, tmp_path, flatten
         assert_same(local(ours), local(theirs))
 
 
+@pytest.mark.ranks(3)
+def test_a_load_into_the_state_dict_restores_all_of_it(group, device, tmp_path):
+    first, second = sharded(group, device), sharded(group, device)
+    train(*first, range(3), device)
+    train(*second, [7], device)
+    dcp.save(first[1].state_dict(), checkpoint_id=tmp_path, process_group=group)
+    dcp.load(second[1].state_dict(), checkpoint_id=tmp_path, process_group=group)
+    for run in (first, second):
+        train(*run, [3], device)
+    assert_same_state(second[1].state_dict(), first[1].state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_a_write_to_an_older_state_dict_is_refused(group):
+    model, optimizer = sharded(group, "cpu")
+    train(model, optimizer, [0], "cpu")
+    older = optimizer.state_dict()
+    train(model, optimizer, [1], "cpu")
+    older["state"][0]["exp_avg_sq"].zero_()
+    with pytest.raises(RuntimeError, match="pass that state dict to load_state_dict"):
+        optimizer.step()
+
+
+@pytest.mark.ranks(3)
+def test_sharded_moments_are_read_written_and_offloaded(group, device):
+    (model, optimizer), (other_model, other) = (sharded(group, device) for _ in range(2))
+    train(model, optimizer, range(2), device)
+    train(other_model, other, range(2), device)
+    saved = copy.deepcopy(other.state_dict())
+    for state, expected in zip(optimizer.state.values(), other.state.values(), strict=True):
+        assert_same(state["exp_avg"].full_tensor(), expected["exp_avg"].clone().full_tensor())
+    states = list(optimizer.state.values())
+    states[0]["exp_avg"].mul_(-2)
+    states[0]["exp_avg_sq"].mul_(16)
+    states[1] |= {key: x.to("cpu", copy=True).to(device) for key, x in states[1].items()}
+    saved["state"][0]["exp_avg"] *= -2
+    saved["state"][0]["exp_avg_sq"] *= 16
+    other.load_state_dict(saved)
+    train(model, optimizer, [2], device)
+    train(other_model, other, [2], device)
+    assert_same_state(optimizer.state_dict(), other.state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_a_dry_run_on_fake_shards(group, device):
+    mesh = line(group, device)
+    with FakeTensorMode():
+        shard = torch.empty(3, 256, device=device)
+        weight = nn.Parameter(DTensor.from_local(shard, mesh, [Shard(0)]))
+        weight.grad = torch.ones_like(weight)
+        optimizer = AdamW([weight])
+        optimizer.step()
+        held = local(optimizer.state[weight]["exp_avg"]).nbytes
+        saved = optimizer.state_dict()
+        optimizer.load_state_dict(saved)
+        optimizer.step()
+    moment = saved["state"][0]["exp_avg"]
+    assert (moment.shape, moment.placements, held) == ((6, 256), (Shard(0),), 3 * 256 + 6 * 4)
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("kind", [AdamW, torch.optim.AdamW], ids=["ours", "torch"])
 def test_a_resume_on_fewer_ranks_costs_one_rounding(group, device, tmp_path, kind):
@@ -204,7 +267,7 @@ def test_a_resume_on_fewer_ranks_costs_one_rounding(group, device, tmp_path, kin
     load(model, optimizer, tmp_path, fewer, from_torch=kind is not AdamW)
     for state, whole in zip(optimizer.state_dict()["state"].values(), wholes, strict=True):
         moment, square = (slice_of(x, 0, fewer) for x in whole.values())
-        assert_same(local(state["exp_avg"]), stored(moment.bfloat16(), moment.dim() < 2))
+        assert_same(local(state["exp_avg"]), stored(moment.bfloat16(), square, moment.dim() < 2))
         assert_same(local(state["exp_avg_sq"]), square)
         assert state["step"] == 2
 

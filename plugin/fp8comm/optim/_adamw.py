@@ -7,8 +7,10 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from fp8comm.optim import _options, _state
-from fp8comm.optim._launch import Launch
-from fp8comm.optim._state import State
+from fp8comm.optim._launch import Launch, refuse_capture
+from fp8comm.optim._moments import Moments
+from fp8comm.optim._shards import check_wrapper, is_fake, local
+from fp8comm.optim._state import STEP, State, moments_of
 
 _Group = dict[str, Any]
 _LOAD = "AdamW.load_state_dict"
@@ -23,19 +25,25 @@ def _sizes(groups: Sequence[_Group]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
-def _live(group: _Group, parameter: torch.Tensor, state: State | None) -> State:
-    """The state as the kernel takes it, whatever the optimizer holds."""
-    if not state:
-        return _state.initial(parameter, group["amsgrad"])
-    if type(state.get(_state.STEP)) is int:
-        return state
-    # ZeroRedundancyOptimizer resumes by assigning the saved form, whose step is a tensor.
+@torch.no_grad()
+def _adopt(group: _Group, parameter: torch.Tensor, state: State) -> Moments:
+    """For a state that was assigned, as by offloading or by ZeroRedundancyOptimizer's resume."""
     _options.check_format("AdamW", group)
+    shard = local(parameter)
+    refuse_capture(shard.device, is_fake(shard))
     what = f"AdamW: the state assigned to a parameter of shape {list(parameter.shape)}"
-    return _state.restored(what, parameter, state, group["amsgrad"])
+    return _state.adopt(what, parameter, state, group["amsgrad"])
 
 
-class AdamW(Optimizer):
+def _saved(group: _Group, parameter: torch.Tensor, state: State) -> State:
+    moments = moments_of(state)
+    if moments is None and _state.is_offloaded(parameter, state):
+        return dict(state)
+    lent = (moments or _adopt(group, parameter, state)).lend(parameter)
+    return state | lent
+
+
+class AdamW(torch.optim.AdamW):
     """torch.optim.AdamW with its first moment in FP8, or in bf16 for vectors.
 
     Parameters are fp32, bf16 or fp16, plain or DTensors. Each group takes one launch on each
@@ -73,7 +81,8 @@ class AdamW(Optimizer):
             _options.FORMAT_KEY: _options.FORMAT,
         }
         _options.check("AdamW", defaults)
-        super().__init__(params, defaults)
+        # With `fused`, torch.optim.AdamW's own would promise GradScaler to unscale the gradients.
+        Optimizer.__init__(self, params, defaults)
 
     def add_param_group(self, param_group: _Group) -> None:
         super().add_param_group(param_group)
@@ -81,6 +90,9 @@ class AdamW(Optimizer):
         _options.check("AdamW", group)
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("AdamW: a group lists a parameter twice; list a tied one once")
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                check_wrapper(parameter)
         self.param_groups.append(group)
 
     @overload
@@ -102,50 +114,44 @@ class AdamW(Optimizer):
         launches: list[Launch] = []
         fresh: dict[torch.Tensor, State] = {}
         for group in self.param_groups:
-            by_device: dict[torch.device, Launch] = {}
+            by_device: dict[str, Launch] = {}
             for parameter in group["params"]:
                 gradient = parameter.grad
                 if gradient is None:
                     continue
                 state = self.state.get(parameter)
-                if not state or type(state.get(_state.STEP)) is not int:
+                if not state or (moments := moments_of(state)) is None:
                     if parameter.numel() == 0:
                         continue
-                    state = fresh[parameter] = _live(group, parameter, state)
-                device = state[_state.MOMENT].device
-                launch = by_device.get(device)
+                    if not state:
+                        state = fresh[parameter] = _state.initial(parameter, group["amsgrad"])
+                    moments = moments_of(state) or _adopt(group, parameter, state)
+                launch = by_device.get(moments.place)
                 if launch is None:
-                    launch = by_device[device] = Launch(group, device)
-                launch.add(parameter, gradient, state)
+                    launch = Launch(group, moments.device, moments.is_fake)
+                    by_device[moments.place] = launch
+                launch.add(parameter, gradient, moments, state[STEP])
             launches += by_device.values()
-        self.state.update(fresh)
+        for parameter, state in fresh.items():
+            self.state[parameter].update(state)
         for launch in launches:
             launch.run()
-
-    @torch.no_grad()
-    def __getstate__(self) -> dict[str, Any]:
-        # The saved form outlasts a release, and pickle cannot load PyTorch's FP8 tensors.
-        states = defaultdict(dict, self.state)
-        for group in self.param_groups:
-            for p in filter(states.get, group["params"]):
-                states[p] = _state.saved(p, _live(group, p, states[p]))
-        return super().__getstate__() | {"state": states}
 
     @torch.no_grad()
     def __setstate__(self, state: dict[str, Any]) -> None:
         states = defaultdict(dict, state["state"])
         for group in state["param_groups"]:
             _options.check_format("AdamW", group)
-            for p in filter(states.get, group["params"]):
+            for p in (p for p in group["params"] if states.get(p) and p.numel()):
                 states[p] = _state.restored(
                     "AdamW: a pickled state", p, states[p], group["amsgrad"]
                 )
-        super().__setstate__(state | {"state": states})
+        Optimizer.__setstate__(self, state | {"state": states})
 
     # Both conversions run as the innermost hook, so that the user's hooks see the saved form.
 
     def state_dict(self) -> StateDict:
-        """With torch.optim.AdamW's keys. The first moment is a copy, decoded exactly."""
+        """Plain tensors under torch.optim.AdamW's keys. Until the next step, they are the state."""
 
         @torch.no_grad()
         def decode(_: Optimizer, packed: StateDict) -> None:
@@ -153,7 +159,7 @@ class AdamW(Optimizer):
             for own, group in zip(self.param_groups, packed["param_groups"], strict=True):
                 for parameter, key in _keyed(own, group):
                     if states.get(key) and parameter.numel():
-                        states[key] = _state.saved(parameter, _live(own, parameter, states[key]))
+                        states[key] = _saved(own, parameter, states[key])
                     elif states and parameter.requires_grad and parameter.numel() == 0:
                         # Distributed checkpoint demands an entry for each trainable parameter.
                         states[key] = {}

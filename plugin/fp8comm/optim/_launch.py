@@ -8,66 +8,102 @@ from torch.autograd.graph import increment_version
 
 from fp8comm import _C
 from fp8comm.optim import _options
-from fp8comm.optim._shards import PLAIN, local, local_gradient
-from fp8comm.optim._state import MAX_SQUARE, MOMENT, SCALE, SQUARE, STEP, State
+from fp8comm.optim._moments import MAX_SQUARE, MOMENT, SQUARE, Moments
+from fp8comm.optim._shards import PLAIN, dense, is_fake, is_wrapper, local, local_gradient
+
+
+def refuse_capture(device: torch.device, fake: bool) -> None:
+    if device.type == "cuda" and not fake and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "AdamW: step() cannot be captured in a CUDA graph, since each replay would repeat "
+            "the same step number and rate; call it outside the graph"
+        )
 
 
 class Launch:
-    """Nothing is written before run()."""
+    """No value is changed before run(), but for the rounding of a first moment that was written."""
 
-    def __init__(self, group: Mapping[str, Any], device: torch.device) -> None:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "AdamW: step() cannot be captured in a CUDA graph, since each replay would repeat "
-                "the same step number and rate; call it outside the graph"
-            )
-        self._group, self._numbers = group, _options.numbers("AdamW", group)
-        self._states: list[State] = []
+    def __init__(self, group: Mapping[str, Any], device: torch.device, fake: bool) -> None:
+        refuse_capture(device, fake)
+        self._numbers = _options.numbers("AdamW", group)
+        self._amsgrad, self._maximize = bool(group["amsgrad"]), bool(group["maximize"])
+        self._is_fake = fake
         self._shards: list[torch.Tensor] = []
         self._gradients: list[torch.Tensor] = []
-        self._squares: list[torch.Tensor] = []
-        self._max_squares: list[torch.Tensor] = []
-        self._wrappers: list[torch.Tensor] = []
+        self._moments: list[Moments] = []
+        self._steps: list[torch.Tensor] = []
+        self._subclassed: list[torch.Tensor] = []
+        self._wrappers: list[tuple[torch.Tensor, torch.Tensor, Moments, torch.Tensor]] = []
 
-    def add(self, parameter: torch.Tensor, gradient: torch.Tensor, state: State) -> None:
-        shard, square = parameter, state[SQUARE]
-        if type(parameter) not in PLAIN:
-            self._wrappers.append(parameter)
-            shard, square = local(parameter), local(square)
-            gradient = local_gradient(parameter, gradient)
-        elif type(gradient) not in PLAIN:
-            gradient = local(gradient)
+    def add(
+        self, parameter: torch.Tensor, gradient: torch.Tensor, moments: Moments, step: torch.Tensor
+    ) -> None:
         if gradient.layout is not torch.strided:
             raise TypeError(
                 f"AdamW: a gradient of shape {list(parameter.shape)} is {gradient.layout}; "
                 "it takes dense ones, and torch.optim.SparseAdam takes sparse ones"
             )
-        if self._group["amsgrad"]:
-            if MAX_SQUARE not in state:
-                raise ValueError("AdamW: amsgrad was turned on after a parameter's first step")
-            self._max_squares.append(local(state[MAX_SQUARE]))
-        self._states.append(state)
+        if self._amsgrad and MAX_SQUARE not in moments.held:
+            raise ValueError("AdamW: amsgrad was turned on after a parameter's first step")
+        if moments.lent:
+            moments.check_lent()
+        if moments.is_wide:
+            moments.narrow()
+        shard = parameter
+        if type(parameter) not in PLAIN or type(gradient) not in PLAIN:
+            self._subclassed.append(parameter)
+            shard, gradient = local(parameter), local_gradient(parameter, gradient)
+            if type(shard) not in PLAIN or type(gradient) not in PLAIN:
+                if is_fake(gradient) and not self._is_fake:
+                    raise TypeError(
+                        f"AdamW: a real parameter of shape {list(parameter.shape)} has a fake "
+                        "gradient; make the model under FakeTensorMode too"
+                    )
+                if is_wrapper(shard) or is_wrapper(gradient):
+                    self._wrappers.append((shard, gradient, moments, step))
+                    return
         self._shards.append(shard)
-        self._gradients.append(gradient if gradient.is_contiguous() else gradient.contiguous())
-        self._squares.append(square)
+        self._gradients.append(gradient)
+        self._moments.append(moments)
+        self._steps.append(step)
 
     def run(self) -> None:
-        group, states, shards = self._group, self._states, self._shards
+        shards = self._shards
         # Blocks follow the order of the indices, so that no bit depends on the memory format.
-        dense = [shard if shard.is_contiguous() else shard.contiguous() for shard in shards]
-        _C.adamw_step(
-            dense,
-            self._gradients,
-            [state[MOMENT] for state in states],
-            [state.get(SCALE) for state in states],
-            self._squares,
-            self._max_squares,
-            [state[STEP] + 1 for state in states],
-            **self._numbers,
-            maximize=bool(group["maximize"]),
-        )
-        for state, shard, updated in zip(states, shards, dense, strict=True):
-            state[STEP] += 1
+        copies = [x if x.is_contiguous() else x.contiguous() for x in shards]
+        gradients = [x if x.is_contiguous() else x.contiguous() for x in self._gradients]
+        self._call(copies, gradients, self._moments, self._steps)
+        for shard, updated in zip(shards, copies, strict=True):
             if updated is not shard:
                 shard.copy_(updated)
-        increment_version(shards + self._wrappers)
+        # One at a time, since a whole model may be wrapped, and each takes a copy.
+        for shard, gradient, moments, step in self._wrappers:
+            updated = dense(shard)
+            self._call([updated], [dense(gradient)], [moments], [step])
+            if updated is not shard:
+                shard.copy_(updated)
+        increment_version(shards + self._subclassed)
+
+    def _call(
+        self,
+        shards: list[torch.Tensor],
+        gradients: list[torch.Tensor],
+        moments: list[Moments],
+        steps: list[torch.Tensor],
+    ) -> None:
+        # Fake tensors have no values to update.
+        if self._is_fake:
+            for step in steps:
+                step.add_(1)
+            return
+        _C.adamw_step(
+            shards,
+            gradients,
+            [each.held[MOMENT] for each in moments],
+            [each.scales for each in moments],
+            [each.held[SQUARE] for each in moments],
+            [each.held[MAX_SQUARE] for each in moments] if self._amsgrad else [],
+            steps,
+            **self._numbers,
+            maximize=self._maximize,
+        )

@@ -56,6 +56,8 @@ def check(operation: str, group: Mapping[str, Any]) -> None:
     for name, reason in _REFUSED.items():
         if group[name]:
             raise ValueError(f"{operation}: {name} is True, but {reason}; it takes False")
+    if not group["decoupled_weight_decay"]:
+        raise ValueError(f"{operation}: decoupled_weight_decay is False; it takes True")
 
 
 def check_format(operation: str, group: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from fp8comm._torchao import unwrap
 
@@ -15,28 +16,73 @@ def placements(tensor: torch.Tensor) -> object:
     return getattr(tensor, "placements", None)
 
 
-def local(tensor: Any) -> torch.Tensor:  # noqa: ANN401
+def inner(tensor: Any) -> Any:  # noqa: ANN401
+    """What a DTensor holds, or else the argument."""
     # to_local() takes longer than all the rest of a step's work on a parameter.
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
     shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     if type(shard) in PLAIN:
         return shard
     # The result of a functional collective.
     if hasattr(shard, "trigger_wait"):
         shard = shard.trigger_wait()
-    shard = unwrap(shard)
-    if type(shard).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"AdamW: it was given a {type(shard).__name__}; it takes plain or DTensors")
-    return shard
+    return unwrap(shard)
 
 
 def local_gradient(parameter: Any, gradient: Any) -> torch.Tensor:  # noqa: ANN401
     """Collective where they are placed differently, as for a norm under sequence parallelism."""
     wanted = placements(parameter)
-    if placements(gradient) != wanted:
+    if wanted is not None and placements(gradient) != wanted:
         gradient = gradient.redistribute(placements=wanted)
     return local(gradient)
 
 
-def zeros(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """With its shape and placement, and contiguous."""
-    return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
+def placed_as(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """`shard`, within a DTensor if the parameter is one."""
+    if placements(parameter) is None:
+        return shard
+    # from_local() would move an offloaded shard to the mesh's device.
+    whole: Any = torch.empty_like(parameter.detach(), dtype=shard.dtype)
+    whole._local_tensor = shard
+    return whole  # type: ignore[no-any-return]
+
+
+def is_fake(shard: object) -> bool:
+    return isinstance(shard, FakeTensor)
+
+
+def is_wrapper(shard: torch.Tensor) -> bool:
+    """Whether only its own operators can reach its values."""
+    kind = type(shard)
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(shard)
+
+
+def dense(shard: torch.Tensor) -> torch.Tensor:
+    """As the kernels take it: the shard itself if it is plain and contiguous, or else a copy."""
+    if not is_wrapper(shard):
+        return shard.contiguous()
+    values = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+    values.copy_(shard)
+    return values
+
+
+@torch.no_grad()
+def check_wrapper(parameter: torch.Tensor) -> None:
+    """A step copies a wrapper subclass's values out, and the new ones in."""
+    shard: Any = local(parameter)
+    if not is_wrapper(shard):
+        return
+    what = f"AdamW: a parameter of shape {list(parameter.shape)} is a {type(shard).__name__}"
+    names = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else []
+    if sum(getattr(getattr(shard, name), "shape", None) == shard.shape for name in names) > 1:
+        raise TypeError(f"{what}, which holds several tensors of that shape; it takes one")
+    try:
+        torch.empty_like(shard).copy_(dense(shard))
+    except Exception as error:
+        raise TypeError(
+            f"{what}; it takes a subclass that has empty_like(), and copy_() to and from a plain "
+            "tensor"
+        ) from error

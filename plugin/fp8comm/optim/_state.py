@@ -1,4 +1,4 @@
-"""A parameter's state: as the kernel takes it, and as it is saved."""
+"""A parameter's entry in `optimizer.state`, and in a state dict. Both have torch's keys."""
 
 import copy
 from collections.abc import Mapping
@@ -6,64 +6,86 @@ from typing import Any
 
 import torch
 
-from fp8comm._arguments import check_tensor, check_wide
-from fp8comm._quantize import quantize
-from fp8comm._recipe import Recipe
-from fp8comm._scaled_tensor import ScaledTensor
-from fp8comm.optim._shards import local, placements, zeros
+from fp8comm._arguments import check_plain, check_wide
+from fp8comm.optim._moment_tensor import MomentTensor
+from fp8comm.optim._moments import MAX_SQUARE, MOMENT, SQUARE, Moments, wide_dtype
+from fp8comm.optim._shards import dense, inner, is_fake, is_wrapper, local, placed_as, placements
 
 State = dict[str, Any]
 
-# Distributed checkpoint restores only the keys that the live state has, so these are torch's.
-STEP, MOMENT, SQUARE, MAX_SQUARE = "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
-SCALE = "exp_avg_scale"
-_OWN = (STEP, MOMENT, SQUARE, MAX_SQUARE, SCALE)
-
-_RECIPE = Recipe("block", pow2=True)
-_BLOCK = 128
+STEP = "step"
+_MOMENTS = (MOMENT, SQUARE, MAX_SQUARE)
+# fp32 counts no further.
+_MOST_FP32_STEPS = 2**24
 
 
-def _squares(amsgrad: bool) -> tuple[str, ...]:
-    return (SQUARE, MAX_SQUARE) if amsgrad else (SQUARE,)
+def _zeros(parameter: torch.Tensor, amsgrad: bool) -> Moments:
+    shard = local(parameter)
+    what = f"a parameter of shape {list(parameter.shape)}"
+    if not is_fake(shard):
+        plain = torch.empty(0, device=shard.device) if is_wrapper(shard) else shard
+        check_plain(f"AdamW: {what}", plain)
+    check_wide(f"AdamW: the dtype of {what}", shard.dtype)
+    return Moments(shard, amsgrad)
+
+
+@torch.inference_mode(False)
+def _state_of(parameter: torch.Tensor, moments: Moments, steps: int) -> State:
+    dtype = torch.float32 if steps <= _MOST_FP32_STEPS else torch.float64
+    keys = [key for key in _MOMENTS if key in moments.held]
+    shown = {key: placed_as(parameter, MomentTensor(moments, key)) for key in keys}
+    return {STEP: torch.tensor(steps, dtype=dtype, device="cpu"), **shown}
 
 
 def initial(parameter: torch.Tensor, amsgrad: bool) -> State:
-    shard = local(parameter)
-    what = f"a parameter of shape {list(parameter.shape)}"
-    check_tensor(f"AdamW: {what}", shard.detach())
-    check_wide(f"AdamW: the dtype of {what}", shard.dtype)
-    state: State = {STEP: 0}
-    if parameter.dim() < 2:
-        state[MOMENT] = shard.new_zeros(shard.numel(), dtype=torch.bfloat16)
-    else:
-        state[MOMENT] = shard.new_zeros(shard.numel(), dtype=_RECIPE.dtype)
-        state[SCALE] = shard.new_zeros(-(-shard.numel() // _BLOCK), dtype=torch.float32)
-    return state | {key: zeros(parameter, torch.float32) for key in _squares(amsgrad)}
+    return _state_of(parameter, _zeros(parameter, amsgrad), 0)
 
 
-def _laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """torch.optim.AdamW's fused step pairs the elements of the two in the order of memory."""
-    if local(parameter).is_contiguous():
-        return tensor
-    result = torch.zeros_like(parameter, dtype=tensor.dtype)
-    local(result).copy_(local(tensor))
-    return result
+def moments_of(state: State) -> Moments | None:
+    """None if an entry has been replaced. A step calls it for each parameter."""
+    try:
+        first, second = state[MOMENT], state[SQUARE]
+        if type(first) is not MomentTensor:
+            first, second = inner(first), inner(second)
+        moments: Moments = first.whole[MOMENT]
+        if second.whole[SQUARE] is not moments:
+            return None
+        if type(step := state[STEP]) is not torch.Tensor and not is_fake(step):
+            return None
+        if MAX_SQUARE in state or MAX_SQUARE in moments.held:
+            return moments if inner(state[MAX_SQUARE]).whole[MAX_SQUARE] is moments else None
+    except (AttributeError, KeyError):
+        return None
+    return moments
 
 
-def saved(parameter: torch.Tensor, state: State) -> State:
-    values = state[MOMENT]
-    if SCALE in state:
-        values = ScaledTensor(values, state[SCALE], _RECIPE).dequantize()
-    # FSDP1, whose parameters are all vectors, demands one dtype of both moments.
-    moment = zeros(parameter, torch.bfloat16 if SCALE in state else torch.float32)
-    local(moment).view(-1).copy_(values)
-    result = {key: value for key, value in state.items() if key != SCALE} | {
-        STEP: torch.tensor(state[STEP], dtype=torch.float32, device="cpu"),
-        MOMENT: moment,
-    }
-    for key in (MOMENT, *_squares(MAX_SQUARE in state)):
-        result[key] = _laid_out_as(parameter, result[key])
-    return result
+def adopt(what: str, parameter: torch.Tensor, state: State, amsgrad: bool) -> Moments:
+    """Copies the entries that were assigned. Moments that were not stay, and so does their step."""
+    own = {key: state[key] for key in (STEP, *_MOMENTS) if key in state}
+    fresh = restored(what, parameter, own, amsgrad or MAX_SQUARE in state)
+    moments: Moments = inner(fresh[MOMENT]).whole[MOMENT]
+    for key in moments.held:
+        old, new = inner(state[key]), inner(fresh[key])
+        is_own = isinstance(old, MomentTensor) and key in old.whole
+        if is_own and (old.device, old.stride()) == (new.device, new.stride()):
+            old.attach(moments)
+            del fresh[key]
+            if type(state[STEP]) is torch.Tensor:
+                fresh.pop(STEP, None)
+    state.update(fresh)
+    return moments
+
+
+def is_offloaded(parameter: torch.Tensor, state: State) -> bool:
+    """Whether plain copies on another device stand in for the moments."""
+    shards = {key: inner(state[key]) for key in _MOMENTS if key in state}
+    return all(
+        isinstance(x, torch.Tensor)
+        and not is_wrapper(x)
+        and x.device != local(parameter).device
+        and x.dtype == wide_dtype(key, parameter.shape)
+        for key, x in shards.items()
+    )
 
 
 def _entry(what: str, given: Mapping[str, Any], key: str) -> Any:  # noqa: ANN401
@@ -95,11 +117,14 @@ def _shard(what: str, given: Mapping[str, Any], key: str, parameter: torch.Tenso
             f"{what} has as {key!r} {_describe(value)}, "
             f"but the parameter is {_describe(parameter)}{hint}"
         )
-    return local(value).detach()
+    shard = local(value).detach()
+    return dense(shard) if is_wrapper(shard) else shard
 
 
 def _step(what: str, given: Mapping[str, Any]) -> int:
     step = _entry(what, given, STEP)
+    if is_fake(step) and step.constant is None:
+        return 0
     if isinstance(step, torch.Tensor) and step.numel() == 1:
         step = step.item()
     if not (isinstance(step, int | float) and step >= 0 and float(step).is_integer()):
@@ -108,23 +133,20 @@ def _step(what: str, given: Mapping[str, Any]) -> int:
 
 
 def restored(what: str, parameter: torch.Tensor, given: Mapping[str, Any], amsgrad: bool) -> State:
-    """From saved(), or from torch.optim.AdamW. It shares no memory with `given`."""
-    state = initial(parameter, amsgrad)
-    state[STEP] = _step(what, given)
-    moment = _shard(what, given, MOMENT, parameter).reshape(-1)
-    if SCALE in state:
-        scaled = quantize(moment.to(state[MOMENT].device).float(), _RECIPE)
-        state[MOMENT], state[SCALE] = scaled.data, scaled.scale
-    else:
-        state[MOMENT].copy_(moment)
-    for key in _squares(amsgrad):
-        local(state[key]).copy_(_shard(what, given, key, parameter))
+    """From this optimizer's state or torch.optim.AdamW's. It shares no memory with `given`."""
+    moments, steps = _zeros(parameter, amsgrad), _step(what, given)
+    first = _shard(what, given, MOMENT, parameter)
+    for key, square in moments.held.items():
+        if key != MOMENT:
+            square.copy_(_shard(what, given, key, parameter))
+    moments.set_first(first)
+    state = _state_of(parameter, moments, steps)
     # A wrapper around the optimizer may keep entries of its own here.
     for key, value in given.items():
-        if key in _OWN:
+        if key == STEP or key in _MOMENTS:
             continue
         if isinstance(value, torch.Tensor):
-            state[key] = value.detach().to(state[MOMENT].device, copy=True)
+            state[key] = value.detach().to(moments.device, copy=True)
         else:
             state[key] = copy.deepcopy(value)
     return state

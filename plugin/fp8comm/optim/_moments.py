@@ -1,0 +1,137 @@
+"""The memory of one parameter's moments on this rank."""
+
+from typing import Any
+
+import torch
+
+from fp8comm import _C
+from fp8comm.optim._shards import inner, is_fake, is_wrapper, placed_as
+
+MOMENT, SQUARE, MAX_SQUARE = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+
+_BLOCK = 128
+
+
+def wide_dtype(key: str, shape: torch.Size) -> torch.dtype:
+    # FSDP1, whose parameters are all vectors, demands one dtype of both moments.
+    return torch.bfloat16 if key == MOMENT and len(shape) >= 2 else torch.float32
+
+
+def _narrow_zeros(square: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A first moment, and its scales if it is in FP8."""
+    if square.dim() < 2:
+        return square.new_zeros(square.shape, dtype=torch.bfloat16), None
+    blocks = -(-square.numel() // _BLOCK)
+    return square.new_zeros(square.shape, dtype=torch.uint8), square.new_zeros(blocks)
+
+
+def _encode(
+    values: torch.Tensor, square: torch.Tensor, first: torch.Tensor, scales: torch.Tensor | None
+) -> None:
+    if scales is None:
+        first.copy_(values)
+    elif not is_fake(first):
+        dtype = torch.float32 if values.dtype == torch.float64 else values.dtype
+        _C.encode_moment(values.to(first.device, dtype).contiguous(), square, first, scales)
+
+
+class _Loan:
+    """A moment's memory as state dicts hold it. It notices what is written through them."""
+
+    def __init__(self, parameter: torch.Tensor, shard: torch.Tensor) -> None:
+        # `data` has a version of its own, and a DTensor counts its writes apart from its shard's.
+        self._shard = shard.data
+        self._placed = placed_as(parameter, self._shard)
+        self.accept_writes()
+
+    def tensor(self) -> torch.Tensor:
+        """A new object with the same versions, so that its holder may rebind it."""
+        tensor: Any = self._placed.detach()
+        if inner(tensor) is not tensor:
+            tensor._local_tensor = self._shard.detach()
+        return tensor  # type: ignore[no-any-return]
+
+    def was_written(self) -> bool:
+        return self._placed._version + self._shard._version != self._version
+
+    def accept_writes(self) -> None:
+        self._version = self._placed._version + self._shard._version
+
+
+class Moments:
+    """They have two forms, and change between them without loss unless they were written.
+
+    Narrow, they are as the kernel takes them. The first moment's codes may then depend on the
+    second moment, so neither may be written. Wide, they are the plain tensors of a state dict.
+    A write or a state dict widens them, and the next step narrows them again.
+    """
+
+    # Tensors that were made in inference mode could not be written outside it.
+    @torch.inference_mode(False)
+    def __init__(self, shard: torch.Tensor, amsgrad: bool) -> None:
+        self.device, self.is_fake = shard.device, is_fake(shard)
+        # Parameters with the same share a launch. A string is quick to look up.
+        self.place = f"{self.device}{', fake' if self.is_fake else ''}"
+        # A wrapper subclass's own factories may give another wrapper.
+        plain = torch.empty(0, device=shard.device) if is_wrapper(shard) else shard
+        keys = (SQUARE, MAX_SQUARE) if amsgrad else (SQUARE,)
+        self.held = {key: plain.new_zeros(shard.shape, dtype=torch.float32) for key in keys}
+        self.held[MOMENT], self.scales = _narrow_zeros(self.held[SQUARE])
+        self.is_wide = False
+        # Of the wide form. torch's fused step pairs a parameter and its state in memory's order.
+        like = self.held[SQUARE] if shard.is_contiguous() else torch.empty_like(shard)
+        self.shape, self.strides = like.shape, like.stride()
+        self.lent: dict[str, _Loan] = {}
+
+    @torch.inference_mode(False)
+    def read(self, key: str) -> torch.Tensor:
+        """The wide tensor. While they are narrow it may be a copy, and must not be written."""
+        self.check_lent()
+        values, dtype = self.held[key], wide_dtype(key, self.shape)
+        if self.is_wide:
+            return values
+        if key == MOMENT and self.scales is not None:
+            codes, values = values, torch.empty_like(values, dtype=dtype)
+            if not self.is_fake:
+                _C.decode_moment(codes, self.scales, self.held[SQUARE], values)
+        if values.stride() == self.strides:
+            return values.to(dtype)
+        return values.new_empty_strided(self.shape, self.strides, dtype=dtype).copy_(values)
+
+    def set_first(self, values: torch.Tensor) -> None:
+        """While they are narrow, and once the second moment has its values."""
+        _encode(values, self.held[SQUARE], self.held[MOMENT], self.scales)
+
+    def widen(self) -> None:
+        self.held = {key: self.read(key) for key in self.held}
+        self.scales, self.is_wide = None, True
+
+    @torch.inference_mode(False)
+    def narrow(self) -> None:
+        held = {key: self.held[key].contiguous() for key in self.held if key != MOMENT}
+        held[MOMENT], scales = _narrow_zeros(held[SQUARE])
+        _encode(self.held[MOMENT], held[SQUARE], held[MOMENT], scales)
+        self.lent = {key: loan for key, loan in self.lent.items() if held[key] is self.held[key]}
+        self.held, self.scales, self.is_wide = held, scales, False
+
+    @torch.inference_mode(False)
+    def lend(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        """For a state dict, into which a checkpoint may be loaded in place."""
+        self.widen()
+        for key in self.held.keys() - self.lent.keys():
+            self.lent[key] = _Loan(parameter, self.held[key])
+        return {key: loan.tensor() for key, loan in self.lent.items()}
+
+    def check_lent(self) -> None:
+        """After a step, an older state dict shares the second moment but no longer the first."""
+        square = self.lent.get(SQUARE)
+        if square is None or not square.was_written():
+            return
+        if MOMENT not in self.lent or not self.lent[MOMENT].was_written():
+            raise RuntimeError(
+                f"AdamW: a state dict's {SQUARE!r} of shape {list(self.shape)} was written "
+                f"in place, but not the optimizer's {MOMENT!r}, as when a step came between "
+                "state_dict() and the write; pass that state dict to load_state_dict()"
+            )
+        for loan in self.lent.values():
+            loan.accept_writes()
