@@ -95,11 +95,24 @@ void step_adamw(const TensorList& parameters, const TensorList& gradients,
   if (count == 0) return;
   const Views views(parameters.front().device());
   std::vector<optim::AdamWItem> items(count);
+  // Blocks follow the order of the indices, so that no bit depends on the memory format.
+  std::vector<std::pair<const at::Tensor*, at::Tensor>> parameter_copies;
+  TensorList gradient_copies;
+  const auto copy_of = [](const at::Tensor& tensor) {
+    require_storage(tensor);
+    return tensor.contiguous();
+  };
   for (std::size_t i = 0; i < count; ++i) {
     optim::AdamWItem& item = items[i];
     const std::int64_t length = parameters[i].numel();
-    item.parameter = views.dense(parameters[i]);
-    item.gradient = views.dense(gradients[i]);
+    const at::Tensor& parameter = parameters[i];
+    const at::Tensor& gradient = gradients[i];
+    item.parameter =
+        views.dense(parameter.is_contiguous()
+                        ? parameter
+                        : parameter_copies.emplace_back(&parameter, copy_of(parameter)).second);
+    item.gradient = views.dense(
+        gradient.is_contiguous() ? gradient : gradient_copies.emplace_back(copy_of(gradient)));
     if (const std::optional<at::Tensor>& scale = scales[i]) {
       item.first_moment = views.fp8(moments[i], *scale, length);
     } else {
@@ -110,6 +123,7 @@ void step_adamw(const TensorList& parameters, const TensorList& gradients,
     item.step = read_step(steps[i]) + 1;
   }
   optim::adamw_step(items, {lr, beta1, beta2, eps, weight_decay, maximize}, views.stream());
+  for (const auto& [parameter, updated] : parameter_copies) parameter->copy_(updated);
   for (std::size_t i = 0; i < count; ++i) write_step(steps[i], items[i].step);
 }
 

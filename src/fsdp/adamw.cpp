@@ -36,16 +36,33 @@ detail::AdamWRule rule_of(const AdamWOptions& options) {
           static_cast<float>(options.eps)};
 }
 
-void add_fp8(Footprint& footprint, const Fp8Moment& moment, std::int64_t count,
-             Footprint::Access access) {
-  const auto blocks = detail::ceil_div<std::int64_t>(count, detail::kBlock);
-  footprint.add(ConstTensor{moment.codes, DType::e4m3fn, {count}}, access, "the moment's codes");
-  footprint.add(ConstTensor{moment.scales, DType::f32, {blocks}}, access, "the moment's scales");
-}
+/// Adds flat arrays to a footprint, and makes one shape for all of them.
+class FlatArrays {
+ public:
+  explicit FlatArrays(Footprint& footprint) : footprint_(footprint) {}
 
-void check_moment(const AdamWItem& item, AdamWJob& job, Footprint& footprint) {
+  void add(const void* data, DType dtype, std::int64_t count, Footprint::Access access,
+           std::string_view argument) {
+    view_.data = data;
+    view_.dtype = dtype;
+    view_.shape[0] = count;
+    footprint_.add(view_, access, argument);
+  }
+
+  void add(const Fp8Moment& moment, std::int64_t count, Footprint::Access access) {
+    const auto blocks = detail::ceil_div<std::int64_t>(count, detail::kBlock);
+    add(moment.codes, DType::e4m3fn, count, access, "the moment's codes");
+    add(moment.scales, DType::f32, blocks, access, "the moment's scales");
+  }
+
+ private:
+  Footprint& footprint_;
+  ConstTensor view_{.shape = {0}};
+};
+
+void check_moment(const AdamWItem& item, AdamWJob& job, FlatArrays& arrays) {
   if (const auto* coded = std::get_if<Fp8Moment>(&item.first_moment)) {
-    add_fp8(footprint, *coded, job.count, Footprint::kWrite);
+    arrays.add(*coded, job.count, Footprint::kWrite);
     job.mean = static_cast<std::byte*>(coded->codes);
     job.scales = coded->scales;
     job.mean_element = detail::Element::byte;
@@ -55,12 +72,12 @@ void check_moment(const AdamWItem& item, AdamWJob& job, Footprint& footprint) {
   detail::require_wide(wide.dtype, "first_moment");
   FP8COMM_REQUIRE(numel(wide.shape) == job.count, "first_moment has {} elements, and parameter {}",
                   numel(wide.shape), job.count);
-  footprint.add(wide, Footprint::kWrite, "first_moment");
+  arrays.add(wide.data, wide.dtype, job.count, Footprint::kWrite, "first_moment");
   job.mean = static_cast<std::byte*>(wide.data);
   job.mean_element = detail::element_of(wide.dtype);
 }
 
-AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, Footprint& footprint) {
+AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, FlatArrays& arrays) {
   const Shape& shape = item.parameter.shape;
   detail::require_wide(item.parameter.dtype, "parameter");
   detail::require_wide(item.gradient.dtype, "gradient");
@@ -79,14 +96,12 @@ AdamWJob job_of(const AdamWItem& item, const AdamWOptions& options, Footprint& f
       .step = static_cast<std::uint32_t>(item.step),
       .parameter_element = detail::element_of(item.parameter.dtype),
       .gradient_element = detail::element_of(item.gradient.dtype)};
-  footprint.add(item.parameter, Footprint::kWrite, "parameter");
-  footprint.add(item.gradient, Footprint::kRead, "gradient");
-  check_moment(item, job, footprint);
-  footprint.add(ConstTensor{job.square, DType::f32, shape}, Footprint::kWrite, "second_moment");
-  if (job.max_square != nullptr) {
-    footprint.add(ConstTensor{job.max_square, DType::f32, shape}, Footprint::kWrite,
-                  "max_second_moment");
-  }
+  arrays.add(job.parameter, item.parameter.dtype, job.count, Footprint::kWrite, "parameter");
+  arrays.add(job.gradient, item.gradient.dtype, job.count, Footprint::kRead, "gradient");
+  check_moment(item, job, arrays);
+  arrays.add(job.square, DType::f32, job.count, Footprint::kWrite, "second_moment");
+  if (job.max_square != nullptr)
+    arrays.add(job.max_square, DType::f32, job.count, Footprint::kWrite, "max_second_moment");
   return job;
 }
 
@@ -98,7 +113,8 @@ void convert(const ConstTensor& values, const float* second_moment, const Fp8Mom
     footprint.add(values, encodes ? Footprint::kRead : Footprint::kWrite, "values");
     footprint.add(ConstTensor{second_moment, DType::f32, values.shape}, Footprint::kRead,
                   "second_moment");
-    add_fp8(footprint, moment, numel(values.shape), encodes ? Footprint::kWrite : Footprint::kRead);
+    FlatArrays(footprint).add(moment, numel(values.shape),
+                              encodes ? Footprint::kWrite : Footprint::kRead);
   });
   const detail::MomentJob job{.wide = static_cast<std::byte*>(const_cast<void*>(values.data)),
                               .codes = static_cast<std::byte*>(moment.codes),
@@ -132,9 +148,9 @@ void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, S
   std::vector<AdamWJob> jobs;
   jobs.reserve(items.size());
   Footprint footprint("adamw_step", stream);
+  FlatArrays arrays(footprint);
   footprint.check_items(items.size(), [&](std::size_t i) {
-    if (const AdamWJob job = job_of(items[i], options, footprint); job.count > 0)
-      jobs.push_back(job);
+    if (const AdamWJob job = job_of(items[i], options, arrays); job.count > 0) jobs.push_back(job);
   });
   const detail::gpu::DeviceGuard guard(stream);
   if (stream.is_cuda() && detail::gpu::is_capturing(stream)) {

@@ -215,6 +215,13 @@ def test_a_bad_step_is_refused():
     assert_same(of(optimizer)[0].detach(), before)
 
 
+def test_a_deleted_entry_is_missed():
+    optimizer, state = trained(AdamW, "cpu", amsgrad=True)
+    del state["max_exp_avg_sq"]
+    with pytest.raises(ValueError, match="has no 'max_exp_avg_sq'"):
+        optimizer.step()
+
+
 def test_the_step_counts_beyond_fp32():
     optimizer, state = trained(AdamW, "cpu")
     state["step"].fill_(2**24 - 1)

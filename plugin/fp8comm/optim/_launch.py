@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 
 from fp8comm import _C
 from fp8comm.optim import _options
-from fp8comm.optim._moments import MAX_SQUARE, MOMENT, SQUARE, Moments
+from fp8comm.optim._moments import Moments, Operands
 from fp8comm.optim._shards import PLAIN, dense, is_fake, is_wrapper, local, local_gradient
 
 
@@ -30,10 +30,10 @@ class Launch:
         self._is_fake = fake
         self._shards: list[torch.Tensor] = []
         self._gradients: list[torch.Tensor] = []
-        self._moments: list[Moments] = []
+        self._operands: list[Operands] = []
         self._steps: list[torch.Tensor] = []
         self._subclassed: list[torch.Tensor] = []
-        self._wrappers: list[tuple[torch.Tensor, torch.Tensor, Moments, torch.Tensor]] = []
+        self._wrappers: list[tuple[torch.Tensor, torch.Tensor, Operands, torch.Tensor]] = []
 
     def add(
         self, parameter: torch.Tensor, gradient: torch.Tensor, moments: Moments, step: torch.Tensor
@@ -43,12 +43,11 @@ class Launch:
                 f"AdamW: a gradient of shape {list(parameter.shape)} is {gradient.layout}; "
                 "it takes dense ones, and torch.optim.SparseAdam takes sparse ones"
             )
-        if self._amsgrad and MAX_SQUARE not in moments.held:
+        operands, loan = moments.operands, moments.square_loan
+        if operands is None or (loan is not None and loan.was_written()):
+            operands = moments.narrow()
+        if self._amsgrad and not moments.has_max:
             raise ValueError("AdamW: amsgrad was turned on after a parameter's first step")
-        if moments.lent:
-            moments.check_lent()
-        if moments.is_wide:
-            moments.narrow()
         shard = parameter
         if type(parameter) not in PLAIN or type(gradient) not in PLAIN:
             self._subclassed.append(parameter)
@@ -60,35 +59,29 @@ class Launch:
                         "gradient; make the model under FakeTensorMode too"
                     )
                 if is_wrapper(shard) or is_wrapper(gradient):
-                    self._wrappers.append((shard, gradient, moments, step))
+                    self._wrappers.append((shard, gradient, operands, step))
                     return
         self._shards.append(shard)
         self._gradients.append(gradient)
-        self._moments.append(moments)
+        self._operands.append(operands)
         self._steps.append(step)
 
     def run(self) -> None:
-        shards = self._shards
-        # Blocks follow the order of the indices, so that no bit depends on the memory format.
-        copies = [x if x.is_contiguous() else x.contiguous() for x in shards]
-        gradients = [x if x.is_contiguous() else x.contiguous() for x in self._gradients]
-        self._call(copies, gradients, self._moments, self._steps)
-        for shard, updated in zip(shards, copies, strict=True):
-            if updated is not shard:
-                shard.copy_(updated)
+        if self._shards:
+            self._call(self._shards, self._gradients, self._operands, self._steps)
         # One at a time, since a whole model may be wrapped, and each takes a copy.
-        for shard, gradient, moments, step in self._wrappers:
+        for shard, gradient, operands, step in self._wrappers:
             updated = dense(shard)
-            self._call([updated], [dense(gradient)], [moments], [step])
+            self._call([updated], [dense(gradient)], [operands], [step])
             if updated is not shard:
                 shard.copy_(updated)
-        increment_version(shards + self._subclassed)
+        increment_version(self._shards + self._subclassed)
 
     def _call(
         self,
         shards: list[torch.Tensor],
         gradients: list[torch.Tensor],
-        moments: list[Moments],
+        operands: list[Operands],
         steps: list[torch.Tensor],
     ) -> None:
         # Fake tensors have no values to update.
@@ -96,13 +89,14 @@ class Launch:
             for step in steps:
                 step.add_(1)
             return
+        firsts, scales, squares, max_squares = zip(*operands, strict=True)
         _C.adamw_step(
             shards,
             gradients,
-            [each.held[MOMENT] for each in moments],
-            [each.scales for each in moments],
-            [each.held[SQUARE] for each in moments],
-            [each.held[MAX_SQUARE] for each in moments] if self._amsgrad else [],
+            firsts,
+            scales,
+            squares,
+            max_squares if self._amsgrad else [],
             steps,
             **self._numbers,
             maximize=self._maximize,

@@ -34,10 +34,10 @@ class MomentTensor(torch.Tensor):
     """A moment, or a view of one. Operators read and write its values; a copy is a plain tensor."""
 
     _moments: Moments
-    _key: str
+    key: str
     _view: _View | None
-    # From its key to its moments, unless it is a view. A step looks it up for each parameter.
-    whole: dict[str, Moments]
+    # Its moments, unless it is a view.
+    whole: Moments | None
 
     @staticmethod
     @torch.inference_mode(False)
@@ -52,21 +52,21 @@ class MomentTensor(torch.Tensor):
         return make(cls, *place, dtype=like.dtype, device=moments.device)
 
     def __init__(self, moments: Moments, key: str, view: _View | None = None) -> None:
-        self._key, self._view = key, view
+        self.key, self._view = key, view
         self.attach(moments)
 
     def attach(self, moments: Moments) -> None:
         self._moments = moments
-        self.whole = {self._key: moments} if self._view is None else {}
+        self.whole = moments if self._view is None else None
 
     def _of(self, wide: torch.Tensor) -> torch.Tensor:
         return wide if self._view is None else self._view(wide)
 
     def _values(self) -> torch.Tensor:
-        return self._of(self._moments.read(self._key))
+        return self._of(self._moments.read(self.key))
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:  # noqa: ANN401
-        moments, key, earlier = self._moments, self._key, self._view
+        moments, key, earlier = self._moments, self.key, self._view
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return MomentTensor(moments, key, earlier)
 
@@ -123,9 +123,9 @@ class MomentTensor(torch.Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # noqa: ANN401
-        return self._values().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._values().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"MomentTensor({self._values()})"
 
     def tolist(self) -> Any:  # noqa: ANN401
@@ -143,11 +143,11 @@ class MomentTensor(torch.Tensor):
 
     @property
     def _held(self) -> torch.Tensor:
-        return self._moments.held[self._key]
+        return self._moments.held[self.key]
 
     @property
     def _scales(self) -> torch.Tensor | None:
-        return self._moments.scales if self._key == MOMENT else None
+        return self._moments.scales if self.key == MOMENT else None
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return (["_held"] if self._scales is None else ["_held", "_scales"]), None

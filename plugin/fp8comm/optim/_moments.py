@@ -35,8 +35,14 @@ def _encode(
         _C.encode_moment(values.to(first.device, dtype).contiguous(), square, first, scales)
 
 
+# The first moment, its scales, the second moment and its maximum.
+Operands = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]
+
+
 class _Loan:
     """A moment's memory as state dicts hold it. It notices what is written through them."""
+
+    __slots__ = ("_placed", "_shard", "_version")
 
     def __init__(self, parameter: torch.Tensor, shard: torch.Tensor) -> None:
         # `data` has a version of its own, and a DTensor counts its writes apart from its shard's.
@@ -66,6 +72,21 @@ class Moments:
     A write or a state dict widens them, and the next step narrows them again.
     """
 
+    # A step visits thousands of these, and its time is mostly that of reaching them in memory.
+    __slots__ = (
+        "_lent",
+        "device",
+        "has_max",
+        "held",
+        "is_fake",
+        "operands",
+        "place",
+        "scales",
+        "shape",
+        "square_loan",
+        "strides",
+    )
+
     # Tensors that were made in inference mode could not be written outside it.
     @torch.inference_mode(False)
     def __init__(self, shard: torch.Tensor, amsgrad: bool) -> None:
@@ -74,21 +95,30 @@ class Moments:
         self.place = f"{self.device}{', fake' if self.is_fake else ''}"
         # A wrapper subclass's own factories may give another wrapper.
         plain = torch.empty(0, device=shard.device) if is_wrapper(shard) else shard
+        self.has_max = amsgrad
         keys = (SQUARE, MAX_SQUARE) if amsgrad else (SQUARE,)
-        self.held = {key: plain.new_zeros(shard.shape, dtype=torch.float32) for key in keys}
-        self.held[MOMENT], self.scales = _narrow_zeros(self.held[SQUARE])
-        self.is_wide = False
+        squares = {key: plain.new_zeros(shard.shape, dtype=torch.float32) for key in keys}
+        self._hold_narrow(*_narrow_zeros(squares[SQUARE]), squares)
         # Of the wide form. torch's fused step pairs a parameter and its state in memory's order.
         like = self.held[SQUARE] if shard.is_contiguous() else torch.empty_like(shard)
         self.shape, self.strides = like.shape, like.stride()
-        self.lent: dict[str, _Loan] = {}
+        self._lent: dict[str, _Loan] = {}
+        self.square_loan: _Loan | None = None
+
+    def _hold_narrow(
+        self, first: torch.Tensor, scales: torch.Tensor | None, squares: dict[str, torch.Tensor]
+    ) -> Operands:
+        self.held, self.scales = squares | {MOMENT: first}, scales
+        # None while they are wide.
+        self.operands: Operands | None = first, scales, squares[SQUARE], squares.get(MAX_SQUARE)
+        return self.operands
 
     @torch.inference_mode(False)
     def read(self, key: str) -> torch.Tensor:
         """The wide tensor. While they are narrow it may be a copy, and must not be written."""
-        self.check_lent()
+        self._check_lent()
         values, dtype = self.held[key], wide_dtype(key, self.shape)
-        if self.is_wide:
+        if self.operands is None:
             return values
         if key == MOMENT and self.scales is not None:
             codes, values = values, torch.empty_like(values, dtype=dtype)
@@ -104,34 +134,41 @@ class Moments:
 
     def widen(self) -> None:
         self.held = {key: self.read(key) for key in self.held}
-        self.scales, self.is_wide = None, True
+        self.scales = self.operands = None
 
     @torch.inference_mode(False)
-    def narrow(self) -> None:
-        held = {key: self.held[key].contiguous() for key in self.held if key != MOMENT}
-        held[MOMENT], scales = _narrow_zeros(held[SQUARE])
-        _encode(self.held[MOMENT], held[SQUARE], held[MOMENT], scales)
-        self.lent = {key: loan for key, loan in self.lent.items() if held[key] is self.held[key]}
-        self.held, self.scales, self.is_wide = held, scales, False
+    def narrow(self) -> Operands:
+        self._check_lent()
+        return self.operands or self._encoded()
+
+    def _encoded(self) -> Operands:
+        wide = self.held
+        squares = {key: wide[key].contiguous() for key in wide if key != MOMENT}
+        first, scales = _narrow_zeros(squares[SQUARE])
+        _encode(wide[MOMENT], squares[SQUARE], first, scales)
+        operands = self._hold_narrow(first, scales, squares)
+        self._lent = {key: loan for key, loan in self._lent.items() if self.held[key] is wide[key]}
+        self.square_loan = self._lent.get(SQUARE)
+        return operands
 
     @torch.inference_mode(False)
     def lend(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         """For a state dict, into which a checkpoint may be loaded in place."""
         self.widen()
-        for key in self.held.keys() - self.lent.keys():
-            self.lent[key] = _Loan(parameter, self.held[key])
-        return {key: loan.tensor() for key, loan in self.lent.items()}
+        for key in self.held.keys() - self._lent.keys():
+            self._lent[key] = _Loan(parameter, self.held[key])
+        self.square_loan = self._lent[SQUARE]
+        return {key: loan.tensor() for key, loan in self._lent.items()}
 
-    def check_lent(self) -> None:
+    def _check_lent(self) -> None:
         """After a step, an older state dict shares the second moment but no longer the first."""
-        square = self.lent.get(SQUARE)
-        if square is None or not square.was_written():
+        if self.square_loan is None or not self.square_loan.was_written():
             return
-        if MOMENT not in self.lent or not self.lent[MOMENT].was_written():
+        if MOMENT not in self._lent or not self._lent[MOMENT].was_written():
             raise RuntimeError(
                 f"AdamW: a state dict's {SQUARE!r} of shape {list(self.shape)} was written "
                 f"in place, but not the optimizer's {MOMENT!r}, as when a step came between "
                 "state_dict() and the write; pass that state dict to load_state_dict()"
             )
-        for loan in self.lent.values():
+        for loan in self._lent.values():
             loan.accept_writes()

@@ -47,13 +47,16 @@ def moments_of(state: State) -> Moments | None:
         first, second = state[MOMENT], state[SQUARE]
         if type(first) is not MomentTensor:
             first, second = inner(first), inner(second)
-        moments: Moments = first.whole[MOMENT]
-        if second.whole[SQUARE] is not moments:
+        moments: Moments | None = first.whole
+        if moments is None or moments is not second.whole:
+            return None
+        if first.key != MOMENT or second.key != SQUARE:
             return None
         if type(step := state[STEP]) is not torch.Tensor and not is_fake(step):
             return None
-        if MAX_SQUARE in state or MAX_SQUARE in moments.held:
-            return moments if inner(state[MAX_SQUARE]).whole[MAX_SQUARE] is moments else None
+        if moments.has_max or MAX_SQUARE in state:
+            largest = inner(state[MAX_SQUARE])
+            return moments if largest.whole is moments and largest.key == MAX_SQUARE else None
     except (AttributeError, KeyError):
         return None
     return moments
@@ -63,10 +66,10 @@ def adopt(what: str, parameter: torch.Tensor, state: State, amsgrad: bool) -> Mo
     """Copies the entries that were assigned. Moments that were not stay, and so does their step."""
     own = {key: state[key] for key in (STEP, *_MOMENTS) if key in state}
     fresh = restored(what, parameter, own, amsgrad or MAX_SQUARE in state)
-    moments: Moments = inner(fresh[MOMENT]).whole[MOMENT]
+    moments: Moments = inner(fresh[MOMENT]).whole
     for key in moments.held:
         old, new = inner(state[key]), inner(fresh[key])
-        is_own = isinstance(old, MomentTensor) and key in old.whole
+        is_own = isinstance(old, MomentTensor) and old.whole is not None and old.key == key
         if is_own and (old.device, old.stride()) == (new.device, new.stride()):
             old.attach(moments)
             del fresh[key]
