@@ -22,6 +22,13 @@ if(NOT FP8COMM_CUDA STREQUAL "OFF")
 endif()
 fp8comm_decide(CUDA "${CMAKE_CUDA_COMPILER}" "nvcc was not found")
 if(FP8COMM_HAS_CUDA)
+  # Before enable_language(), whose trial of an old nvcc may fail with a less helpful message.
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.1)
+    message(FATAL_ERROR "fp8comm needs CUDA 12.1 or newer, and ${CMAKE_CUDA_COMPILER} is "
+                        "${CMAKE_MATCH_1}. Put a newer nvcc on the PATH, or set "
+                        "-DFP8COMM_CUDA=OFF (with pip: -Ccmake.define.FP8COMM_CUDA=OFF)")
+  endif()
   # One architecture: this machine's GPU, or else Hopper. Its PTX serves newer ones too.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
@@ -38,12 +45,7 @@ if(FP8COMM_HAS_CUDA)
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   endif()
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-    message(FATAL_ERROR "fp8comm needs CUDA 12 or newer, and ${CMAKE_CUDA_COMPILER} is "
-                        "${CMAKE_CUDA_COMPILER_VERSION}. Put a newer nvcc on the PATH, or set "
-                        "-DFP8COMM_CUDA=OFF (with pip: -Ccmake.define.FP8COMM_CUDA=OFF)")
-  endif()
-  find_package(CUDAToolkit 12 REQUIRED)
+  find_package(CUDAToolkit 12.1 REQUIRED)
 endif()
 
 if(FP8COMM_HAS_CUDA AND NOT FP8COMM_NCCL STREQUAL "OFF")

@@ -138,3 +138,12 @@ def test_a_build_without(tmp_path, without, package, lost):
     assert all(expected in text for text in printed.values()), printed
     refusal = configure(prefix, tmp_path / "again", f"COMPONENTS {lost}", fails=True)
     assert "rebuild fp8comm with -DFP8COMM_MPI=ON" in unwrapped(refusal)
+
+
+def test_an_nvcc_that_cannot_compile_the_kernels_is_refused(tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.0, V12.0.76'\n")
+    nvcc.chmod(0o755)
+    options = ["-GNinja", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
+    output = run("cmake", "-S", ROOT, "-B", tmp_path / "built", *options, fails=True)
+    assert f"needs CUDA 12.1 or newer, and {nvcc} is 12.0." in unwrapped(output)
