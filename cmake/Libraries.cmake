@@ -91,8 +91,6 @@ fp8comm_library(
   src/transport/peer/warden.cpp
   src/transport/threads.cpp
   src/transport/transport.cpp)
-# Before glibc 2.34, shm_open is in a library of its own.
-target_link_libraries(fp8comm_core PRIVATE rt)
 if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core

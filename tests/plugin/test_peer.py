@@ -1,7 +1,12 @@
 """FP8COMM_TRANSPORT=peer gives the bits of the group's own backend."""
 
+import multiprocessing
 import os
+import re
+import signal
+import time
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +17,8 @@ import fp8comm
 from fp8comm import _C
 from fsdp_models import Net, line
 from fsdp_pair import Pair
-from pool import PATIENCE
+from lost_rank import PRELOADED
+from pool import LOOPBACK, PATIENCE
 from samples import SCALINGS, afresh, assert_same, temporary
 
 PEER = {"FP8COMM_TRANSPORT": "peer"}
@@ -94,3 +100,33 @@ def test_a_missing_rank_meets_the_groups_present_timeout(group, device):
             finally:
                 group.set_timeout(timedelta(seconds=2 * PATIENCE))
         dist.barrier(group)
+
+
+def stall_in_the_first_call(rank, store_path):
+    os.environ.update(LOOPBACK | PEER, CUDA_VISIBLE_DEVICES="")
+    dist.init_process_group("fp8", store=dist.FileStore(store_path, 2), rank=rank, world_size=2)
+    if rank == 0:
+        fp8comm.all_gather(torch.ones(256))
+    time.sleep(PATIENCE)
+
+
+def test_a_job_that_is_ended_in_its_first_call_leaves_no_file(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    ranks = [
+        context.Process(target=stall_in_the_first_call, args=(rank, str(tmp_path / "store")))
+        for rank in range(2)
+    ]
+    for rank in ranks:
+        rank.start()
+    try:
+        maps, deadline = Path(f"/proc/{ranks[0].pid}/maps"), time.monotonic() + PATIENCE
+        while not (segment := re.search(r"fp8comm-[0-9a-f]{16}", maps.read_text())):
+            assert time.monotonic() < deadline, "rank 0 never made its shared memory"
+            time.sleep(0.05)
+    finally:
+        for rank in ranks:
+            rank.terminate()
+            rank.join()
+    assert ranks[0].exitcode == -signal.SIGTERM
+    assert not Path("/dev/shm", segment[0]).exists()

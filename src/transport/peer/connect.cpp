@@ -19,7 +19,7 @@ constexpr std::uint64_t kGreeting = 0x7265657038706620;
 
 struct Offer {
   std::uint64_t greeting = kGreeting;
-  std::uint64_t key = 0;  ///< Rank 0's names the segment.
+  Segment::Handle segment;  ///< Only rank 0 makes one.
   std::uint64_t process = 0;
   std::size_t capacity = 0;
   int rank = 0;
@@ -94,15 +94,11 @@ class Connector {
   Connector(Transport& transport, Stream stream, std::size_t capacity)
       : transport_(transport),
         call_{"connecting peer memory", 0, stream},
-        own_{.key = random_key(),
-             .process = this_process(),
+        own_{.process = this_process(),
              .capacity = capacity,
              .rank = transport.rank(),
              .device = stream.device},
         buffers_{stream.device, capacity} {}
-  Connector(const Connector&) = delete;
-  Connector& operator=(const Connector&) = delete;
-  ~Connector() { Segment::forget(own_.key); }
 
   Connection run(std::chrono::milliseconds timeout) {
     // All ranks have just met, so there is no need to wait long for signals that do not work.
@@ -113,7 +109,6 @@ class Connector {
     if (!all_succeeded()) return std::move(result_);
     attempt([&] { result_.link = map(briefly); });
     if (!all_succeeded()) return std::move(result_);
-    Segment::forget(own_.key);
     attempt([&] { try_out(*result_.link, call_, briefly); });
     if (all_succeeded()) result_.link->set_timeout(timeout);
     return std::move(result_);
@@ -122,14 +117,16 @@ class Connector {
  private:
   [[nodiscard]] bool on_gpu() const { return call_.stream.is_cuda(); }
 
-  [[nodiscard]] std::shared_ptr<Segment> open_segment(std::uint64_t key, bool create) const {
-    const std::size_t buffers = on_gpu() ? 0 : 2 * own_.capacity * transport_.size();
-    return Segment::open(key, Board::kBytes + buffers, create);
+  [[nodiscard]] std::size_t segment_bytes() const {
+    return Board::kBytes + (on_gpu() ? 0 : 2 * own_.capacity * transport_.size());
   }
 
   void allocate() {
     free_retired();
-    if (own_.rank == 0) segment_ = open_segment(own_.key, true);
+    if (own_.rank == 0) {
+      segment_ = Segment::create(random_key(), segment_bytes());
+      own_.segment = segment_->handle();
+    }
     if (!on_gpu()) return;
     buffers_.own = gpu::allocate_shareable(2 * own_.capacity);
     own_.memory = buffers_.own.get();
@@ -150,7 +147,7 @@ class Connector {
   }
 
   std::unique_ptr<Link> map(std::chrono::milliseconds timeout) {
-    segment_ = open_segment(offers_[0].key, false);
+    segment_ = Segment::open(offers_[0].segment, segment_bytes());
     for (const Offer& offer : offers_) buffers_.starts.push_back(address_of(offer));
     return std::make_unique<Link>(Board(segment_, own_.rank, transport_.size()), buffers_, timeout,
                                   transport_.abort_flag());

@@ -7,19 +7,28 @@
 
 namespace fp8comm::detail::peer {
 
-/// Host memory that the processes of one machine share, under a random key. It starts as zeros.
-/// The threads of a process get one mapping.
+/// Host memory that the processes of one machine share. It starts as zeros, and the threads of a
+/// process get one mapping. It has no name in any folder, so it goes with its last user, however
+/// that ends.
 class Segment {
  public:
-  /// Until forget(), it has a name in /dev/shm.
-  static std::shared_ptr<Segment> open(std::uint64_t key, std::size_t bytes, bool create);
-  static void forget(std::uint64_t key) noexcept;
+  /// Where other processes find it, for as long as its maker keeps it.
+  struct Handle {
+    std::uint64_t key = 0;  ///< Random.
+    int process = 0;
+    int file = -1;
+  };
 
-  Segment(std::uint64_t key, std::size_t bytes, bool create);
+  static std::shared_ptr<Segment> create(std::uint64_t key, std::size_t bytes);
+  static std::shared_ptr<Segment> open(const Handle& handle, std::size_t bytes);
+
+  /// Takes over the descriptor `file`.
+  Segment(std::uint64_t key, int file, std::size_t bytes);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();
 
+  [[nodiscard]] Handle handle() const;
   [[nodiscard]] std::byte* data() const { return data_; }
 
   /// Backs a part with memory, or throws OutOfMemory where a write would raise SIGBUS.
@@ -29,6 +38,7 @@ class Segment {
   std::byte* on_device();
 
  private:
+  std::uint64_t key_;
   int file_;
   std::size_t bytes_;
   std::byte* data_ = nullptr;
