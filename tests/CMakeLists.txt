@@ -80,6 +80,25 @@ target_compile_options(fp8comm-watchdog-tests PRIVATE -O0 -Wno-sign-compare)
 add_test(NAME watchdog COMMAND fp8comm-watchdog-tests)
 set_tests_properties(watchdog PROPERTIES TIMEOUT 60)
 
+if(FP8COMM_HAS_CUDA)
+  # It takes the driver's name, in a folder where no other program finds it.
+  add_library(fp8comm-fake-gpus SHARED support/fake_gpus.cpp)
+  set_target_properties(fp8comm-fake-gpus PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                     LIBRARY_OUTPUT_DIRECTORY fake_gpus)
+  target_link_libraries(fp8comm-fake-gpus PRIVATE fp8comm_internal)
+  add_executable(fp8comm-device-tests runtime/devices_test.cpp)
+  # The fake comes first, and must define each call of CUDA's that the library has. If it lacks one,
+  # the linker takes the whole of the real runtime, which shows no device 3.
+  target_link_libraries(fp8comm-device-tests PRIVATE -Wl,--no-as-needed fp8comm-fake-gpus
+                        fp8comm::core fp8comm_internal GTest::gtest_main CUDA::cudart_static)
+  if(FP8COMM_HAS_NCCL)
+    target_link_libraries(fp8comm-device-tests PRIVATE fp8comm::nccl)
+  endif()
+  target_compile_options(fp8comm-device-tests PRIVATE -O0)
+  add_test(NAME devices COMMAND fp8comm-device-tests)
+  set_tests_properties(devices PROPERTIES TIMEOUT 60)
+endif()
+
 add_executable(fp8comm-lose-rank faults/lose_rank.cpp)
 target_link_libraries(fp8comm-lose-rank PRIVATE fp8comm_internal fp8comm::mpi fmt::fmt)
 target_compile_options(fp8comm-lose-rank PRIVATE -O0)

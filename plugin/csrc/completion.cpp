@@ -1,7 +1,5 @@
 #include "plugin/csrc/completion.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <utility>
 
 #include "plugin/csrc/streams.hpp"
@@ -12,16 +10,21 @@ Completion::Completion(Work work, c10::Device device) : work_(std::move(work)), 
 
 void Completion::extend() {
   if (device_.is_cpu()) return;
-  extension_.emplace(at::kCUDA).record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device_));
+  const Stream stream = current_stream(device_);
+  const detail::gpu::DeviceGuard guard(stream);
+  extension_ = detail::gpu::record(stream);
 }
 
 bool Completion::is_completed() const {
-  return work_.is_completed() && (!extension_ || extension_->query());
+  return work_.is_completed() && (!extension_ || detail::gpu::is_done(extension_));
 }
 
 void Completion::wait() const {
-  work_.wait(current_stream(device_));
-  if (extension_) extension_->block(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device_));
+  const Stream stream = current_stream(device_);
+  work_.wait(stream);
+  if (!extension_) return;
+  const detail::gpu::DeviceGuard guard(stream);
+  detail::gpu::order_after(stream, extension_);
 }
 
 }  // namespace fp8comm::plugin

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <c10/core/Event.h>
-
-#include <optional>
+#include <c10/core/Device.h>
 
 #include "fp8comm/work.hpp"
+#include "src/runtime/gpu.hpp"
 
 namespace fp8comm::plugin {
 
@@ -24,7 +23,8 @@ class Completion {
  private:
   Work work_;
   c10::Device device_;
-  std::optional<c10::Event> extension_;
+  /// Not PyTorch's event, which in 2.11 opens a context on device 0 from a thread with no device.
+  detail::gpu::Event extension_;
 };
 
 }  // namespace fp8comm::plugin

@@ -2,35 +2,34 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "fp8comm/stream.hpp"
 
 // All that the library asks of the CUDA runtime, without its headers. In a build without CUDA each
 // function throws Unsupported. Functions that take a stream need its device to be current.
+// What they return may be dropped on any thread, and an event may be queried on any.
 
 namespace fp8comm::detail::gpu {
 
-/// Returns the device that was current.
-int exchange_device(int device);
+/// For the library's own threads, which keep to one device.
+void set_device(int device);
 
 /// Makes a stream's device current for a scope. Does nothing for the host.
+///
+/// CUDA takes a thread that has chosen no device to be on device 0, and opens a context there, of
+/// some 500 MiB, at nearly any call. So the guard gives such a thread back without a device.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(Stream stream)
-      : device_(stream.device), previous_(stream.is_cuda() ? exchange_device(device_) : device_) {}
+  explicit DeviceGuard(Stream stream);
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
-  ~DeviceGuard() {
-    try {
-      if (previous_ != device_) exchange_device(previous_);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): CUDA reports it again at the next call.
-    }
-  }
+  ~DeviceGuard();  // NOLINT(performance-trivially-destructible)
 
  private:
-  int device_;
-  int previous_;
+  /// The CUcontext to go back to, which may be null.
+  std::optional<void*> previous_;
 };
 
 /// Names a scope for profilers, in NVTX's domain "fp8comm". Without CUDA it does nothing.
@@ -56,6 +55,7 @@ std::shared_ptr<void> make_stream();
 bool is_capturing(Stream stream);
 
 /// Within it, this thread's queries and allocations break no graph capture, its own or another's.
+/// A device must be current.
 class OutsideCapture {
  public:
   OutsideCapture() noexcept;

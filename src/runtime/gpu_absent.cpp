@@ -18,6 +18,10 @@ namespace {
 
 }  // namespace
 
+DeviceGuard::DeviceGuard(Stream stream) {
+  if (stream.is_cuda()) absent();
+}
+DeviceGuard::~DeviceGuard() = default;
 Range::Range(std::string_view) {}
 Range::~Range() = default;
 OutsideCapture::OutsideCapture() noexcept = default;
@@ -25,7 +29,7 @@ OutsideCapture::~OutsideCapture() = default;
 
 Allocation allocation_at(std::uintptr_t) { return {}; }
 
-int exchange_device(int) { absent(); }
+void set_device(int) { absent(); }
 Event record(Stream) { absent(); }
 bool is_done(const Event&) { absent(); }
 void order_after(Stream, const Event&) { absent(); }

@@ -1,3 +1,5 @@
+#include <cuda.h>
+#include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
 
 #include <array>
@@ -28,6 +30,23 @@ namespace {
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
+/// The runtime cannot tell whether a thread has a context, nor take one away, but the driver can.
+struct ContextCalls {
+  /// The runtime has loaded the driver once it has counted the devices.
+  static const ContextCalls& instance() {
+    static const ContextCalls calls = [] {
+      void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+      if (driver == nullptr) throw Unsupported("the CUDA driver, libcuda.so.1, does not load");
+      return ContextCalls{reinterpret_cast<decltype(get)>(dlsym(driver, "cuCtxGetCurrent")),
+                          reinterpret_cast<decltype(set)>(dlsym(driver, "cuCtxSetCurrent"))};
+    }();
+    return calls;
+  }
+
+  decltype(&cuCtxGetCurrent) get;
+  decltype(&cuCtxSetCurrent) set;
+};
+
 int exchange_capture_mode(int wanted) {
   auto mode = static_cast<cudaStreamCaptureMode>(wanted);
   cudaThreadExchangeStreamCaptureMode(&mode);  // If it fails, so does the next call.
@@ -47,6 +66,12 @@ class SpareEvents {
     return spares;
   }
 
+  /// An event's deleter, from which is_done() learns its device.
+  struct Recycle {
+    void operator()(cudaEvent_t event) const { instance().put(device, event); }
+    int device;
+  };
+
   Event take(int device) {
     cudaEvent_t event = nullptr;
     {
@@ -56,7 +81,7 @@ class SpareEvents {
     }
     if (event == nullptr)
       check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
-    return {event, [this, device](cudaEvent_t used) { put(device, used); }};
+    return {event, Recycle{device}};
   }
 
  private:
@@ -72,7 +97,7 @@ class SpareEvents {
       if (shelf.count < shelf.events.size())
         shelf.events[shelf.count++] = std::exchange(event, nullptr);
     }
-    if (event != nullptr) cudaEventDestroy(event);
+    if (event != nullptr) OnDevice<cudaEvent_t>{cudaEventDestroy, device}(event);
   }
 
   std::mutex mutex_;
@@ -122,12 +147,29 @@ Range::Range(std::string_view literal) {
 
 Range::~Range() { nvtxDomainRangePop(domain()); }
 
-int exchange_device(int device) {
-  require_cuda_device(device, "using a stream");
-  int previous = 0;
-  check(cudaGetDevice(&previous), "cudaGetDevice");
-  if (previous != device) check(cudaSetDevice(device), "cudaSetDevice");
-  return previous;
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  return device;
+}
+
+void set_device(int device) { check(cudaSetDevice(device), "cudaSetDevice"); }
+
+DeviceGuard::DeviceGuard(Stream stream) {
+  if (!stream.is_cuda()) return;
+  require_cuda_device(stream.device, "using a stream");
+  CUcontext context = nullptr;
+  // The runtime's codes are the driver's.
+  check(static_cast<cudaError_t>(ContextCalls::instance().get(&context)), "cuCtxGetCurrent");
+  if (context != nullptr && current_device() == stream.device) return;
+  set_device(stream.device);
+  // To the rest of the program, a thread with no context was on device 0 already.
+  if (context != nullptr || stream.device != 0) previous_ = context;
+}
+
+DeviceGuard::~DeviceGuard() {
+  // If it fails, so does the next call.
+  if (previous_) ContextCalls::instance().set(static_cast<CUcontext>(*previous_));
 }
 
 Event record(Stream stream) {
@@ -137,6 +179,7 @@ Event record(Stream stream) {
 }
 
 bool is_done(const Event& event) {
+  const DeviceGuard guard(Stream::cuda(std::get_deleter<SpareEvents::Recycle>(event)->device));
   const OutsideCapture outside;
   const cudaError_t status = cudaEventQuery(native(event));
   if (status == cudaErrorNotReady) return false;
@@ -158,7 +201,7 @@ std::shared_ptr<void> make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
         "cudaStreamCreateWithPriority");
-  return {stream, cudaStreamDestroy};
+  return {stream, OnDevice<cudaStream_t>{cudaStreamDestroy}};
 }
 
 bool is_capturing(Stream stream) {
@@ -201,7 +244,7 @@ std::shared_ptr<std::byte> make_pinned(std::size_t bytes) {
   const OutsideCapture outside;
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "cudaHostAlloc");
-  return {static_cast<std::byte*>(data), cudaFreeHost};
+  return {static_cast<std::byte*>(data), OnDevice<void*>{cudaFreeHost}};
 }
 
 }  // namespace detail::gpu

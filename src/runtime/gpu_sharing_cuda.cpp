@@ -29,10 +29,7 @@ auto* find_batch_function() {
 std::shared_ptr<std::byte> allocate_shareable(std::size_t bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), fmt::format("allocating {} bytes of buffers", bytes).c_str());
-  return {static_cast<std::byte*>(data), [](std::byte* memory) {
-            const OutsideCapture outside;
-            cudaFree(memory);
-          }};
+  return {static_cast<std::byte*>(data), OnDevice<void*>{cudaFree}};
 }
 
 IpcHandle export_memory(std::byte* data) {
@@ -46,7 +43,7 @@ std::shared_ptr<std::byte> import_memory(const IpcHandle& handle) {
   check(cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle),
                              cudaIpcMemLazyEnablePeerAccess),
         "cudaIpcOpenMemHandle");
-  return {static_cast<std::byte*>(data), cudaIpcCloseMemHandle};
+  return {static_cast<std::byte*>(data), OnDevice<void*>{cudaIpcCloseMemHandle}};
 }
 
 void reach_device(int device) {
@@ -59,10 +56,7 @@ void reach_device(int device) {
 std::shared_ptr<void> pin(void* data, std::size_t bytes) {
   check(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
         "cudaHostRegister");
-  return {data, [](void* memory) {
-            const OutsideCapture outside;
-            cudaHostUnregister(memory);
-          }};
+  return {data, OnDevice<void*>{cudaHostUnregister}};
 }
 
 std::byte* device_address(void* pinned) {

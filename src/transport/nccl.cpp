@@ -44,11 +44,11 @@ void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm, int device,
   if (comm == nullptr) return;
   try {
     std::packaged_task<ncclResult_t()> task([=] {
-      const gpu::OutsideCapture outside;
       try {
-        gpu::exchange_device(device);  // Or NCCL would open a context on device 0, to return to it.
+        gpu::set_device(device);  // First, or what follows would open a context on device 0.
       } catch (...) {  // NOLINT(bugprone-empty-catch): a lost device's communicator must end too.
       }
+      const gpu::OutsideCapture outside;
       return end(comm);
     });
     const auto ended = task.get_future();

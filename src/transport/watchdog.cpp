@@ -42,7 +42,7 @@ void Watchdog::drain() {
 
 void Watchdog::run(int device) {
   try {
-    gpu::exchange_device(device);
+    gpu::set_device(device);
     for (;;) {
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return stopping_ || failure_ || !transfers_.empty(); });

@@ -9,7 +9,7 @@
 
 namespace fp8comm::detail {
 
-int gpu::exchange_device(int device) { return device; }
+void gpu::set_device(int /*device*/) {}
 
 bool gpu::is_done(const Event& event) { return *static_cast<std::atomic<bool>*>(event.get()); }
 
