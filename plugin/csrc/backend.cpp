@@ -15,14 +15,20 @@ StorePtr under(const std::string& prefix, const StorePtr& store) {
 
 }  // namespace
 
-Backend::Backend(StorePtr store, const Members& members, MakeGloo make_gloo, BackendPtr cuda)
+Backend::Backend(StorePtr store, const Members& members, Makers make, BackendPtr cuda)
     : c10d::Backend(members.rank, members.size),
       store_(std::move(store)),
       global_ranks_(members.global_ranks),
-      make_gloo_(make_gloo),
-      cpu_(make_gloo(under("gloo", store_), members)),
-      cuda_(std::move(cuda)),
-      nodes_(exchange_nodes(*store_, members.rank, members.size, members.timeout)) {
+      make_(make),
+      cuda_(std::move(cuda)) {
+  if (cuda_) {
+    cpu_pairs_ = make_.gloo(under("gloo-pairs", store_), members, true);
+  } else {
+    cpu_pairs_ = cpu_ = make_.gloo(under("gloo", store_), members, false);
+    has_cpu_ = true;
+  }
+  // Not on a side, since neither may ever connect, and even a lone send counts its bytes by node.
+  nodes_ = exchange_nodes(*store_, members.rank, members.size, members.timeout);
   init();
 }
 
@@ -30,6 +36,7 @@ Backend::Backend(StorePtr store, const Members& members, MakeGloo make_gloo, Bac
 void Backend::release_resources() {
   cores_.clear();
   cpu_.reset();
+  cpu_pairs_.reset();
   cuda_.reset();
   store_.reset();
   last_child_store_.reset();
@@ -48,33 +55,72 @@ const BackendPtr& Backend::nccl() {
   return cuda_;
 }
 
-const BackendPtr& Backend::side_for(const at::Tensor& tensor) {
-  describe_sides();
-  if (tensor.is_cpu()) return cpu_;
-  TORCH_CHECK_VALUE(tensor.is_cuda() && cuda_, "backend \"fp8\": a tensor is on ", tensor.device(),
-                    "; this group takes ", cuda_ ? "cpu and cuda" : "only cpu, as it has no NCCL");
-  return cuda_;
+Backend::Members Backend::members_as(std::string name) {
+  return {getRank(), getSize(), global_ranks_, std::move(name), getBackendOptions()->timeout};
 }
 
-CoreSide& Backend::core_for(const at::Tensor& tensor) {
-  const BackendPtr& side = side_for(tensor);
-  const c10::DeviceType type = tensor.device().type();
+const BackendPtr& Backend::gloo(std::optional<std::chrono::milliseconds> timeout) {
+  describe_sides();
+  if (has_cpu_) return cpu_;
+  const std::lock_guard lock(connect_mutex_);
+  if (has_cpu_) return cpu_;
+  TORCH_CHECK_WITH(DistBackendError, !*aborted_, "fp8comm: this group has been aborted");
+  // The store still holds the addresses of a failed attempt.
+  if (connect_failure_) std::rethrow_exception(connect_failure_);
+  Members all = members_as(getGroupUid());
+  all.timeout = timeout.value_or(all.timeout);
+  try {
+    cpu_ = make_.gloo(under("gloo", store_), all, false);
+  } catch (const c10::DistBackendError&) {
+    connect_failure_ = std::current_exception();
+    throw;
+  }
+  cpu_->setGroupUid(getGroupUid());
+  cpu_->setGroupDesc(getGroupDesc());
+  cpu_->setTimeout(getBackendOptions()->timeout);
+  has_cpu_ = true;
+  return cpu_;
+}
+
+// The old NCCL backend follows the tensors by itself. The new one serves a single device, which
+// can be changed until it connects.
+const BackendPtr& Backend::nccl_on([[maybe_unused]] at::Device device) {
+  std::call_once(device_chosen_, [&] {
+#ifdef FP8COMM_C10D_HAS_isInitialized
+    if (cuda_->getBackendName() == "nccl-lazy" && !cuda_->isInitialized()) {
+      cuda_->setBoundDeviceId(device);
+    }
+#endif
+  });
+  return nccl();
+}
+
+const BackendPtr& Backend::side_for(const at::Tensor& tensor, Among among) {
+  describe_sides();
+  if (tensor.is_cpu()) return among == Among::two_ranks ? cpu_pairs_ : gloo();
+  TORCH_CHECK_VALUE(tensor.is_cuda() && cuda_, "backend \"fp8\": a tensor is on ", tensor.device(),
+                    "; this group takes ", cuda_ ? "cpu and cuda" : "only cpu, as it has no NCCL");
+  return nccl_on(tensor.device());
+}
+
+CoreSide& Backend::core_for(const at::Tensor& tensor, Among among) {
+  const BackendPtr& side = side_for(tensor, among);
   const std::lock_guard lock(cores_mutex_);
-  if (const auto known = cores_.find(type); known != cores_.end()) return *known->second;
-  const auto connect = [this, name = c10::str("votes/", type)] {
-    const Members members{getRank(), getSize(), global_ranks_, getGroupUid() + "/" + name,
-                          cpu_->getBackendOptions()->timeout};
-    BackendPtr gloo = make_gloo_(under(name, store_), members);
-    gloo->setGroupUid(members.name);
-    return gloo;
+  if (const auto known = cores_.find(side.get()); known != cores_.end()) return *known->second;
+  const auto connect = [this, name = c10::str("votes/", tensor.device().type())] {
+    const Members all = members_as(getGroupUid() + "/" + name);
+    BackendPtr voters = make_.gloo(under(name, store_), all, false);
+    voters->setGroupUid(all.name);
+    return voters;
   };
-  return *cores_.emplace(type, std::make_shared<CoreSide>(side, nodes_, aborted_, connect))
+  return *cores_.emplace(side.get(), std::make_shared<CoreSide>(side, nodes_, aborted_, connect))
               .first->second;
 }
 
 std::vector<BackendPtr> Backend::sides() const {
-  if (cuda_) return {cuda_, cpu_};
-  return {cpu_};
+  if (!cuda_) return {cpu_};
+  if (!has_cpu_) return {cuda_, cpu_pairs_};
+  return {cuda_, cpu_pairs_, cpu_};
 }
 
 std::vector<BackendPtr> Backend::connections() const {
@@ -114,7 +160,7 @@ BackendPtr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
   }
   return child_once(store, [&]() -> BackendPtr {
     // Those left out take part in NCCL's split too.
-    BackendPtr cuda = cuda_ ? nccl()->split(under("nccl", store), ranks, options) : nullptr;
+    BackendPtr cuda = splits_nccl() ? nccl()->split(under("nccl", store), ranks, options) : nullptr;
     const auto self = std::ranges::find(ranks, getRank());
     if (self == ranks.end()) return nullptr;
 
@@ -127,9 +173,10 @@ BackendPtr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
     }
     // The name that PyTorch 2.11 gives `store` differs among ranks that are in different numbers
     // of groups, which NCCL's split never notices. So the members meet under a name of their own.
-    const std::string meeting = c10::str("split/", c10::Join(",", ranks), "/", splits_[ranks]++);
-    auto child =
-        c10::make_intrusive<Backend>(under(meeting, store_), members, make_gloo_, std::move(cuda));
+    const StorePtr meeting =
+        under(c10::str("split/", c10::Join(",", ranks), "/", splits_[ranks]++), store_);
+    if (cuda_ && !cuda) cuda = make_.nccl(meeting, members, options);
+    auto child = c10::make_intrusive<Backend>(meeting, members, make_, std::move(cuda));
     child->parents_gpu_ = bound_gpu();
     return child;
   });
@@ -141,7 +188,7 @@ BackendPtr Backend::merge(const StorePtr& store, const OptionsPtr& options, cons
     BackendPtr cuda = cuda_ ? nccl()->merge(under("nccl", store), options, rank, size) : nullptr;
     const Members members{
         .rank = rank, .size = size, .name = options->group_name, .timeout = options->timeout};
-    return c10::make_intrusive<Backend>(store, members, make_gloo_, std::move(cuda));
+    return c10::make_intrusive<Backend>(store, members, make_, std::move(cuda));
   });
 }
 

@@ -2,6 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <atomic>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -34,11 +36,16 @@ class Backend final : public c10d::Backend {
     std::chrono::milliseconds timeout{};
   };
 
-  /// Collective. Python supplies it, because wheels lack the headers to build Gloo's options.
-  using MakeGloo = BackendPtr (*)(const StorePtr&, const Members&);
+  /// Python supplies them, because wheels lack the headers to build the sides' options.
+  struct Makers {
+    /// Collective, unless `pairwise`: then two ranks connect when they first talk.
+    BackendPtr (*gloo)(const StorePtr&, const Members&, bool pairwise);
+    /// One that is bound to no device, and connects at its first use.
+    BackendPtr (*nccl)(const StorePtr&, const Members&, const OptionsPtr&);
+  };
 
-  /// Collective. `cuda` is null where there is no GPU or no NCCL.
-  Backend(StorePtr store, const Members& members, MakeGloo make_gloo, BackendPtr cuda);
+  /// Collective. `cuda` is null where there is no GPU or no NCCL. Only then does Gloo connect now.
+  Backend(StorePtr store, const Members& members, Makers make, BackendPtr cuda);
 
   /// Null without NCCL.
   const BackendPtr& nccl();
@@ -96,7 +103,7 @@ class Backend final : public c10d::Backend {
 
   const std::string getBackendName() const override { return "fp8"; }
   OptionsPtr getBackendOptions() override { return primary()->getBackendOptions(); }
-  bool supportsSplitting() const override { return !cuda_ || cuda_->supportsSplitting(); }
+  bool supportsSplitting() const override { return !splits_nccl() || cuda_->supportsSplitting(); }
   bool supportsCoalescing() const override { return cuda_ && cuda_->supportsCoalescing(); }
   BackendPtr split(const StorePtr& store, const std::vector<int>& ranks,
                    const OptionsPtr& options) override;
@@ -129,7 +136,7 @@ class Backend final : public c10d::Backend {
     return primary()->allocateTensor(size, options);
   }
 #ifdef FP8COMM_C10D_HAS_isInitialized
-  bool isInitialized() override { return primary()->isInitialized(); }
+  bool isInitialized() override { return !splits_nccl() || nccl()->isInitialized(); }
 #endif
 #ifdef FP8COMM_C10D_HAS_addEphemeralTimeout
   void addEphemeralTimeout(const std::chrono::milliseconds& timeout) override {
@@ -138,7 +145,7 @@ class Backend final : public c10d::Backend {
 #endif
 #ifdef FP8COMM_C10D_HAS_collectivesTimingEnabled
   bool collectivesTimingEnabled() const override {
-    return cpu_->collectivesTimingEnabled() && (!cuda_ || cuda_->collectivesTimingEnabled());
+    return cpu_pairs_->collectivesTimingEnabled() && (!cuda_ || cuda_->collectivesTimingEnabled());
   }
 #endif
 #ifdef FP8COMM_C10D_HAS_startTimeEstimate
@@ -167,19 +174,29 @@ class Backend final : public c10d::Backend {
 #endif
 
  private:
+  /// Those that exist so far.
   std::vector<BackendPtr> sides() const;
   /// With the connections of CoreSide::poll().
   std::vector<BackendPtr> connections() const;
   void describe_sides();
   std::optional<at::Device> bound_gpu() const;
 
-  const BackendPtr& side_for(const at::Tensor& tensor);
-  CoreSide& core_for(const at::Tensor& tensor);
+  /// Otherwise a child gets an NCCL of its own, so that a split alone starts none.
+  bool splits_nccl() const { return cuda_ && bound_gpu(); }
+  Members members_as(std::string name);
+
+  /// Collective the first time, which takes up to `timeout` if that is given.
+  const BackendPtr& gloo(std::optional<std::chrono::milliseconds> timeout = {});
+  const BackendPtr& nccl_on(at::Device device);
+
+  enum class Among : std::uint8_t { all_ranks, two_ranks };
+  const BackendPtr& side_for(const at::Tensor& tensor, Among among);
+  CoreSide& core_for(const at::Tensor& tensor, Among among = Among::all_ranks);
 
   /// Runs `call` on the side that serves the device of `tensor`.
   template <typename Call>
-  WorkPtr pass(const at::Tensor& tensor, Call call) {
-    c10d::Backend& side = *side_for(tensor);
+  WorkPtr pass(const at::Tensor& tensor, Call call, Among among = Among::all_ranks) {
+    c10d::Backend& side = *side_for(tensor, among);
     Coalescing* block = coalescing_of(*this);
     if (block == nullptr) return call(side);
     if (tensor.is_cpu()) return block->on_cpu.emplace_back(call(side));
@@ -201,7 +218,8 @@ class Backend final : public c10d::Backend {
   /// `own` are tensors that every rank gives. `call` has one-byte floats as bytes.
   template <typename Call>
   WorkPtr move_by(const Tensors& own, const Tensors& outputs,
-                  c10::function_ref<std::vector<Sent>()> sent, Call call);
+                  c10::function_ref<std::vector<Sent>()> sent, Call call,
+                  Among among = Among::all_ranks);
   template <typename Call>
   WorkPtr gather_by(const Tensors& inputs, const Tensors& outputs,
                     c10::function_ref<Request()> describe, Call call);
@@ -214,14 +232,22 @@ class Backend final : public c10d::Backend {
 
   StorePtr store_;
   std::vector<std::uint64_t> global_ranks_;
-  MakeGloo make_gloo_;
-  BackendPtr cpu_;
+  Makers make_;
   BackendPtr cuda_;
   std::vector<std::uint64_t> nodes_;
+
+  /// For collectives. Set once, before `has_cpu_` is.
+  BackendPtr cpu_;
+  std::atomic<bool> has_cpu_ = false;
+  std::mutex connect_mutex_;
+  std::exception_ptr connect_failure_;
+  /// For sends and receives, which must not wait for the other ranks. Without NCCL it is `cpu_`.
+  BackendPtr cpu_pairs_;
 
   std::shared_ptr<std::atomic<bool>> aborted_ = std::make_shared<std::atomic<bool>>(false);
 
   std::once_flag described_;
+  std::once_flag device_chosen_;
   /// PyTorch binds the group that it splits off to a device, but not that group's backend.
   std::optional<at::Device> parents_gpu_;
 
@@ -229,8 +255,8 @@ class Backend final : public c10d::Backend {
   StorePtr last_child_store_;
   c10::weak_intrusive_ptr<c10d::Backend> last_child_{BackendPtr()};
 
-  /// By device type, from their first use.
-  std::map<c10::DeviceType, std::shared_ptr<CoreSide>> cores_;
+  /// By side, from their first use.
+  std::map<const c10d::Backend*, std::shared_ptr<CoreSide>> cores_;
   mutable std::mutex cores_mutex_;
 };
 

@@ -36,12 +36,17 @@ WorkPtr Backend::endCoalescing() { return join_works(end_coalescing(*this)); }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   // The dispatcher drops options.device on its way here, so its choice is made again.
-  const bool on_gpu = cuda_ && (!options.device_ids.empty() || bound_gpu());
-  return (on_gpu ? nccl() : cpu_)->barrier(options);
+  if (cuda_ && !options.device_ids.empty()) {
+    const auto index = static_cast<c10::DeviceIndex>(options.device_ids.front());
+    return nccl_on({at::kCUDA, index})->barrier(options);
+  }
+  return (cuda_ && bound_gpu() ? nccl() : gloo())->barrier(options);
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
-  cpu_->monitoredBarrier(options, wait_all_ranks);
+  const bool has_timeout = options.timeout != c10d::kUnsetTimeout;
+  gloo(has_timeout ? std::optional(options.timeout) : std::nullopt)
+      ->monitoredBarrier(options, wait_all_ranks);
 }
 
 }  // namespace fp8comm::plugin

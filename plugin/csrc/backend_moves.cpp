@@ -67,11 +67,11 @@ WorkPtr alltoall_in_one_buffer(c10d::Backend& gloo, const Tensors& outputs, cons
 
 template <typename Call>
 WorkPtr Backend::move_by(const Tensors& own, const Tensors& outputs,
-                         c10::function_ref<std::vector<Sent>()> sent, Call call) {
+                         c10::function_ref<std::vector<Sent>()> sent, Call call, Among among) {
   const auto is_fp8 = [](const at::Tensor& tensor) { return is_byte_float(tensor.scalar_type()); };
-  if (std::ranges::none_of(own, is_fp8)) return pass(first(own), call);
-  CoreSide& core = core_for(own[0]);
-  WorkPtr work = pass(own[0], call);
+  if (std::ranges::none_of(own, is_fp8)) return pass(first(own), call, among);
+  CoreSide& core = core_for(own[0], among);
+  WorkPtr work = pass(own[0], call, among);
   core.count(sent());
   return retype(std::move(work), outputs);
 }
@@ -233,7 +233,7 @@ WorkPtr Backend::transfer_by(const Tensors& tensors, std::optional<int> destinat
   WorkPtr work = move_by(
       tensors, tensors,
       [&] { return destination ? to_one(tensors, *destination) : std::vector<Sent>(); },
-      [&](auto& side) { return call(side, bytes); });
+      [&](auto& side) { return call(side, bytes); }, Among::two_ranks);
   // Gloo's handle takes one wait, which is endCoalescing()'s. NCCL returns none here either.
   return coalescing_of(*this) != nullptr && tensors.front().is_cpu() ? nullptr : work;
 }

@@ -8,12 +8,28 @@
 namespace fp8comm::plugin {
 namespace {
 
-BackendPtr make_gloo(const StorePtr& store, const Backend::Members& members) {
+/// Calls a function of fp8comm._backend. A failure to connect leaves as a DistBackendError.
+template <typename Last>
+BackendPtr make_side(const char* function, const StorePtr& store, const Backend::Members& members,
+                     const Last& last) {
   const py::gil_scoped_acquire gil;
-  const py::object make = py::module_::import("fp8comm._backend").attr("make_gloo");
-  return make(store, members.rank, members.size, members.global_ranks, members.name,
-              members.timeout)
-      .cast<BackendPtr>();
+  try {
+    const py::object make = py::module_::import("fp8comm._backend").attr(function);
+    return py::cast<BackendPtr>(make(store, members.rank, members.size, members.global_ranks,
+                                     members.name, members.timeout, last));
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    C10_THROW_ERROR(DistBackendError, std::string(py::str(error.value())));
+  }
+}
+
+BackendPtr make_gloo(const StorePtr& store, const Backend::Members& members, bool pairwise) {
+  return make_side("make_gloo", store, members, pairwise);
+}
+
+BackendPtr make_nccl(const StorePtr& store, const Backend::Members& members,
+                     const Backend::OptionsPtr& options) {
+  return make_side("make_nccl", store, members, options);
 }
 
 c10::intrusive_ptr<Backend> make_backend(StorePtr store, int rank, int size,
@@ -21,7 +37,8 @@ c10::intrusive_ptr<Backend> make_backend(StorePtr store, int rank, int size,
                                          std::chrono::milliseconds timeout,
                                          const std::optional<BackendPtr>& nccl) {
   const Backend::Members members{rank, size, std::move(global_ranks), std::move(name), timeout};
-  return c10::make_intrusive<Backend>(std::move(store), members, make_gloo,
+  return c10::make_intrusive<Backend>(std::move(store), members,
+                                      Backend::Makers{make_gloo, make_nccl},
                                       nccl.value_or(BackendPtr()));
 }
 
@@ -54,8 +71,9 @@ void bind_backend(py::module_& module) {
       .def("_stats", &Backend::stats)
       .def_property_readonly("_nccl", &Backend::nccl)
       .def("perform_nocolor_split",
-           [](Backend& self, const py::object& device) {
-             if (self.nccl()) py::cast(self.nccl()).attr("perform_nocolor_split")(device);
+           [](Backend& self, at::Device device) {
+             if (self.nccl() && device.is_cuda())
+               py::cast(self.nccl()).attr("perform_nocolor_split")(device);
            })
       // PyTorch reaches `options`, `comm_split_count` and more on NCCL's own Python class.
       .def("__getattr__", [](Backend& self, const py::str& name) {

@@ -1,6 +1,9 @@
 #include "plugin/csrc/group_transport.hpp"
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/Type.h>
 #include <torch/csrc/Exceptions.h>
 
 #include <algorithm>
@@ -101,6 +104,22 @@ std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
   return ::kBackendDefaultTimeout;
 }
 
+/// The backend that does the work, which for "fp8" on CUDA is its NCCL.
+const c10d::Backend& side_of(c10d::Backend& backend, at::DeviceType device) {
+  auto* ours = dynamic_cast<Backend*>(&backend);
+  return ours != nullptr && device == at::kCUDA ? *ours->primary() : backend;
+}
+
+/// By its class, since others take its name too, but coalesce only sends and receives.
+bool is_old_nccl(const c10d::Backend& side) {
+  return c10::demangle(typeid(side).name()) == "c10d::ProcessGroupNCCL";
+}
+
+bool is_new_nccl(const c10d::Backend& side) {
+  const std::string name = side.getBackendName();
+  return name == "nccl2" || name == "nccl-lazy";
+}
+
 // A group and a backend have the same collectives, and differ only in these.
 
 c10d::Backend& backend_for(c10d::ProcessGroup& group, at::DeviceType device) {
@@ -178,27 +197,19 @@ class GroupTransport final : public detail::Transport {
   // A broadcast from each rank, which NCCL fuses into one kernel. Gloo has no uneven gather.
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
+    Tensors parts;
+    for (int root = 0; root < size(); ++root) {
+      const std::size_t bytes = offsets[root + 1] - offsets[root];
+      parts.push_back(borrow(buffer + offsets[root], bytes, at::kByte, call.stream));
+    }
     const auto start = [&] {
-      const bool fuse = call.stream.is_cuda() && cuda_backend().supportsCoalescing();
-      std::vector<WorkPtr> works;
-      if (fuse) cuda_backend().startCoalescing();
-      try {
-        for (int root = 0; root < size(); ++root) {
-          const std::size_t bytes = offsets[root + 1] - offsets[root];
-          if (bytes == 0) continue;
-          std::vector part{borrow(buffer + offsets[root], bytes, at::kByte, call.stream)};
-          c10d::BroadcastOptions options;
-          options.rootRank = root;
-          // NCCL's watchdog follows a fused call only on NCCL's own stream.
-          options.asyncOp = true;
-          works.push_back(group_->broadcast(part, options));
-        }
-      } catch (...) {
-        // An open NCCL group would swallow this thread's later calls.
-        if (fuse) cuda_backend().endCoalescing();
-        throw;
-      }
-      return fuse ? cuda_backend().endCoalescing() : join_works(std::move(works));
+      const at::DeviceType device = device_of(call.stream).type();
+      const c10d::Backend& side = side_of(backend_for(*group_, device), device);
+      if (is_old_nccl(side)) return broadcast_coalesced(parts);
+      // The new backend fuses only the broadcasts of a list. It takes a list whose first two
+      // tensors are empty for one whose tensors are all the same.
+      if (is_new_nccl(side) && offsets[2] > offsets[0]) return gather_list(call, parts);
+      return join_works(broadcast_each(parts));
     };
     return join_for(call, on_behalf_of(call, start));
   }
@@ -243,6 +254,40 @@ class GroupTransport final : public detail::Transport {
  private:
   c10d::Backend& cuda_backend() const { return backend_for(*group_, at::kCUDA); }
 
+  std::vector<WorkPtr> broadcast_each(const Tensors& parts) {
+    std::vector<WorkPtr> works;
+    for (int root = 0; root < size(); ++root) {
+      if (parts[root].numel() == 0) continue;
+      Tensors part{parts[root]};
+      c10d::BroadcastOptions options;
+      options.rootRank = root;
+      // NCCL's watchdog follows a fused call only on NCCL's own stream.
+      options.asyncOp = true;
+      works.push_back(group_->broadcast(part, options));
+    }
+    return works;
+  }
+
+  WorkPtr broadcast_coalesced(const Tensors& parts) {
+    cuda_backend().startCoalescing();
+    try {
+      broadcast_each(parts);
+    } catch (...) {
+      // An open NCCL group would swallow this thread's later calls.
+      cuda_backend().endCoalescing();
+      throw;
+    }
+    return cuda_backend().endCoalescing();
+  }
+
+  WorkPtr gather_list(const Call& call, const Tensors& parts) {
+    TensorLists outputs{parts};
+    Tensors input{parts[rank()]};
+    c10d::AllgatherOptions options;
+    options.asyncOp = call.overlap || needs_wait(call);
+    return group_->allgather(outputs, input, options);
+  }
+
   /// Whether the transfer would have no timeout without a work to wait for.
   bool needs_wait(const Call& call) const {
     return waits_block_ && call.stream.is_cuda() && !detail::gpu::is_capturing(call.stream);
@@ -267,6 +312,36 @@ const Backend* our_backend(c10d::ProcessGroup& group) {
   return nullptr;
 }
 
+/// The device on which `group` can be used now, whatever the caller's tensors turn out to be on.
+/// Unset if it has several backends, which other threads may be using, or if its GPU is not known.
+std::optional<at::Device> sure_device(c10d::ProcessGroup& group) {
+  const std::vector<at::Device> devices = group.getDeviceTypes();
+  const auto backend_of = [&](at::Device device) { return group.getBackend(device.type()).get(); };
+  if (std::ranges::count(devices, backend_of(devices[0]), backend_of) != std::ssize(devices)) {
+    return {};
+  }
+  if (std::ranges::any_of(devices, &at::Device::is_cpu)) return at::kCPU;
+  const std::optional<at::Device> gpu = group.getBoundDeviceId();
+  if (!gpu || !gpu->is_cuda() || is_coalescing()) return {};
+  const Stream stream = current_stream(*gpu);
+  const detail::gpu::DeviceGuard guard(stream);
+  return detail::gpu::is_capturing(stream) ? std::nullopt : gpu;
+}
+
+/// Collective, and blocks. The group's store is the second choice: up to PyTorch 2.13, a group that
+/// was split off may have another prefix there on each rank, which NCCL never notices.
+std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group, std::chrono::milliseconds timeout) {
+  const std::optional<at::Device> device = sure_device(group);
+  if (!device) return exchange_nodes(*group.getStore(), group.getRank(), group.getSize(), timeout);
+  // A dispatch mode must not see calls that only a group's first use makes.
+  const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
+  const c10::DeviceGuard guard(*device);
+  GroupTransport<c10d::Backend> transport(group.getBackend(device->type()),
+                                          std::vector<std::uint64_t>(group.getSize()), nullptr);
+  return detail::share(transport, {"meeting at the group's first use", 0, current_stream(*device)},
+                       detail::node_id());
+}
+
 }  // namespace
 
 Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
@@ -279,7 +354,7 @@ Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
     aborted = ours->abort_flag();
   } else if (first->getBackendName() != "fake") {
     // PyTorch's stand-in for a job that is not there has no other ranks to ask.
-    nodes = exchange_nodes(*group->getStore(), group->getRank(), group->getSize(), options.timeout);
+    nodes = nodes_of(*group, options.timeout);
   }
   return detail::make_communicator(std::make_unique<GroupTransport<c10d::ProcessGroup>>(
                                        std::move(group), std::move(nodes), std::move(aborted)),

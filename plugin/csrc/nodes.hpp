@@ -7,7 +7,8 @@
 
 namespace fp8comm::plugin {
 
-/// Collective over a group's store, within the store's timeout. Every rank's detail::node_id().
+/// Collective. Every rank's detail::node_id(), for a group that cannot yet be asked itself. Rank 0
+/// collects them, so that each other rank writes one key and reads one.
 std::vector<std::uint64_t> exchange_nodes(c10d::Store& store, int rank, int size,
                                           std::chrono::milliseconds timeout);
 

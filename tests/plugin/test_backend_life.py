@@ -18,6 +18,8 @@ from samples import E4M3, counted, temporary
 @pytest.mark.parametrize("dtype", [torch.float32, E4M3], ids=str)
 def test_a_missing_rank_is_a_timeout(group, dtype):
     with temporary(dist.new_group([0, 1])) as pair:
+        if pair is not None:
+            dist.barrier(pair)
         if group.rank() == 0:
             pair.set_timeout(timedelta(seconds=0.1))
             with pytest.raises(RuntimeError, match="Timed out waiting 100ms") as caught:
@@ -59,10 +61,10 @@ def test_it_serves_one_device_of_a_group(group, device):
 @pytest.mark.ranks(2)
 def test_the_flight_recorder_has_both_kinds_of_call(group, device):
     dump = c10d._dump_fr_trace if device == "cpu" else c10d._dump_nccl_trace
-    # Newer versions record at the group, under its backend's name, and no longer inside Gloo.
-    at_the_group = device == "cpu" and torch.__version__ >= "2.15"
+    # Newer versions record at the group, under its backend's name, and no longer inside its sides.
+    at_the_group = torch.__version__ >= ("2.15" if device == "cpu" else "2.16")
     if at_the_group:
-        dump = functools.partial(dump, backend="fp8")
+        dump = functools.partial(c10d._dump_fr_trace, backend="fp8")
 
     def recorded():
         entries = pickle.loads(dump(includeStackTraces=False)).get("entries", [])

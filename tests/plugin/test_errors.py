@@ -142,11 +142,10 @@ def test_a_first_use_waits_for_the_groups_timeout(group):
         if group.rank() == 0:
             pair.set_timeout(timedelta(seconds=0.2))
             start = time.monotonic()
-            with pytest.raises(dist.DistBackendError, match="did not hear from all 2 ranks"):
+            with pytest.raises(dist.DistBackendError, match="group's first use"):
                 fp8comm.all_gather(torch.ones(4), group=pair)
             seconds = time.monotonic() - start
         dist.barrier(group)
-    # A FileStore counts whole seconds.
     assert seconds < 5
 
 

@@ -62,6 +62,7 @@ def test_new_group_of_a_bound_group(group, device):
         check_members(pair, [0, 3], device)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="the new NCCL backend counts no splits")
 @pytest.mark.ranks(4, bound=True)
 def test_new_group_splits_nccl(group, gpu):
     backend = group._get_backend(torch.device(gpu))
