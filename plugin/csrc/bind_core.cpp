@@ -108,6 +108,10 @@ void bind_core(py::module_& module) {
                              [](GroupCommunicator& self) {
                                return *Communicator::Impl::of(self.core()).options().peer_memory;
                              })
+      .def("count_unquantized",
+           [](GroupCommunicator& self, std::size_t bytes, bool scatters) {
+             Communicator::Impl::of(self.core()).count_unquantized(bytes, scatters);
+           })
       .def("count_fallbacks",
            [](GroupCommunicator& self, std::string_view reason, std::size_t tensors) {
              Communicator::Impl::of(self.core()).count_fallbacks(reason, tensors);

@@ -183,7 +183,8 @@ class GroupTransport final : public detail::Transport {
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
     at::Tensor input = borrow(send, bytes_per_rank, at::kByte, call.stream);
-    at::Tensor output = borrow(receive, bytes_per_rank * size(), at::kByte, call.stream);
+    // FSDP2's memory tracker fails on an output that it has not seen an operator return.
+    at::Tensor output = borrow(receive, bytes_per_rank * size(), at::kByte, call.stream).alias();
     c10d::AllgatherOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
 #ifdef FP8COMM_C10D_HAS_all_gather_single

@@ -20,6 +20,8 @@ def cat(
     items: tuple[torch.Tensor, ...], dim: int, check: Callable[[int], None], /
 ) -> torch.Tensor: ...
 def cat_scaled(items: Sequence[_Scaled], dim: int, /) -> tuple[torch.Tensor, torch.Tensor]: ...
+def draw_rng_key(device: torch.device, /) -> torch.Tensor: ...
+def fix_rng_key(key: torch.Tensor | None, offset: int, /) -> None: ...
 def fill_empty(tensor: torch.Tensor, /) -> None: ...
 
 class Stats:
@@ -42,6 +44,7 @@ class Communicator:
     def stats(self) -> Stats: ...
     @property
     def wants_peer_memory(self) -> bool: ...
+    def count_unquantized(self, size: int, scatters: bool, /) -> None: ...
     def count_fallbacks(self, reason: str, tensors: int, /) -> None: ...
     def all_gather(
         self,
@@ -50,6 +53,7 @@ class Communicator:
         recipe: Recipe | None,
         dim: int,
         sizes: Sequence[int],
+        overflows: bool,
         async_op: bool,
         /,
     ) -> Work: ...
@@ -63,6 +67,7 @@ class Communicator:
         recipe: Recipe | None,
         output_sizes: Sequence[int],
         input_sizes: Sequence[int],
+        overflows: bool,
         async_op: bool,
         /,
     ) -> Work: ...
@@ -150,7 +155,7 @@ def adamw_step(
     scales: Sequence[torch.Tensor | None],
     squares: Sequence[torch.Tensor],
     max_squares: Sequence[torch.Tensor],
-    steps: Sequence[int],
+    steps: Sequence[torch.Tensor],
     /,
     *,
     lr: float,
@@ -159,6 +164,12 @@ def adamw_step(
     eps: float,
     weight_decay: float,
     maximize: bool,
+) -> None: ...
+def decode_moment(
+    codes: torch.Tensor, scales: torch.Tensor, square: torch.Tensor, values: torch.Tensor, /
+) -> None: ...
+def encode_moment(
+    values: torch.Tensor, square: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, /
 ) -> None: ...
 
 class Backend(c10d.Backend):

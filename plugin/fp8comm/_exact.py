@@ -6,6 +6,7 @@ from torch import nn
 from fp8comm._compress import no_compression
 from fp8comm.ddp import _hook as ddp_hook
 from fp8comm.fsdp import _switch as fsdp_switch
+from fp8comm.tp import _suspension as tp_suspension
 
 
 @contextmanager
@@ -19,5 +20,10 @@ def exact(model: nn.Module) -> Iterator[None]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"exact: model is a {type(model).__name__}; it takes an nn.Module")
     modules = set(model.modules())
-    with fsdp_switch.suspended(modules), ddp_hook.suspended(modules), no_compression():
+    with (
+        fsdp_switch.suspended(modules),
+        ddp_hook.suspended(modules),
+        tp_suspension.suspended(modules),
+        no_compression(),
+    ):
         yield

@@ -97,6 +97,9 @@ class Communicator::Impl {
 
   // A group of one rank counts nothing.
   void count_original(std::size_t bytes);
+  /// A collective that the caller made unquantized and by other means, so that the totals still
+  /// tell what was saved. It has `bytes` for each other rank: the same ones, unless it `scatters`.
+  void count_unquantized(std::size_t bytes, bool scatters);
   void count_fallbacks(std::string_view reason, std::size_t tensors);
 
  private:

@@ -1,5 +1,7 @@
 // The transfers of Communicator::Impl, and their counters.
 
+#include <algorithm>
+
 #include "kernels/kernels.hpp"
 #include "src/collectives/communicator_impl.hpp"
 
@@ -123,6 +125,18 @@ void Communicator::Impl::count(std::size_t bytes, std::size_t internode_bytes) {
 void Communicator::Impl::count_original(std::size_t bytes) {
   const std::scoped_lock lock(stats_mutex_);
   if (transport_->size() > 1) stats_.original_bytes += bytes;
+}
+
+void Communicator::Impl::count_unquantized(std::size_t bytes, bool scatters) {
+  if (transport_->size() == 1) return;
+  std::size_t others = transport_->size() - 1;
+  std::size_t remote = others + 1 - std::ranges::count(nodes_, nodes_[transport_->rank()]);
+  if (!scatters) {
+    others = 1;
+    remote = spans_nodes_ ? 1 : 0;
+  }
+  count(others * bytes, remote * bytes);
+  count_original(others * bytes);
 }
 
 void Communicator::Impl::count_fallbacks(std::string_view reason, std::size_t tensors) {

@@ -219,9 +219,9 @@ class Twin:
         empty = self._masters[name].numel() == 0
         return not (recipe is None or empty or self._fallback(name, recipe, dtype))
 
-    def _count(self, unit, recipe, dtypes, is_ours=True):
+    def _count(self, unit, recipe, dtypes):
         if recipe and dtypes and unit.group.size() > 1:
-            self.traffic["collectives"] += is_ours
+            self.traffic["collectives"] += 1
             for name, dtype in dtypes.items():
                 if self._masters[name].numel() and (why := self._fallback(name, recipe, dtype)):
                     self.traffic[why] += 1
@@ -299,7 +299,7 @@ class Twin:
         gradients, self._unreduced = self._unreduced, {}
         for unit in self.units.values():
             present = {name: gradients[name].dtype for name in unit.names if name in gradients}
-            self._count(unit, unit.grads, present, is_ours=set(present.values()) <= set(WIDE))
+            self._count(unit, unit.grads, present)
         for group, own in self._by_group(gradients, "group"):
             for name, everyones in from_every_rank(own, group).items():
                 unit, dtype = self._unit_of(name), own[name].dtype

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
@@ -150,6 +151,23 @@ def test_ddp_and_compress_are_suspended(group, device):
         inside = [gradient(ours), gradient(stock)]
     assert_all_same([*inside, gradient(ours)], [expected, expected, usual])
     assert not torch.equal(usual, expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_gathered_activations_are_exact(group, device, compiled):
+    style = fp8comm.tp.PrepareFp8Input(
+        input_layouts=Shard(0), desired_input_layouts=Replicate(), use_local_output=True
+    )
+    model = parallelize_module(nn.Sequential(nn.ReLU()), line(group, device), style)
+    call = torch.compile(model, backend="aot_eager") if compiled else model
+    whole = noise(8, 128).abs().to(device)
+    own = whole.chunk(2)[group.rank()]
+    before = call(own)
+    with fp8comm.exact(model):
+        inside = call(own)
+    assert_all_same([inside, call(own)], [whole, before])
+    assert not torch.equal(before, whole)
 
 
 def test_it_takes_any_module_and_nothing_else():

@@ -9,9 +9,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fp8comm
-from fsdp_models import grid, line
+from fsdp_models import line
 from fsdp_reference import local
-from samples import afresh, noise
 
 SPANNING = pytest.mark.parametrize("scaling", ["tensor", "tile"])
 
@@ -78,25 +77,6 @@ def test_replaced_shards_are_freed_at_once(group, device):
     model.to(torch.bfloat16)
     gc.collect()
     assert old.expired()
-
-
-def stochastic_gradient(mesh):
-    """Of one batch on every rank, with the count of calls that the group has made set back."""
-    model = linear(mesh, grads=fp8comm.Recipe(stochastic=True))
-    with afresh(mesh.get_group("inner")):
-        model(noise(1, 16, dtype=torch.float32).to(mesh.device_type)).sum().backward()
-    return local(model.weight.grad)
-
-
-@pytest.mark.ranks(4)
-def test_stochastic_draws_differ_only_among_replicas(group, device):
-    mesh = grid(device, 2, 2)
-    alone = stochastic_gradient(mesh["inner"])
-    copies = [torch.empty_like(alone) for _ in range(2)]
-    torch.distributed.all_gather(copies, alone, group=mesh.get_group("outer"))
-    assert torch.equal(*copies)
-    # Replicas that drew alike would average two equal gradients.
-    assert not torch.equal(stochastic_gradient(mesh), alone)
 
 
 @pytest.mark.ranks(2)

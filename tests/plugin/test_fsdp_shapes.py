@@ -141,13 +141,13 @@ def test_frozen_parameters_of_other_dtypes_travel_exactly(group, device, dtype):
 
 @pytest.mark.ranks(2)
 def test_a_model_in_float64_loses_nothing(group, device):
-    """Sums in fp32 would, so PyTorch reduces its gradients, in collectives that are not counted."""
+    """Sums in fp32 would, so PyTorch reduces its gradients."""
     pair = Pair(Bag((5, 40)).double(), line(group, device), FP32).enable()
     for seed in range(2):
         pair.forward([noise(5, 40, dtype=torch.float64, seed=seed + group.rank()) / 3])
         pair.backward()
         pair.step()
-    assert pair.check() == {"collectives": 2, "dtype": 4}
+    assert pair.check() == {"collectives": 4, "dtype": 4}
 
 
 @pytest.mark.ranks(2)

@@ -18,7 +18,7 @@ from fp8comm.fsdp import enable
 from fsdp_models import Net, grid, initialized, line
 from fsdp_pair import BF16, FP32_REDUCE
 from logs import Wire, logged, promised_bytes
-from samples import E5M2, fallbacks
+from samples import E5M2, counted, fallbacks
 
 
 def sharded(mesh, policy=BF16, **options):
@@ -70,6 +70,16 @@ def test_the_logged_bytes_are_those_of_a_step(group, replicas, options, argument
         stock = sent_by(step)
     assert promised_bytes(message) == [ours, stock]
     assert f", {1 - ours / stock:.1%} saved\n" in message
+
+
+@pytest.mark.ranks(2)
+def test_the_counters_include_a_unit_that_is_left_to_pytorch(group):
+    """The root holds only the embedding and the head."""
+    model = sharded(line(group, "cpu"))
+    message = log_of(model, exempt=["head.*", "embedding.*"])
+    with counted(group) as added:
+        model(*model.batch(0)).backward()
+    assert [added["wire_bytes"], added["original_bytes"]] == promised_bytes(message)
 
 
 @pytest.mark.ranks(4)

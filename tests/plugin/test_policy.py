@@ -162,19 +162,19 @@ def test_frozen_tables_beside_frozen_operands(group, device, weights):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("weights", ["tensor", "tile"])
 @needs("bitsandbytes")
-def test_bitsandbytes_with_bf16_storage(group, weights):
+def test_bitsandbytes_with_bf16_storage(group, device, weights):
     import bitsandbytes
 
     torch.manual_seed(0)
     options = {"quant_type": "nf4", "quant_storage": torch.bfloat16}
-    base = bitsandbytes.nn.Linear4bit(128, 128, False, torch.bfloat16, **options).to("cpu")
+    base = bitsandbytes.nn.Linear4bit(128, 128, False, torch.bfloat16, **options).to(device)
     model = nn.Sequential(base, nn.Linear(128, 8, bias=False, dtype=torch.bfloat16))
     seen = []
     base.register_forward_hook(lambda _, __, output: seen.append(output))
-    shard(model, line(group, "cpu"))
+    shard(model, line(group, device))
     for recipe in (None, weights):
         enable(model, weights=recipe)
-        model(noise(4, 128)).sum().backward()
+        model(noise(4, 128).to(device)).sum().backward()
     assert base.weight.shape == (4096, 1)
     assert_same(*seen)
 

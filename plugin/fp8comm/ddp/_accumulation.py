@@ -69,9 +69,10 @@ class Accumulation:
     def _find_intact(self) -> None:
         """For all at once, since the views of a bucket share one version."""
         for parameter, (averaged, version) in self._averaged.items():
-            gradient = parameter.grad
-            is_same = gradient is not None and gradient is averaged()
-            if is_same and _internals.version_of(gradient) == version:
+            gradient = averaged()
+            if gradient is None or gradient is not parameter.grad:
+                continue
+            if _internals.version_of(gradient) == version:
                 self._intact.add(parameter)
         self._averaged.clear()
 

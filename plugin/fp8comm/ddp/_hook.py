@@ -91,8 +91,7 @@ class Hook:
                 if uneven:
                     # Dividing a sum would let fp16 overflow where the mean does not.
                     buffer.mul_(group.size() / _active_ranks(group, buffer.device))
-            devices = [buffer.device] if buffer.is_cuda else None
-            future: Future[torch.Tensor] = Future(devices=devices)
+            future: Future[torch.Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else [])
             # This records an event on the current stream, which wait() puts another behind.
             future.set_result(buffer)
         return future

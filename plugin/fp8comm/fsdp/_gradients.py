@@ -92,6 +92,7 @@ class GradientScatter:
         if self._plan is None:
             sent = (self._payloads[i] for i in present)
             count_fallbacks(group, [_routing.NO_GAIN if p.is_quantized else p.reason for p in sent])
+            _groups.communicator(group).count_unquantized(output.nbytes, True)
             return False
         with self._rng.reduction(x.device) if self._rng else nullcontext():
             self._plan.run(output, x, present, divisor)

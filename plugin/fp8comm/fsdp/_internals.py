@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.autograd.graph import increment_version
 
 from fp8comm._torchao import is_wrapped
@@ -252,11 +253,7 @@ class Group:
 
     def keeping_saved_valid(self) -> AbstractContextManager[None]:
         """At its end, undoes invalidate_saved() for the forwards from before its start."""
-        tensors = self._unsharded_tensors()
-        restoring: AbstractContextManager[None] = torch.autograd._unsafe_preserve_version_counter(
-            tensors
-        )
-        return restoring
+        return _unsafe_preserve_version_counter(self._unsharded_tensors())
 
 
 def conflict(setter: str, direction: str) -> ValueError:

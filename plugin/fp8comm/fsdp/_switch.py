@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from weakref import WeakValueDictionary
 
+import torch.distributed as dist
 from torch import nn
 
+from fp8comm import _groups
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
 from fp8comm._routing import Choice
@@ -46,12 +47,15 @@ class Hooks:
         self.gather: WeightGather | None = None
         # One for each weight that FSDP2 gathers, though it was asked for in FP8.
         self._stock_reasons: list[str] = []
+        # Of this rank's shards of those, subclasses aside.
+        self._stock_bytes = 0
         if choice:
             weights = _weights.weights_of(unit, choice)
             route = _weights.route(unit, weights, choice)
             self._stock_reasons += [SUBCLASS] * (len(unit.members) - len(weights))
             if route.is_stock:
                 self._stock_reasons += route.reasons
+                self._stock_bytes = _weights.whole_bytes(unit) // unit.ranks
             else:
                 self.gather = WeightGather(unit, weights, choice)
         self._scatter = GradientScatter(unit, setting.grads, setting.rng) if setting.grads else None
@@ -60,18 +64,24 @@ class Hooks:
     def weights(self) -> list[_weights.Weight]:
         return self.gather.weights if self.gather else []
 
+    def _count_stock(self, group: dist.ProcessGroup) -> None:
+        count_fallbacks(group, self._stock_reasons)
+        if self._stock_bytes and group.size() > 1:
+            # A regather among fewer ranks has larger shards.
+            shard_bytes = self._stock_bytes * self.setting.unit.ranks // group.size()
+            _groups.communicator(group).count_unquantized(shard_bytes, False)
+
     def install(self) -> None:
         unit = self.setting.unit
         group = unit.group
-        count = partial(count_fallbacks, reasons=self._stock_reasons)
         # compress must not round, in FSDP2's own calls, what is to stay exact.
         has_exempt = any(member.verdict.gradient == EXEMPT for member in unit.members)
         has_exact_gradient = any(member.verdict.gradient for member in unit.members)
         _hooks.remove(group)
         if self.gather:
-            _hooks.GatherHook(group, self.gather, count).install()
+            _hooks.GatherHook(group, self.gather, self._count_stock).install()
         elif self.setting.weights or has_exempt:
-            _hooks.StockGatherHook(group, count).install()
+            _hooks.StockGatherHook(group, self._count_stock).install()
         if self._scatter:
             _hooks.ScatterHook(group, self._scatter, has_exact_gradient).install()
         elif has_exempt:

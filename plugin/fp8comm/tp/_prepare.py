@@ -11,6 +11,7 @@ from fp8comm import _torchao
 from fp8comm._arguments import WIDE
 from fp8comm._recipe import Recipe, as_recipe, name_of
 from fp8comm.tp._gather import count_fallback, decoded, gather, gather_exactly
+from fp8comm.tp._suspension import Suspension, suspension_of
 
 Layouts = Placement | tuple[Placement | None, ...] | None
 
@@ -123,6 +124,7 @@ class PrepareFp8Input(PrepareModuleInput):
             )
         self._recipe = None if recipe is None else as_recipe("PrepareFp8Input", recipe)
         self._recipe_name = ""
+        self._suspension = Suspension()
         self._chosen = fwd_config_submodule_fqn
         self._mm_config: object = None
         self._untrainable: dict[str, Any] = {}
@@ -135,6 +137,7 @@ class PrepareFp8Input(PrepareModuleInput):
         linears = _float8_linears(module, self._chosen)
         recipe = self._recipe or Recipe("tensor" if linears else "block")
         bound._recipe_name = name_of(recipe)
+        bound._suspension = suspension_of(module)
         bound._mm_config = _mm_config(linears, recipe)
         bound._untrainable = _untrainable(linears, recipe)
         if linears:
@@ -177,6 +180,8 @@ class PrepareFp8Input(PrepareModuleInput):
             )
         (current,) = x.placements
         is_gather = isinstance(current, Shard) and desired.is_replicate()
+        if is_gather and self._suspension.depth > 0:
+            return gather_exactly(x)
         if is_gather and x.dtype in WIDE:
             if any(_can_take(linear, x) for linear in self._ordinary):
                 # One gather for each kind would take more bytes. A Float8Linear casts for itself.
