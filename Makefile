@@ -24,6 +24,8 @@ JOBS ?= $(shell nproc)
 
 export PYTHON
 export VENV
+# The tests start many ranks, each of which would otherwise compile PyTorch's sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 # Installers of the CUDA toolkit leave its programs off the path.
 export PATH := $(PATH):$(or $(CUDA_HOME),/usr/local/cuda)/bin
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)

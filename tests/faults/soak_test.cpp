@@ -28,7 +28,7 @@ struct Holdings {
     std::ifstream maps("/proc/self/maps");
     std::ptrdiff_t count = 0;
     for (std::string line; std::getline(maps, line);)
-      count += line.find("/dev/shm/fp8comm") != std::string::npos ? 1 : 0;
+      count += line.find("memfd:fp8comm") != std::string::npos ? 1 : 0;
     return count;
   }
 

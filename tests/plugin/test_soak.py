@@ -32,7 +32,7 @@ def usage():
         "GPU bytes": torch.cuda.memory_allocated(),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),
-        "shared mappings": Path("/proc/self/maps").read_text().count("/dev/shm/"),
+        "shared mappings": Path("/proc/self/maps").read_text().count("memfd:fp8comm"),
     }
 
 
