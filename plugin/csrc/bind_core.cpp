@@ -121,6 +121,7 @@ void bind_core(py::module_& module) {
       .def("all_to_all", &GroupCommunicator::all_to_all, WithoutGil())
       .def("reduce_scatter", &GroupCommunicator::reduce_scatter, WithoutGil())
       .def("all_reduce", &GroupCommunicator::all_reduce, WithoutGil())
+      .def("take_maximum", &GroupCommunicator::take_maximum, WithoutGil())
       .def("all_reduce_list", &GroupCommunicator::all_reduce_list, WithoutGil());
 }
 

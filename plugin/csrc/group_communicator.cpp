@@ -7,6 +7,7 @@
 
 #include "plugin/csrc/group_transport.hpp"
 #include "plugin/csrc/streams.hpp"
+#include "src/collectives/communicator_impl.hpp"
 #include "src/runtime/names.hpp"
 
 namespace fp8comm::plugin {
@@ -122,6 +123,19 @@ Completion GroupCommunicator::all_reduce_list(const std::vector<at::Tensor>& ten
   const c10::DeviceGuard guard(device);
   return {communicator_.all_reduce(items, detail::parse_reduce_op(op), current_stream(device)),
           device};
+}
+
+void GroupCommunicator::take_maximum(const at::Tensor& values) {
+  TORCH_CHECK_VALUE(values.scalar_type() == at::kInt && values.is_contiguous(),
+                    "take_maximum: it takes contiguous int32s");
+  Communicator::Impl& group = Communicator::Impl::of(communicator_);
+  const c10::DeviceGuard guard(values.device());
+  group.run(
+      "all_reduce", current_stream(values.device()), 0,
+      [&](detail::Signature& signature) { signature.add({}, values.sizes()); },
+      [&](const detail::Call& call, std::byte*) {
+        group.take_maximum(call, static_cast<std::byte*>(address_of(values)), values.nbytes());
+      });
 }
 
 }  // namespace fp8comm::plugin

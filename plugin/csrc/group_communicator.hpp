@@ -44,6 +44,8 @@ class GroupCommunicator {
   Completion all_reduce_list(const std::vector<at::Tensor>& tensors,
                              const std::vector<std::optional<Recipe>>& recipes,
                              std::string_view op);
+  /// In place and on the current stream, of contiguous int32s. It takes one collective.
+  void take_maximum(const at::Tensor& values);
 
  private:
   /// Runs `collective(contiguous x, stream)`, which writes to `output` if there is one. An output

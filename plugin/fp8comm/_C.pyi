@@ -84,6 +84,7 @@ class Communicator:
     def all_reduce(
         self, x: torch.Tensor, recipe: Recipe | None, op: str, async_op: bool, /
     ) -> Work: ...
+    def take_maximum(self, values: torch.Tensor, /) -> None: ...
     def all_reduce_list(
         self,
         tensors: Sequence[torch.Tensor],

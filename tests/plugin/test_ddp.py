@@ -149,7 +149,8 @@ def test_a_small_gradient_survives_beside_a_large_one(group, device, scaling):
     own = {"large": torch.ones(10, 20), "small": torch.full((7, 8), 1e-6)}
     with counted(group) as added:
         backward(model, [own, own])
-    assert added["collectives"] == 2
+    # The ranks first compare what they have accumulated.
+    assert added["collectives"] == 1 + 2
     for name, actual in gradients(model).items():
         torch.testing.assert_close(actual.cpu(), own[name], rtol=1e-6, atol=0)
 
@@ -356,7 +357,7 @@ def test_sparse_gradients_stay_as_they_are(group):
     ours, theirs = (each.module[0].weight.grad for each in (model, stock))
     assert ours.is_sparse
     assert_same(ours.to_dense(), theirs.to_dense())
-    assert (wide, added["collectives"]) == ({"sparse": 1}, 2)
+    assert (wide, added["collectives"]) == ({"sparse": 1}, 1 + 2)
 
 
 @pytest.mark.ranks(2)

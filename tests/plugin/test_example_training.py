@@ -27,7 +27,7 @@ def text_file(tmp_path):
 def model_folder(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(
-        vocab_size=384, n_positions=16, n_embd=128, n_layer=1, n_head=2
+        vocab_size=392, n_positions=16, n_embd=128, n_layer=1, n_head=2
     )
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
@@ -72,7 +72,7 @@ def test_the_built_in_model(group, device, text_file):
 @pytest.mark.ranks(4)
 def test_a_model_in_a_folder(group, device, text_file, model_folder):
     # A reduction of 4 ranks counts as three gathers. The output matrix is gathered once, and wide.
-    head, block = 384 * 128, 12 * 128**2
+    head, block = 392 * 128, 12 * 128**2
     share = (head + (3 * head + 5 * block) * 132 / 256) / (4 * head + 5 * block)
     check_training(group, device, share, "--text", text_file, "--model", model_folder)
 

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8comm import _groups
 from fp8comm._arguments import WIDE
-from fp8comm._compress import paused
 from fp8comm.ddp import _internals
 
 
@@ -128,8 +128,7 @@ class Accumulation:
             if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
         if vote is not None:
-            with paused():
-                dist.all_reduce(vote, dist.ReduceOp.MAX, group)
+            _groups.communicator(group).take_maximum(vote)
             self._agreed = (vote[0] == -vote[1]) & (vote[0] > 0)
         if not sums:
             yield
