@@ -6,6 +6,7 @@ Operators take a recipe and a group by name. They are told their result's shape,
 cache knows a graph by its arguments, and one name may stand for groups of any size.
 """
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 Operator = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("fp8comm", "DEF")
+_ORDERED: set[Operator] = set()
 _INDUCTOR_KEEPS_ORDER = torch.__version__ >= "2.16"
 
 
@@ -94,6 +96,29 @@ def _forbid_reordering(operator: Operator) -> None:
     lowering.lowerings[operator] = lower
 
 
+def _order_among_collectives() -> None:
+    """Inductor keeps PyTorch's collectives in order, and ours, but not against each other."""
+    if "torch._inductor.lowering" not in sys.modules:
+        return
+    comms: Any = importlib.import_module("torch._inductor.comms")
+    if comms.decide_global_ordering_of_comms.__module__ == __name__:
+        return
+    chain_theirs, is_theirs = comms.decide_global_ordering_of_comms, comms.contains_collective
+
+    def is_either(step: Any) -> bool:  # noqa: ANN401
+        return is_theirs(step) or getattr(step.node, "op_overload", None) in _ORDERED
+
+    def chain_both(*arguments: object) -> object:
+        # Other passes take whatever this function accepts for one of NCCL's calls.
+        comms.contains_collective = is_either
+        try:
+            return chain_theirs(*arguments)
+        finally:
+            comms.contains_collective = is_theirs
+
+    comms.decide_global_ordering_of_comms = chain_both
+
+
 def define(schema: str, kernel: Operator, fake: Operator, *, ordered: bool = False) -> Operator:
     """ordered: compilers keep each call, in its place among all such. It may write no input."""
     # Not custom_op, whose first call imports Dynamo, which takes seconds.
@@ -104,9 +129,11 @@ def define(schema: str, kernel: Operator, fake: Operator, *, ordered: bool = Fal
     def pin_and_fake(*arguments: object) -> object:
         _forbid_recomputation()
         _forbid_reordering(operator)
+        _order_among_collectives()
         return fake(*arguments)
 
     if ordered:
+        _ORDERED.add(operator)
         _LIBRARY._register_effectful_op(f"fp8comm::{name}", EffectType.ORDERED)
     torch.library.register_fake(f"fp8comm::{name}", pin_and_fake if ordered else fake, lib=_LIBRARY)
     return operator

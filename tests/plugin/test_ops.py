@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config as inductor_config
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -188,6 +190,27 @@ def test_inductor(group, device):
         actual = compiled(calls, "inductor")(*inputs(6, 260, device, group.rank()), group)
         assert_all_same(actual, calls(*inputs(6, 260, device, group.rank()), group))
         assert_nothing_is_saved(tempting_calls, "inductor", group, device)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_inductor_keeps_the_order_against_pytorchs_collectives(group, ours_first):
+    """Left to itself it runs the larger branch first, which may differ among ranks."""
+
+    def ours(x):
+        return fp8comm.all_gather(x, group=group)
+
+    def theirs(x):
+        return functional.all_reduce(x, "sum", group)
+
+    def both(small, large):
+        first, second = (ours, theirs) if ours_first else (theirs, ours)
+        return first(small @ small.T), second((large @ large.T)[:4, :4] @ small[:4])
+
+    with inductor_config.patch(compile_threads=1, fx_graph_cache=False):
+        _, [code] = run_and_get_code(compiled(both, "inductor"), noise(32, 32), noise(256, 8))
+    places = [code.rindex(f"torch.ops.{name}") for name in ("fp8comm", "_c10d_functional.all_r")]
+    assert (places[0] < places[1]) == ours_first
 
 
 @pytest.mark.ranks(4)
