@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.cbook
 import torch
@@ -31,7 +31,9 @@ import report
 import training
 
 RECIPES = ("auto", *training.SCALINGS)
-LENGTH = 128
+# Tokens of a rank's passage. The encoders have fewer positions.
+LENGTH, ENCODER_LENGTH = 768, 512
+CROPS = 4
 # One token in so many is hidden from an encoder, as in its training.
 MASKED_EVERY = 7
 MOST_KL, MOST_BYTES = 0.015, 0.55
@@ -48,39 +50,39 @@ LLAMA_3_8B = {
 Predict = Callable[[nn.Module], torch.Tensor]
 
 
-def _tokens(source: str, rows: int, mesh: DeviceMesh) -> torch.Tensor:
-    """This rank's rows, from all over the text."""
-    text, count = corpus.python_documentation(), rows * mesh.size()
-    starts = range(0, len(text), len(text) // count)[mesh.get_local_rank() :: mesh.size()][:rows]
+def _tokens(source: str, length: int, mesh: DeviceMesh) -> torch.Tensor:
+    """One passage, from this rank's part of the text."""
+    text = corpus.python_documentation()
+    start = len(text) // mesh.size() * mesh.get_local_rank()
+    passage = " ".join(text[start : start + 30 * length].split())
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    passages = [" ".join(text[start : start + 30 * LENGTH].split()) for start in starts]
-    return torch.tensor(tokenizer(passages, truncation=True, max_length=LENGTH).input_ids)
+    return torch.tensor(tokenizer([passage], truncation=True, max_length=length).input_ids)
 
 
-def next_tokens(source: str, rows: int, mesh: DeviceMesh) -> Predict:
-    tokens = _tokens(source, rows, mesh)
+def next_tokens(source: str, mesh: DeviceMesh) -> Predict:
+    tokens = _tokens(source, LENGTH, mesh)
     return lambda model: model(input_ids=tokens, use_cache=False).logits.flatten(0, 1)
 
 
-def masked_tokens(source: str, rows: int, mesh: DeviceMesh) -> Predict:
-    tokens, hidden = _tokens(source, rows, mesh), slice(3, -1, MASKED_EVERY)
+def masked_tokens(source: str, mesh: DeviceMesh) -> Predict:
+    tokens, hidden = _tokens(source, ENCODER_LENGTH, mesh), slice(3, -1, MASKED_EVERY)
     tokens[:, hidden] = transformers.AutoTokenizer.from_pretrained(source).mask_token_id
     return lambda model: model(input_ids=tokens).logits[:, hidden].flatten(0, 1)
 
 
-def copied_tokens(source: str, rows: int, mesh: DeviceMesh) -> Predict:
+def copied_tokens(source: str, mesh: DeviceMesh) -> Predict:
     """The decoder follows the encoder's own text."""
-    tokens = _tokens(source, rows, mesh)
+    tokens = _tokens(source, ENCODER_LENGTH, mesh)
     return lambda model: model(tokens, labels=tokens, use_cache=False).logits.flatten(0, 1)
 
 
-def classes(source: str, rows: int, mesh: DeviceMesh) -> Predict:
+def classes(source: str, mesh: DeviceMesh) -> Predict:
     """Of random crops of the US Navy's portrait of Grace Hopper, which comes with matplotlib."""
     photo = Image.open(str(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     generator = torch.Generator().manual_seed(mesh.get_local_rank())
-    corners = torch.randint(256, (rows, 2), generator=generator).tolist()
+    corners = torch.randint(256, (CROPS, 2), generator=generator).tolist()
     crops = [photo.crop((x, y, x + 224, y + 224)) for x, y in corners]
-    values = torch.tensor([list(crop.tobytes()) for crop in crops]).view(rows, 224, 224, 3)
+    values = torch.tensor([list(crop.tobytes()) for crop in crops]).view(CROPS, 224, 224, 3)
     # ViT takes each channel from -1 to 1.
     pixels = values.permute(0, 3, 1, 2) / 127.5 - 1
     return lambda model: model(pixel_values=pixels).logits
@@ -90,7 +92,7 @@ def classes(source: str, rows: int, mesh: DeviceMesh) -> Predict:
 class Model:
     source: str
     auto_class: str
-    task: Callable[[str, int, DeviceMesh], Predict]
+    task: Callable[[str, DeviceMesh], Predict]
 
     def load(self) -> nn.Module:
         loader = getattr(transformers, self.auto_class)
@@ -109,11 +111,17 @@ MODELS = {
 }
 
 
-def divergences(
-    chosen: Model, recipes: Sequence[str], rows: int, mesh: DeviceMesh
-) -> dict[str, float]:
-    """The mean KL from the unsharded model, in nats. Both compute in fp32."""
-    model, predict = chosen.load(), chosen.task(chosen.source, rows, mesh)
+class Divergence(NamedTuple):
+    """KL from the unsharded model, in nats, as the mean of the ranks."""
+
+    mean: float
+    # Of the first prediction alone. In a causal model, that position is the attention sink.
+    first: float
+
+
+def divergences(chosen: Model, recipes: Sequence[str], mesh: DeviceMesh) -> dict[str, Divergence]:
+    """Both sides compute in fp32."""
+    model, predict = chosen.load(), chosen.task(chosen.source, mesh)
     with torch.no_grad():
         exact = predict(model).log_softmax(-1)
     for unit in (*pretrained.blocks_of(model), model):
@@ -123,9 +131,10 @@ def divergences(
         fp8comm.fsdp.enable(model, weights=recipe)
         with torch.no_grad():
             rounded = predict(model).log_softmax(-1)
-        total = F.kl_div(rounded, exact, reduction="batchmean", log_target=True)
-        dist.all_reduce(total, group=mesh.get_group())
-        found[recipe] = total.item() / mesh.size()
+        each = F.kl_div(rounded, exact, reduction="none", log_target=True).sum(-1)
+        totals = torch.stack([each.mean(), each[0]])
+        dist.all_reduce(totals, group=mesh.get_group())
+        found[recipe] = Divergence(*(totals / mesh.size()).tolist())
     return found
 
 
@@ -157,8 +166,7 @@ def main() -> None:
     dist.init_process_group("gloo", timeout=timedelta(minutes=20))
     mesh = training.world_mesh("cpu")
     results = report.Report(arguments.output, arguments.tiny, dist.get_rank())
-    rows = 1 if arguments.tiny else 4
-    results.figures |= {"ranks": mesh.size(), "rows_a_rank": rows, "kl": {}, "bytes": {}}
+    results.figures |= {"ranks": mesh.size(), "kl": {}, "bytes": {}}
     results.say(f"{'KL, and bytes saved':<20}" + "".join(f"{recipe:>16}" for recipe in RECIPES))
 
     config = transformers.LlamaConfig(**LLAMA_3_8B)
@@ -170,12 +178,17 @@ def main() -> None:
             shares = results.figures["bytes"][name] = shares_of_bytes(
                 model.auto_class, config, mesh
             )
-            kl = results.figures["kl"][name] = divergences(model, RECIPES, rows, mesh)
-            cells = (f"{kl[recipe]:>9.4f}{1 - share:>7.1%}" for recipe, share in shares.items())
+            kl = results.figures["kl"][name] = divergences(model, RECIPES, mesh)
+            cells = (
+                f"{kl[recipe].mean:>9.4f}{1 - share:>7.1%}" for recipe, share in shares.items()
+            )
             results.say(f"{name:<20}" + "".join(cells))
+            if model.auto_class == CAUSAL:
+                firsts = "".join(f"{each.first:>9.4f}{'':7}" for each in kl.values())
+                results.say(f"{'  first position':<20}{firsts}")
 
     for name, kl in results.figures["kl"].items():
-        results.judge(f"KL of the bare call, {name}", kl["auto"], "<=", MOST_KL)
+        results.judge(f"KL of the bare call, {name}", kl["auto"].mean, "<=", MOST_KL)
     if llama:
         results.judge("bytes of a step of Llama-3-8B / bf16's", llama["auto"], "<=", MOST_BYTES)
     launch.end(results.close())

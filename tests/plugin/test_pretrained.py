@@ -1,4 +1,4 @@
-"""The bare call on real models. perf/fsdp/pretrained_kl.py has more models, and more text."""
+"""The bare call on real models. perf/fsdp/pretrained_kl.py has more models and recipes."""
 
 import pytest
 
@@ -23,6 +23,6 @@ def model(request):
 
 @pytest.mark.ranks(2)
 def test_predictions_hardly_move(group, model):
-    [kl] = pretrained_kl.divergences(model, ["auto"], 1, line(group, "cpu")).values()
+    [kl] = pretrained_kl.divergences(model, ["auto"], line(group, "cpu")).values()
     # Weights that were not rounded at all would give 0.
-    assert 1e-4 < kl <= pretrained_kl.MOST_KL
+    assert 1e-4 < kl.mean <= pretrained_kl.MOST_KL
