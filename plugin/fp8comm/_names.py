@@ -31,7 +31,8 @@ def module_paths(model: nn.Module) -> Paths:
         for name, child in module._modules.items():
             if child is not None:
                 visit(child, path if name in wrappers else join(path, name))
-        for method in _UNWRAPPING_METHODS:
+        is_of_peft = any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+        for method in _UNWRAPPING_METHODS if is_of_peft else ():
             # Of the class, since wrappers forward the attributes that they lack.
             if hasattr(type(module), method) and (base := getattr(module, method)()) in paths:
                 visit(base, path)

@@ -7,7 +7,7 @@ the meta device. _routing.py then applies the rules that depend on the tensor al
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,13 @@ _HEAD_METHODS = ("get_output_embeddings", "get_classifier")
 _OUTPUT_COUNTS = ("vocab_size", "num_labels")
 
 
+class Place(NamedTuple):
+    """What the structure of a model says of one parameter, whatever the user's patterns do."""
+
+    kinds: frozenset[str] = frozenset()
+    model_size: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A parameter, as the whole job sees it."""
@@ -37,6 +44,8 @@ class Candidate:
     trainable: bool
     # Whether it is a tensor subclass that only its own code can gather.
     is_subclass: bool = False
+    # From the last call. A part of a model cannot tell that it is the head, or small, or pinned.
+    earlier: Place = field(default_factory=Place)
 
     @property
     def is_matrix(self) -> bool:
@@ -56,6 +65,7 @@ class Verdict(NamedTuple):
     name: str
     weight: str
     gradient: str
+    place: Place
 
 
 def _linear_shape(module: nn.Module) -> tuple[object, object]:
@@ -85,8 +95,9 @@ def _is_operand(module: nn.Module, name: str, shape: torch.Size) -> bool:
 def _named_heads(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for module in modules:
         for method in _HEAD_METHODS:
-            # A pipeline stage keeps the method of a head that it does not have.
-            with suppress(AttributeError, NotImplementedError):
+            # A pipeline stage keeps the method of a head that it does not have, and another
+            # class's method of that name may need arguments.
+            with suppress(AttributeError, NotImplementedError, TypeError):
                 if isinstance(head := getattr(type(module), method)(module), nn.Module):
                     yield from head.modules()
 
@@ -157,25 +168,30 @@ def decide(
     included = _names.matching(f"{operation}: include", include, every_name)
 
     matrices = [candidate for candidate in candidates if candidate.is_matrix]
-    negligible = _NEGLIGIBLE * sum(candidate.shape.numel() for candidate in candidates)
-    pinned = _pinned(candidates, negligible)
+    model_size = sum(candidate.shape.numel() for candidate in candidates)
+    negligible = _NEGLIGIBLE * model_size
     kinds = {
         "embedding": _embeddings(paths, matrices),
         "table": set(filter(_is_table, matrices)),
-        PINNED: pinned,
+        PINNED: _pinned(candidates, negligible),
         "small": _small(matrices, negligible),
     }
 
     def verdict(candidate: Candidate) -> Verdict:
-        aliases = names[candidate]
+        aliases, earlier = names[candidate], candidate.earlier
+        place = Place(frozenset(kind for kind in kinds if candidate in kinds[kind]), model_size)
+        if earlier.model_size > model_size:
+            place = Place(place.kinds | earlier.kinds, earlier.model_size)
         weight = gradient = ""
         if not exempted.isdisjoint(aliases):
             weight = gradient = EXEMPT
         elif included.isdisjoint(aliases):
-            weight = next((kind for kind, members in kinds.items() if candidate in members), "")
-            gradient = PINNED if candidate in pinned else ""
+            weight = next(
+                (kind for kind in kinds if kind in place.kinds and candidate.is_matrix), ""
+            )
+            gradient = PINNED if PINNED in place.kinds else ""
         if candidate.is_subclass:
             weight = SUBCLASS
-        return Verdict(aliases[0], weight, gradient)
+        return Verdict(aliases[0], weight, gradient, place)
 
     return list(map(verdict, candidates))

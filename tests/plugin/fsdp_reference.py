@@ -97,6 +97,7 @@ class Twin:
         self.model, self.policy = model, policy
         self.notes, self.traffic = {}, Counter()
         self.reshard_after_backward = True
+        self._told_to_stay = reshard_after_forward is False
         self._forwards = self._backwards = self._steps = 0
         self._losses, self._awaiting_backward = [], set()
         self._unreduced, self._unshared = {}, {}
@@ -274,7 +275,8 @@ class Twin:
     def _after_forward(self, path, module, arguments, output):
         unit = self.units[path]
         # Rounded weights stay only for a backward, or if they were there before.
-        leaves_nothing = unit.weights and not (unit.unsharded or output.requires_grad)
+        stays = unit.unsharded or output.requires_grad or self._told_to_stay
+        leaves_nothing = unit.weights and not stays
         self._gather(unit)
         reshard = True if leaves_nothing else unit.reshard_after_forward
         if reshard:

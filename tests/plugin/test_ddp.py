@@ -282,6 +282,19 @@ def test_the_error_does_not_grow_with_the_micro_batches(group, device, options, 
     assert added["wire_bytes"] < 0.35 * added["original_bytes"]
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("spike", [1000.0, math.inf])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_sum_that_was_zeroed_leaves_no_trace(group, device, spike, set_to_none):
+    """As for a discriminator, to which the generator's backward adds under no_sync."""
+    model = wrap(group, device)
+    fp8comm.ddp.enable(model)
+    backward(model, drawn(model, 2), lambda loss: loss * spike)
+    with model.no_sync():
+        backward(model, drawn(model, 2))
+    train(model, 1, set_to_none=set_to_none)
+
+
 def through_data(model):
     model.module.first.grad.data.add_(model.process_group.rank())
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -63,10 +63,12 @@ def test_stocks_bits_inside_and_every_setting_back_after(group, device, settings
     failing = model.head.register_forward_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError), fp8comm.exact(model), failing:
         loss_of(model)
+    with fp8comm.exact(model):
+        retried = step(model)
     after = step(model)
 
     assert usual[0] != stock[0]
-    assert_all_same(innermost + inside, stock + stock)
+    assert_all_same(innermost + inside + retried, stock * 3)
     assert_all_same(again + after, usual + usual)
     assert sent_in_all == sent + sent
 
@@ -90,14 +92,28 @@ def test_a_module_within_a_unit_is_enough(group):
 
 
 @pytest.mark.ranks(2)
-def test_an_enable_inside_takes_effect_at_the_end(group):
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_enable_inside_takes_effect_at_the_end(group, is_first):
     model, twin = sharded(group, "cpu"), sharded(group, "cpu")
     stock = step(model)
-    enable(model)
+    if not is_first:
+        enable(model)
     enable(twin, weights="row")
     with fp8comm.exact(model):
         enable(model, weights="row")
         assert_all_same(step(model), stock)
+    assert_all_same(step(model), step(twin))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_a_baseline_in_inference_mode_before_training(group, device, is_exact):
+    model, twin = sharded(group, device), sharded(group, device)
+    enable(model)
+    enable(twin)
+    with fp8comm.exact(model) if is_exact else contextlib.nullcontext(), torch.inference_mode():
+        loss_of(model)
+    model.reshard()
     assert_all_same(step(model), step(twin))
 
 
@@ -187,7 +203,7 @@ def test_it_is_refused_during_forward(group):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("reshard", [None, False, 2])
+@pytest.mark.parametrize("reshard", [None, 2])
 @pytest.mark.parametrize("how", ["no_grad", "inference_mode", "frozen"])
 def test_a_forward_without_gradients_leaves_the_masters(group, device, reshard, how):
     model = initialized(nn.Linear(128, 64, bias=False)).to(device).requires_grad_(how != "frozen")
@@ -202,13 +218,30 @@ def test_a_forward_without_gradients_leaves_the_masters(group, device, reshard, 
 
 
 @pytest.mark.ranks(2)
-def test_a_manual_unshard_serves_many_forwards(group):
-    """As in generation."""
-    model = sharded(group, "cpu", reshard_after_forward=False)
-    enable(model)
-    for unit in (model, *model.blocks):
-        unit.unshard()
-    before = traffic()
+@pytest.mark.parametrize("how", ["unshard", "reshard_after_forward"])
+def test_weights_that_were_asked_to_stay_serve_any_count_of_forwards(group, how):
+    """As in generation, which ends earlier on some ranks."""
+    model = initialized(nn.Linear(128, 64))
+    options = {} if how == "unshard" else {how: False}
+    enable(fully_shard(model, mesh=line(group, "cpu"), **options))
+    if how == "unshard":
+        model.unshard()
     with torch.no_grad():
-        assert_same(loss_of(model), loss_of(model))
-    assert traffic() == before
+        first, *others = (model(torch.ones(1, 128)) for _ in range(2 + group.rank()))
+    assert_all_same(others, [first] * len(others))
+
+
+class Twice(nn.Linear):
+    def twice(self, x):
+        return nn.functional.linear(self(x), self.weight)
+
+
+@pytest.mark.ranks(2)
+def test_a_registered_method_that_calls_forward(group):
+    model, x = initialized(Twice(128, 128, bias=False)), torch.ones(1, 128)
+    enable(fully_shard(model, mesh=line(group, "cpu")))
+    register_fsdp_forward_method(model, "twice")
+    with torch.no_grad():
+        actual = model.twice(x)
+        assert isinstance(model.weight, DTensor)
+        assert_same(actual, model(model(x)))

@@ -86,6 +86,14 @@ def test_include_overrides_the_structure_and_exempt_overrides_include(group):
     assert reasons == {"embedding": 1, "exempt": 1, "vector": 3}
 
 
+@pytest.mark.ranks(2)
+def test_a_later_call_on_a_part_remembers_the_whole(group):
+    model = initialized(Net(1))
+    shard(model, line(group, "cpu"), BF16, units=[model.head])
+    enable(model, weights=None)
+    assert rounded_by(model.head, group, weights="tile") == (set(), {"embedding": 1})
+
+
 class LastStage(nn.Module):
     """It has a head, but no embedding whose size would give that away."""
 
@@ -107,6 +115,12 @@ class KnowsItsVocabulary(LastStage):
 
     def get_output_embeddings(self):
         return self.head_of_another_stage
+
+    def get_classifier(self, task):
+        raise AssertionError("it is not timm's")
+
+    def get_base_model(self):
+        raise AssertionError("it is not peft's")
 
 
 @pytest.mark.ranks(2)

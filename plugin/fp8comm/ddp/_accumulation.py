@@ -16,7 +16,6 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _groups
 from fp8comm._arguments import WIDE
@@ -50,14 +49,15 @@ def _copy_of(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
 
 
 class Accumulation:
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
-        matrices = filter(_is_watched, _internals.bucketed_parameters(wrapper))
-        self._places = {p: i for i, p in enumerate(matrices) if wrapper.process_group.size() > 1}
-        # Each gradient and its version as DDP left them, until the next backward begins.
-        self._averaged: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}
+    """For the parameters of one device."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._places = {p: i for i, p in enumerate(filter(_is_watched, parameters))}
         # The parameters whose gradient is still the earlier sum, and copies for those added to.
         self._intact: set[torch.Tensor] = set()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
+        # Those gradients and their versions as the last backward left them, until the next begins.
+        self._seen: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._last_bucket: int | None = None
         # For each place, whether the ranks agree.
         self._agreed = torch.empty(0)
@@ -66,15 +66,20 @@ class Accumulation:
             hook = partial(self._before_adding, weakref.ref(self), weakref.ref(parameter))
             get_gradient_edge(parameter).node.register_prehook(hook)
 
-    def _find_intact(self) -> None:
+    def _forget_edited(self) -> None:
         """For all at once, since the views of a bucket share one version."""
-        for parameter, (averaged, version) in self._averaged.items():
-            gradient = averaged()
-            if gradient is None or gradient is not parameter.grad:
-                continue
-            if _internals.version_of(gradient) == version:
-                self._intact.add(parameter)
-        self._averaged.clear()
+        if not self._seen:
+            return
+        for parameter, (seen, version) in self._seen.items():
+            gradient = seen()
+            is_replaced = gradient is not parameter.grad
+            if gradient is None or is_replaced or _internals.version_of(gradient) != version:
+                self._intact.discard(parameter)
+                self._sums.pop(parameter, None)
+        self._seen.clear()
+        # Under no_sync they outlast this backward too.
+        if (self._intact or self._sums) and not _internals.has_joined():
+            _internals.after_backward(self._note_versions)
 
     @staticmethod
     def _before_adding(
@@ -83,7 +88,7 @@ class Accumulation:
         self, parameter = owner(), watched()
         if self is None or parameter is None:
             return
-        self._find_intact()
+        self._forget_edited()
         if parameter in self._intact and parameter.grad is not None:
             self._sums[parameter] = _copy_of(parameter, parameter.grad)
         self._intact.discard(parameter)
@@ -107,7 +112,7 @@ class Accumulation:
     @torch.no_grad()
     def prepare(self, bucket: int, gradients: Mapping[torch.Tensor, torch.Tensor]) -> Earlier:
         """On backward's stream. `gradients` are the bucket's views, by parameter."""
-        self._find_intact()
+        self._forget_edited()
         is_first = self._last_bucket is None or bucket <= self._last_bucket
         self._last_bucket = bucket
         earlier = Earlier([], [], [], self._vote() if is_first and self._places else None)
@@ -129,25 +134,31 @@ class Accumulation:
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
         if vote is not None:
             _groups.communicator(group).take_maximum(vote)
-            self._agreed = (vote[0] == -vote[1]) & (vote[0] > 0)
+            norms = vote[0].view(torch.float32)
+            self._agreed = (vote[0] == -vote[1]) & (norms > 0) & norms.isfinite()
         if not sums:
             yield
             return
+        unusable = ~self._agreed
         for each, place in zip(sums, places, strict=True):
-            each.mul_(self._agreed[place])
+            each.masked_fill_(unusable[place], 0)
         torch._foreach_sub_(gradients, sums)
         yield
         torch._foreach_add_(gradients, sums)
 
     def end_backward(self, rounds: bool) -> None:
         """After the last bucket. rounds: whether the next backward is expected to round."""
-        self._averaged.clear()
+        self._seen.clear()
         self._intact.clear()
         self._sums.clear()
         if rounds and not _internals.has_joined():
             _internals.after_backward(self._note_averaged)
 
     def _note_averaged(self) -> None:
-        for parameter in self._places:
-            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
-                self._averaged[parameter] = weakref.ref(gradient), _internals.version_of(gradient)
+        self._intact = {p for p in self._places if p.grad is not None and not p.grad.is_sparse}
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        for parameter in (*self._intact, *self._sums):
+            if (gradient := parameter.grad) is not None:
+                self._seen[parameter] = weakref.ref(gradient), _internals.version_of(gradient)

@@ -19,8 +19,8 @@ from fp8comm.ddp import _internals
 from fp8comm.ddp._accumulation import Accumulation
 from fp8comm.ddp._plan import Plan
 
-# Each lives as long as its wrapper.
-_hooks: "weakref.WeakSet[Hook]" = weakref.WeakSet()
+# The modules of each open block of fp8comm.exact.
+_exact_blocks: list[Collection[nn.Module]] = []
 
 
 def _active_ranks(group: dist.ProcessGroup, device: torch.device) -> torch.Tensor:
@@ -49,12 +49,16 @@ class Hook:
 
     def __init__(self, wrapper: DistributedDataParallel, plan: Plan) -> None:
         self.plan = plan
-        # How many blocks of fp8comm.exact are open.
-        self.suspensions = 0
         # The garbage collector cannot see a cycle that runs through DDP's C++ reducer.
         self.wrapper = weakref.ref(wrapper)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._accumulation = Accumulation(wrapper)
+        # A rank that is alone rounds nothing.
+        parameters = _internals.bucketed_parameters(wrapper)
+        watched = parameters if wrapper.process_group.size() > 1 else []
+        self._accumulations = {
+            device: Accumulation(p for p in watched if p.device == device)
+            for device in {parameter.device for parameter in parameters}
+        }
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A copy of the wrapper has a new reducer, without any hook.
@@ -78,14 +82,15 @@ class Hook:
         buffer, parameters, gradients = bucket.buffer(), bucket.parameters(), bucket.gradients()
         items = [self.plan.items[parameter] for parameter in parameters]
         rounded = {p: g for p, g, i in zip(parameters, gradients, items, strict=True) if i.recipe}
-        earlier = self._accumulation.prepare(bucket.index(), rounded)
+        accumulation = self._accumulations[buffer.device]
+        earlier = accumulation.prepare(bucket.index(), rounded)
         shaped = [
             gradient if item.shape is None else gradient.view(item.shape)
             for gradient, item in zip(gradients, items, strict=True)
         ]
         recipes, rng = [item.recipe for item in items], self.plan.rng
         with self._beside_backward(buffer):
-            with self._accumulation.without(earlier, group):
+            with accumulation.without(earlier, group):
                 with rng.reduction(buffer.device) if rng else nullcontext():
                     _groups.communicator(group).all_reduce_list(shaped, recipes, "avg")
                 if uneven:
@@ -101,16 +106,17 @@ class Hook:
         assert wrapper is not None
         group = wrapper.process_group
         uneven = _internals.averages_over_active_ranks(wrapper)
-        if not self.suspensions:
+        is_exact = any(m in block for block in _exact_blocks for m in wrapper.modules())
+        if not is_exact:
             count_fallbacks(group, (plan.reasons.get(parameter, "") for parameter in parameters))
         # A bucket has one dtype, and a sparse gradient has a bucket of its own.
-        if parameters[0] in plan.items and not self.suspensions:
+        if parameters[0] in plan.items and not is_exact:
             averaged = self._average_by_plan(bucket, group, uneven)
         else:
             with paused(bool(plan.reasons) or not plan.exempt.isdisjoint(parameters)):
                 averaged = _average_as_ddp(bucket.buffer(), group, uneven)
-        if bucket.is_last():
-            self._accumulation.end_backward(rounds=bool(plan.items))
+        for accumulation in self._accumulations.values() if bucket.is_last() else ():
+            accumulation.end_backward(rounds=bool(plan.items))
         return averaged
 
 
@@ -125,20 +131,14 @@ def installed(wrapper: DistributedDataParallel) -> Hook | None:
 
 
 def install(wrapper: DistributedDataParallel, plan: Plan) -> None:
-    hook = Hook(wrapper, plan)
-    wrapper.register_comm_hook(hook, fp8comm_hook)
-    _hooks.add(hook)
+    wrapper.register_comm_hook(Hook(wrapper, plan), fp8comm_hook)
 
 
 @contextmanager
 def suspended(modules: Collection[nn.Module]) -> Iterator[None]:
     """For every wrapper in `modules`, or around one of them."""
-    wrapped = ((hook, hook.wrapper()) for hook in _hooks)
-    hooks = [hook for hook, w in wrapped if w and any(m in modules for m in w.modules())]
-    for hook in hooks:
-        hook.suspensions += 1
+    _exact_blocks.append(modules)
     try:
         yield
     finally:
-        for hook in hooks:
-            hook.suspensions -= 1
+        _exact_blocks.remove(modules)

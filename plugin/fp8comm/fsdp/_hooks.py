@@ -207,11 +207,16 @@ class _Hook:
         if inner._all_gather_result is not None and not self._is_dry_run():
             count(inner._all_gather_process_group)
 
+    def _wait_as_stock(self, inner: Any) -> None:  # noqa: ANN401
+        # FSDP2 keeps the tensors of its first gather, and could not train inference tensors.
+        with torch.inference_mode(False), torch.no_grad():
+            self._stock.wait_for_unshard(inner)
+
 
 class StockGatherHook(_Hook):
     """Leaves the gather to FSDP2, but counts its weights and keeps compress away from them."""
 
-    overrides = ("unshard",)
+    overrides = ("unshard", "wait_for_unshard")
 
     def __init__(self, group: Group, count: Count) -> None:
         super().__init__(group)
@@ -219,6 +224,9 @@ class StockGatherHook(_Hook):
 
     def unshard(self, async_op: bool = False) -> None:
         self._unshard_as_stock(self._inner, async_op, self._count)
+
+    def wait_for_unshard(self) -> None:
+        self._wait_as_stock(self._inner)
 
 
 class GatherHook(_Hook):
@@ -239,6 +247,8 @@ class GatherHook(_Hook):
         self._settled: tuple[object, object] = (None, None)
         self._swap: _Swap | None = None
         self._unsharded_by_this_forward = False
+        # A method given to register_fsdp_forward_method may call forward.
+        self._nested_forwards = 0
         # With one rank there is no wire time to hide, and a side stream would only hold memory.
         self._overlaps = inner.device.type != "cpu" and group.process_group.size() > 1
 
@@ -263,6 +273,7 @@ class GatherHook(_Hook):
                 inner.device_handle.current_stream().wait_event(event)
             inner._all_gather_result = pending = None
         if inner._sharded_state is not self._sharded or self._is_dry_run():
+            self._nested_forwards += self._unsharded_by_this_forward and state is self._forward
             # This does nothing if the group is unsharded.
             self._unshard_as_stock(inner, async_op, self._gather.count_regather)
             return
@@ -325,8 +336,9 @@ class GatherHook(_Hook):
             outputs = self._gather.finish(pending.message)
         inner._all_gather_result = None
         self._unsharded_by_this_forward = in_forward and pending.purpose is self._forward
+        self._nested_forwards = 0
         if self._subclasses:
-            self._stock.wait_for_unshard(self._view_of_subclasses(pending.stock))
+            self._wait_as_stock(self._view_of_subclasses(pending.stock))
             inner._to_unsharded()
             return
         if self._swap is None or self._swap.outputs is not outputs:
@@ -340,8 +352,15 @@ class GatherHook(_Hook):
         """Rounded weights that no backward will use must not pass for the model's own."""
         inner = self._inner
         output = self._stock.post_forward(inner, module, inputs, output)
+        if self._nested_forwards:
+            self._nested_forwards -= 1
+            return output
         is_left_rounded = self._gather.quantized and inner._sharded_state is not self._sharded
-        if self._unsharded_by_this_forward and is_left_rounded and not self._has_backward(output):
+        if (
+            self._unsharded_by_this_forward
+            and is_left_rounded
+            and not (self._has_backward(output) or self._group.is_told_to_stay_unsharded)
+        ):
             self._to_sharded()
         self._unsharded_by_this_forward = False
         return output

@@ -227,6 +227,21 @@ class Group:
         stays_unsharded = mesh is None or (will_be_root and state._auto_reshard_after_forward)
         return 1 if stays_unsharded or not self.inner.unshard_in_backward else mesh.shard_mesh_size
 
+    @property
+    def is_told_to_stay_unsharded(self) -> bool:
+        """After forward. A root also stays so, but by FSDP2's own choice."""
+        state = _state_of(self.modules[0])
+        by_choice = state._is_root and state._auto_reshard_after_forward
+        return self.inner.post_forward_mesh_info is None and not by_choice
+
+    def end_failed_forward(self) -> None:
+        """FSDP2 is left in a forward that raised. Call it only where none is running."""
+        states = type(self.inner._training_state)
+        if self.inner._training_state is states.FORWARD:
+            state = _state_of(self.modules[0])
+            self.inner._training_state = state._training_state = states.IDLE
+            state._state_ctx.iter_forward_root = None
+
     def check_setters(self, weights: bool, grads: bool) -> None:
         """Raises if a setter has replaced the collective of a direction that is asked for."""
         inner = self.inner

@@ -25,6 +25,8 @@ from fp8comm.fsdp._unit import Unit
 # Each lives as long as its FSDP2 group. The keys keep them in the same order on every rank.
 _switches: WeakValueDictionary[int, Switch] = WeakValueDictionary()
 _numbers = itertools.count()
+# The modules of each open block of fp8comm.exact, and the suspensions that end with it.
+_exact_blocks: list[tuple[Collection[nn.Module], ExitStack]] = []
 
 
 @dataclass(frozen=True)
@@ -71,20 +73,20 @@ class Hooks:
             shard_bytes = self._stock_bytes * self.setting.unit.ranks // group.size()
             _groups.communicator(group).count_unquantized(shard_bytes, False)
 
-    def install(self) -> None:
+    def install(self, in_exact: bool) -> None:
         unit = self.setting.unit
         group = unit.group
         # compress must not round, in FSDP2's own calls, what is to stay exact.
-        has_exempt = any(member.verdict.gradient == EXEMPT for member in unit.members)
+        is_shielded = in_exact or any(member.verdict.gradient == EXEMPT for member in unit.members)
         has_exact_gradient = any(member.verdict.gradient for member in unit.members)
         _hooks.remove(group)
         if self.gather:
             _hooks.GatherHook(group, self.gather, self._count_stock).install()
-        elif self.setting.weights or has_exempt:
+        elif self.setting.weights or is_shielded:
             _hooks.StockGatherHook(group, self._count_stock).install()
         if self._scatter:
             _hooks.ScatterHook(group, self._scatter, has_exact_gradient).install()
-        elif has_exempt:
+        elif is_shielded:
             _hooks.StockScatterHook(group).install()
 
 
@@ -101,7 +103,17 @@ class Switch:
         switch: Switch | None = unit.group.attachment
         if switch is None:
             switch = unit.group.attachment = _switches[next(_numbers)] = Switch(unit)
+            for modules, stack in _exact_blocks:
+                if switch.is_in(modules):
+                    stack.enter_context(switch.suspended())
         return switch
+
+    @property
+    def unit(self) -> Unit:
+        return self._setting.unit
+
+    def is_in(self, modules: Collection[nn.Module]) -> bool:
+        return any(module in modules for p in self.group.parameters for module, _ in p.holders)
 
     @property
     def group(self) -> Group:
@@ -133,7 +145,7 @@ class Switch:
             self.group.invalidate_saved()
         if outgoing:
             outgoing.forget_special()
-        hooks.install()
+        hooks.install(self._is_suspended)
         self._installed = hooks
 
     @contextmanager
@@ -144,12 +156,13 @@ class Switch:
         before = self._setting
         # A forward from before the block may have its backward after it, on the same weights.
         with self.group.keeping_saved_valid():
-            self._replace(Hooks(Setting(before.unit, None, None)))
             self._is_suspended = True
             try:
+                self._replace(Hooks(Setting(before.unit, None, None)))
                 yield
             finally:
                 self._is_suspended = False
+                self.group.end_failed_forward()
                 self._replace(Hooks(self._setting))
         if self._setting is not before:
             self.group.invalidate_saved()
@@ -158,14 +171,12 @@ class Switch:
 @contextmanager
 def suspended(modules: Collection[nn.Module]) -> Iterator[None]:
     """For every unit with a parameter in `modules`, even if the unit's own module is not."""
-    switches = [
-        switch
-        for switch in _switches.values()
-        if any(module in modules for p in switch.group.parameters for module, _ in p.holders)
-    ]
+    switches = [switch for switch in _switches.values() if switch.is_in(modules)]
     for switch in switches:
         switch.check("exact")
     with ExitStack() as stack:
         for switch in switches:
             stack.enter_context(switch.suspended())
+        _exact_blocks.append(block := (modules, stack))
+        stack.callback(_exact_blocks.remove, block)
         yield

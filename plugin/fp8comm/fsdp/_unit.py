@@ -44,7 +44,9 @@ def class_name(module: nn.Module) -> str:
     return type(module).__name__.removeprefix("FSDP")
 
 
-def _candidate(parameter: Parameter, paths: _names.Paths) -> _policy.Candidate:
+def _candidate(
+    parameter: Parameter, paths: _names.Paths, earlier: _policy.Place
+) -> _policy.Candidate:
     if not any(module in paths for module, _ in parameter.holders):
         raise ValueError(
             f"fsdp.enable: model shares a unit with a {type(parameter.holders[0][0]).__name__} "
@@ -56,7 +58,14 @@ def _candidate(parameter: Parameter, paths: _names.Paths) -> _policy.Candidate:
         parameter.unsharded_dtype,
         parameter.trainable,
         parameter.is_subclass,
+        earlier,
     )
+
+
+def _earlier_places(group: Group) -> list[_policy.Place]:
+    if group.attachment is None:
+        return [_policy.Place()] * len(group.parameters)
+    return [member.verdict.place for member in group.attachment.unit.members]
 
 
 def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) -> list[Unit]:
@@ -67,7 +76,11 @@ def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) ->
             f"fsdp.enable: model, a {type(model).__name__}, has no FSDP2 unit with parameters; "
             "call fully_shard first, and pass a module that it was applied to or one around it"
         )
-    candidates = [_candidate(p, paths) for group in groups for p in group.parameters]
+    candidates = [
+        _candidate(parameter, paths, earlier)
+        for group in groups
+        for parameter, earlier in zip(group.parameters, _earlier_places(group), strict=True)
+    ]
     verdicts = iter(_policy.decide("fsdp.enable", paths, candidates, exempt, include))
 
     def unit(group: Group) -> Unit:
