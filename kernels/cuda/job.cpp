@@ -58,6 +58,7 @@ bool is_regular(const Sum& sum) {
   const auto is_aligned = [](const void* data) {
     return reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
   };
+  if (result.has_scales() && sum.forwarded_offset != 0) return false;
   return result.extent[kColumnAxis] % kSumVector == 0 && is_aligned(sum.own) &&
          (result.codes != nullptr ? !result.stochastic : is_aligned(result.strided));
 }

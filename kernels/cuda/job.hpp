@@ -65,8 +65,9 @@ constexpr int kSumTask = 4096;  ///< Elements.
 
 struct SumJob : Job, Sources {};
 
-/// Whether its vectors are whole and aligned, have one scale each, and are rounded to nearest. Such
-/// sums have a kernel of their own, with fewer registers and a fifth of the code.
+/// Whether its vectors are whole and aligned, have one scale each, and are rounded to nearest, and
+/// its codes lie alike in all messages. Such sums have a kernel of their own, with fewer registers
+/// and a fifth of the code.
 bool is_regular(const Sum& sum);
 
 /// The one argument of the kernels that reduce.

@@ -197,10 +197,28 @@ class Totals {
     each([&](float& total, int) { total *= inverse; });
   }
 
-  __device__ __forceinline__ void settle_overflows(const Terms& terms) {
+  /// Finds the largest magnitude in each vector, for requantize().
+  __device__ __forceinline__ void measure() {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      amax_[v] = 0;
+#pragma unroll
+      for (const float value : totals_[v].value) amax_[v] = max(amax_[v], magnitude_of(value));
+    }
+  }
+
+  /// With `measures`, it also does what measure() does, and so saves a comparison an element.
+  __device__ __forceinline__ void settle_overflows(const Terms& terms, bool measures,
+                                                   bool foreign) {
     bool any = false;
-    each([&](float total, int) { any |= is_out_of_range(job_, total); });
-    if (!any) return;
+    if (measures) {
+      measure();
+#pragma unroll
+      for (const std::uint32_t amax : amax_) any |= is_out_of_range(job_, float_of(amax));
+    } else {
+      each([&](float total, int) { any |= is_out_of_range(job_, total); });
+    }
+    if (!any || foreign) return;
     // A loop cannot index registers, so this rare case works on a copy in local memory.
     constexpr int kCount = kVectors * kVector;
     float copy[kCount];
@@ -214,6 +232,7 @@ class Totals {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) totals_[i / kVector].value[i % kVector] = copy[i];
+    measure();
   }
 
   template <class Wide>
@@ -247,9 +266,7 @@ class Totals {
     const int lanes = (piece.scaling == Scaling::mx ? kMxBlock : kBlock) / kVector;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      std::uint32_t amax = 0;
-#pragma unroll
-      for (const float value : totals_[v].value) amax = max(amax, magnitude_of(value));
+      std::uint32_t amax = amax_[v];
       for (int step = 1; step < lanes; step *= 2)
         amax = max(amax, __shfl_xor_sync(kAllLanes, amax, step));
       if (left_at(v) <= 0) continue;
@@ -303,6 +320,7 @@ class Totals {
   int left_;
   Run runs_[kVectors];
   Vector totals_[kVectors];
+  std::uint32_t amax_[kVectors]{};
 };
 
 template <bool kRegular>
@@ -314,8 +332,10 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   const std::int64_t task = blockIdx.x - job.first_task;
   Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
   const bool scaled = piece.has_scales();
-  const auto coded = [&](unsigned term) {
-    return scaled && term < terms.size() ? job.base_of(terms[term]) : nullptr;
+  // Null for a term that is not quantized.
+  const auto coded = [&](unsigned term) -> const std::byte* {
+    if (!scaled || term >= terms.size()) return nullptr;
+    return kRegular ? terms[term].message : job.base_of(terms[term]);
   };
   for (unsigned term = 0; term < kTermsAhead && term < terms.size(); ++term)
     totals.prefetch(coded(term));
@@ -335,13 +355,13 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   Fetched next = totals.fetch(coded(0));
 #pragma unroll 1
   for (unsigned term = 0; term < terms.size(); ++term) {
-    const std::byte* message = job.base_of(terms[term]);
+    const std::byte* message = coded(term);
     const Fetched fetched = next;
     if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead));
-    if (message == nullptr || !scaled)
+    if (message == nullptr)
       add_wide(job.wide_type_of(terms[term]), job.wide_values_of(terms[term]), terms[term].unit());
     next = totals.fetch(coded(term + 1));
-    if (message != nullptr && scaled)
+    if (message != nullptr)
       e5m2 ? totals.template add<true>(message, fetched)
            : totals.template add<false>(message, fetched);
   }
@@ -349,10 +369,11 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   const float divisor = grid.divisor * piece.unit();
   if (foreign || divisor != 1) totals.divide(foreign ? float_of(kNanBits) : divisor);
   if (grid.accumulates) add_wide(piece.element, piece.strided, 1);
-  if (!foreign) totals.settle_overflows({terms, grid.op, grid.divisor, grid.accumulates});
+  const bool requantizes = piece.codes != nullptr && scaled;
+  totals.settle_overflows({terms, grid.op, grid.divisor, grid.accumulates}, requantizes, foreign);
   __syncwarp();
 
-  if (piece.codes == nullptr || !scaled) {
+  if (!requantizes) {
     visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });
   } else {
     e5m2 ? totals.template requantize<true>(grid.frame)

@@ -204,7 +204,7 @@ void Reducer::sum_own(const Chunk& chunk, std::span<const Term> terms, std::span
     if (part.rank != rank_) continue;
     Sum& sum = sums.emplace_back(sum_of(part, 0));
     const Element output = element_of(*slices_.outputs[part.item].dtype);
-    sum.forwarded_offset = part.forwarded_offset;
+    if (levels_.teams().size() > 1) sum.forwarded_offset = part.forwarded_offset;
     visit_wide(output, [&]<class Wide>(Wide) { sum.largest = Wide::kLargest; });
     if (shared_) {
       if (sum.result.has_scales()) mark_overflows(sum);
