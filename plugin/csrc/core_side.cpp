@@ -41,6 +41,17 @@ c10d::OpType op_type_of(Collective collective) {
   return kTypes[static_cast<std::size_t>(collective)];
 }
 
+void lend_all(const Request& request, c10::Stream side) {
+  for (const Item& item : request.items) {
+    for (const at::Tensor& tensor : flatten({item.inputs, item.outputs})) lend(tensor, side);
+  }
+  const auto* factor =
+      dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(request.op.supplement_.get());
+  if (factor != nullptr && factor->tensor_factor.defined() && factor->tensor_factor.is_cuda()) {
+    lend(factor->tensor_factor, side);
+  }
+}
+
 }  // namespace
 
 CoreSide::CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted,
@@ -80,17 +91,13 @@ WorkPtr CoreSide::launch(const Request& request) {
   // NCCL runs asynchronous calls in turn on one stream, and callers wait only for the last, or
   // feed one's output to the next. That stream is private, so this call is put between two marks.
   const WorkPtr earlier = mark_nccl_stream(device);
-  if (!stream_ || stream_->device() != device) stream_ = make_side_stream(device);
-  const c10::StreamGuard stream_guard(*stream_);
+  c10::OptionalStreamGuard stream_guard;
+  if (can_use_side_stream(device)) {
+    if (!stream_ || stream_->device() != device) stream_ = make_side_stream(device);
+    stream_guard.reset_stream(*stream_);
+    lend_all(request, *stream_);
+  }
   earlier->wait();
-  for (const Item& item : request.items) {
-    for (const at::Tensor& tensor : flatten({item.inputs, item.outputs})) lend(tensor, *stream_);
-  }
-  const auto* factor =
-      dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(request.op.supplement_.get());
-  if (factor != nullptr && factor->tensor_factor.defined() && factor->tensor_factor.is_cuda()) {
-    lend(factor->tensor_factor, *stream_);
-  }
   run_here();
   return retype(mark_nccl_stream(device), std::move(outputs), type);
 }

@@ -34,7 +34,7 @@ Completion GroupCommunicator::run(const Operand* output, const Operand& x, bool 
   const at::Device device = tensors_of(x).front().device();
   const c10::DeviceGuard device_guard(device);
   c10::OptionalStreamGuard stream_guard;
-  if (async_op && device.is_cuda()) {
+  if (async_op && device.is_cuda() && can_use_side_stream(device)) {
     const c10::Stream side = side_stream(device);
     follow_current(side);
     lend_all(x, side);

@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 #include <torch/csrc/Exceptions.h>
@@ -27,19 +28,45 @@ namespace {
 using detail::Call;
 using detail::Join;
 
-/// The parts of a buffer, as c10d's all-to-all takes them.
-struct Splits {
-  Splits(const std::byte* buffer, std::span<const std::size_t> offsets, Stream stream)
-      : tensor(
-            borrow(buffer + offsets.front(), offsets.back() - offsets.front(), at::kByte, stream)) {
-    for (std::size_t r = 1; r < offsets.size(); ++r) {
-      sizes.push_back(static_cast<std::int64_t>(offsets[r] - offsets[r - 1]));
+/// The tensors through which c10d sees the core's memory in one transfer.
+///
+/// Gloo records its streams on a CUDA tensor's storage, and the cudaMallocAsync allocator refuses
+/// that for all but a whole allocation of its own. So such a backend is given copies.
+class Buffers {
+ public:
+  Buffers(Stream stream, bool copies) : stream_(stream), copies_(copies) {}
+
+  [[nodiscard]] at::Tensor input(const void* data, std::size_t bytes) const {
+    const at::Tensor memory = borrow(data, bytes, at::kByte, stream_);
+    return copies_ ? memory.clone() : memory;
+  }
+
+  at::Tensor output(void* data, std::size_t count, at::ScalarType dtype = at::kByte) {
+    const at::Tensor memory = borrow(data, count, dtype, stream_);
+    return copies_ ? outputs_.emplace_back(memory, memory.clone()).second : memory;
+  }
+
+  /// On the current stream, once that follows the transfer.
+  void copy_back() const {
+    for (const auto& [memory, copy] : outputs_) {
+      memory.copy_(copy);
+      if (current_stream(copy.device()).handle != stream_.handle)
+        lend(copy, c10::impl::VirtualGuardImpl(at::kCUDA).getStream(copy.device()));
     }
   }
 
-  at::Tensor tensor;
-  std::vector<std::int64_t> sizes;
+ private:
+  Stream stream_;
+  bool copies_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;
 };
+
+std::vector<std::int64_t> sizes_between(std::span<const std::size_t> offsets) {
+  std::vector<std::int64_t> sizes;
+  for (std::size_t r = 1; r < offsets.size(); ++r)
+    sizes.push_back(static_cast<std::int64_t>(offsets[r] - offsets[r - 1]));
+  return sizes;
+}
 
 thread_local bool sends_own_traffic = false;
 
@@ -61,10 +88,13 @@ auto on_behalf_of(const Call& call, Step step) {
 
 /// NCCL runs a call that is not asynchronous on the current stream, and returns no work for it.
 /// Its wait() orders the current stream, where Gloo's blocks the thread.
-Join join_for(const Call& call, WorkPtr work) {
-  if (!work) return {};
-  Join join = [call, work = std::move(work)] { on_behalf_of(call, [&] { work->wait(); }); };
-  if (call.overlap) return join;
+Join join_for(const Call& call, WorkPtr work, Buffers buffers) {
+  const bool is_pending = work && call.overlap;
+  Join join = [call, work = std::move(work), buffers = std::move(buffers)] {
+    if (work) on_behalf_of(call, [&] { work->wait(); });
+    buffers.copy_back();
+  };
+  if (is_pending) return join;
   join();
   return {};
 }
@@ -182,9 +212,10 @@ class GroupTransport final : public detail::Transport {
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
-    at::Tensor input = borrow(send, bytes_per_rank, at::kByte, call.stream);
+    Buffers buffers = buffers_for(call);
+    at::Tensor input = buffers.input(send, bytes_per_rank);
     // FSDP2's memory tracker fails on an output that it has not seen an operator return.
-    at::Tensor output = borrow(receive, bytes_per_rank * size(), at::kByte, call.stream).alias();
+    at::Tensor output = buffers.output(receive, bytes_per_rank * size()).alias();
     c10d::AllgatherOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
 #ifdef FP8COMM_C10D_HAS_all_gather_single
@@ -192,17 +223,16 @@ class GroupTransport final : public detail::Transport {
 #else
     const auto start = [&] { return group_->_allgather_base(output, input, options); };
 #endif
-    return join_for(call, on_behalf_of(call, start));
+    return join_for(call, on_behalf_of(call, start), buffers);
   }
 
   // A broadcast from each rank, which NCCL fuses into one kernel. Gloo has no uneven gather.
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
+    Buffers buffers = buffers_for(call);
     Tensors parts;
-    for (int root = 0; root < size(); ++root) {
-      const std::size_t bytes = offsets[root + 1] - offsets[root];
-      parts.push_back(borrow(buffer + offsets[root], bytes, at::kByte, call.stream));
-    }
+    for (int root = 0; root < size(); ++root)
+      parts.push_back(buffers.output(buffer + offsets[root], offsets[root + 1] - offsets[root]));
     const auto start = [&] {
       const at::DeviceType device = device_of(call.stream).type();
       const c10d::Backend& side = side_of(backend_for(*group_, device), device);
@@ -212,48 +242,61 @@ class GroupTransport final : public detail::Transport {
       if (is_new_nccl(side) && offsets[2] > offsets[0]) return gather_list(call, parts);
       return join_works(broadcast_each(parts));
     };
-    return join_for(call, on_behalf_of(call, start));
+    return join_for(call, on_behalf_of(call, start), buffers);
   }
 
   void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
-    std::vector tensors{borrow(values, count, at::kInt, call.stream)};
+    Buffers buffers = buffers_for(call);
+    std::vector tensors{buffers.output(values, count, at::kInt)};
     c10d::AllreduceOptions options;
     options.reduceOp = c10d::ReduceOp::MAX;
     options.asyncOp = needs_wait(call);
     on_behalf_of(call, [&] {
       if (const WorkPtr work = group_->allreduce(tensors, options)) work->wait();
     });
+    buffers.copy_back();
   }
 
   // A rank with nothing to send or receive calls too: c10d matches collectives by their order.
   Join all_to_all(const Call& call, const std::byte* send,
                   std::span<const std::size_t> send_offsets, std::byte* receive,
                   std::span<const std::size_t> receive_offsets) override {
-    Splits input(send, send_offsets, call.stream);
-    Splits output(receive, receive_offsets, call.stream);
+    Buffers buffers = buffers_for(call);
+    at::Tensor input =
+        buffers.input(send + send_offsets.front(), send_offsets.back() - send_offsets.front());
+    at::Tensor output = buffers.output(receive + receive_offsets.front(),
+                                       receive_offsets.back() - receive_offsets.front());
+    std::vector input_sizes = sizes_between(send_offsets);
+    std::vector output_sizes = sizes_between(receive_offsets);
     c10d::AllToAllOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
     const auto start = [&] {
 #ifdef FP8COMM_C10D_HAS_all_to_all_single
-      return group_->all_to_all_single(output.tensor, input.tensor, output.sizes, input.sizes,
-                                       options);
+      return group_->all_to_all_single(output, input, output_sizes, input_sizes, options);
 #else
-      return group_->alltoall_base(output.tensor, input.tensor, output.sizes, input.sizes, options);
+      return group_->alltoall_base(output, input, output_sizes, input_sizes, options);
 #endif
     };
-    return join_for(call, on_behalf_of(call, start));
+    return join_for(call, on_behalf_of(call, start), buffers);
   }
 
   Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
-    std::vector tensors{borrow(buffer, bytes, at::kByte, call.stream)};
+    Buffers buffers = buffers_for(call);
+    std::vector tensors{root == rank() ? buffers.input(buffer, bytes)
+                                       : buffers.output(buffer, bytes)};
     c10d::BroadcastOptions options;
     options.rootRank = root;
     options.asyncOp = call.overlap || needs_wait(call);
-    return join_for(call, on_behalf_of(call, [&] { return group_->broadcast(tensors, options); }));
+    const auto start = [&] { return group_->broadcast(tensors, options); };
+    return join_for(call, on_behalf_of(call, start), buffers);
   }
 
  private:
   c10d::Backend& cuda_backend() const { return backend_for(*group_, at::kCUDA); }
+
+  Buffers buffers_for(const Call& call) const {
+    return {call.stream, call.stream.is_cuda() && cuda_backend().getBackendName() == "gloo"};
+  }
 
   std::vector<WorkPtr> broadcast_each(const Tensors& parts) {
     std::vector<WorkPtr> works;

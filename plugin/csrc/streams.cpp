@@ -1,7 +1,12 @@
 #include "plugin/csrc/streams.hpp"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <string_view>
+
+#include "src/runtime/gpu.hpp"
 
 // PyTorch's device-neutral interface needs neither CUDA's headers nor a CUDA build of PyTorch.
 
@@ -22,6 +27,14 @@ c10::Stream make_side_stream(at::Device device) {
   // A cast that queued behind the caller's compute would hold up the transfer on every rank.
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device,
                                                                         /*isHighPriority=*/true);
+}
+
+bool can_use_side_stream(at::Device device) {
+  const c10::Allocator& allocator = *at::detail::getCUDAHooks().getCUDADeviceAllocator();
+  // Its name() is in a library that only PyTorch's CUDA builds have.
+  const std::string_view type = typeid(allocator).name();
+  return type.find("CudaMallocAsync") == std::string_view::npos ||
+         !detail::gpu::is_capturing(current_stream(device));
 }
 
 void follow_current(c10::Stream side) {

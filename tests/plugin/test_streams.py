@@ -216,6 +216,10 @@ def test_the_host_never_waits_for_the_other_collectives(group, gpu):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_allocator_backend() != "native",
+    reason="only the native allocator counts requested bytes",
+)
 def test_workspace_is_pytorchs_and_goes_back(group, gpu):
     x = shard(pattern(256, 1024), group, gpu)
     # Settles the frees that earlier tests put off.
