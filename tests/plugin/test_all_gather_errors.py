@@ -80,6 +80,9 @@ def test_ranks_that_disagree(group, device, shape, recipe, field):
 @pytest.mark.ranks(4)
 def test_a_rank_that_never_comes(group):
     with temporary(dist.new_group([0, 1])) as pair:
+        if group.rank() < 2:
+            # On a machine with a GPU, Gloo connects at its first use.
+            dist.all_reduce(torch.ones(1), group=pair)
         if group.rank() == 0:
             pair.set_timeout(timedelta(milliseconds=200))
             with pytest.raises(dist.DistBackendError, match=r"all_gather #.*Timed out"):

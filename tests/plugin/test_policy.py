@@ -185,10 +185,10 @@ def test_bitsandbytes_with_bf16_storage(group, device, weights):
     model = nn.Sequential(base, nn.Linear(128, 8, bias=False, dtype=torch.bfloat16))
     seen = []
     base.register_forward_hook(lambda _, __, output: seen.append(output))
-    shard(model, line(group, device))
-    for recipe in (None, weights):
-        enable(model, weights=recipe)
-        model(noise(4, 128).to(device)).sum().backward()
+    # Not stock FSDP2, whose copy on CUDA changes the packed words that read as a bf16 NaN.
+    base(noise(4, 128).to(device))
+    enable(shard(model, line(group, device)), weights=weights)
+    model(noise(4, 128).to(device)).sum().backward()
     assert base.weight.shape == (4096, 1)
     assert_same(*seen)
 
