@@ -43,6 +43,9 @@ fp8comm_library(
   kernels/kernels.cpp
   kernels/layout.cpp
   kernels/seal.cpp
+  src/bridge/communicator.cpp
+  src/bridge/fsdp.cpp
+  src/bridge/runtime.cpp
   src/collectives/all_gather.cpp
   src/collectives/all_to_all.cpp
   src/collectives/broadcast.cpp

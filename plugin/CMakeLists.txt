@@ -2,36 +2,36 @@ include(Torch.cmake)
 
 Python_add_library(
   fp8comm_plugin MODULE WITH_SOABI
-  csrc/account.cpp
-  csrc/backend.cpp
-  csrc/backend_calls.cpp
-  csrc/backend_moves.cpp
-  csrc/backend_reductions.cpp
-  csrc/bind_backend.cpp
-  csrc/bind_copies.cpp
-  csrc/bind_core.cpp
-  csrc/bind_fsdp.cpp
-  csrc/bind_optim.cpp
-  csrc/coalescing.cpp
-  csrc/completion.cpp
-  csrc/compression.cpp
-  csrc/core_side.cpp
-  csrc/done_work.cpp
-  csrc/fsdp_unit.cpp
-  csrc/group_communicator.cpp
-  csrc/group_transport.cpp
-  csrc/joint_work.cpp
-  csrc/module.cpp
-  csrc/nodes.cpp
-  csrc/operand.cpp
-  csrc/parts.cpp
-  csrc/policy.cpp
-  csrc/request.cpp
-  csrc/retyped_work.cpp
-  csrc/run_request.cpp
-  csrc/streams.cpp
-  csrc/torch_allocator.cpp
-  csrc/views.cpp)
+  csrc/backend/backend.cpp
+  csrc/backend/compression.cpp
+  csrc/backend/core_side.cpp
+  csrc/backend/data_movement.cpp
+  csrc/backend/done_work.cpp
+  csrc/backend/recipe_choice.cpp
+  csrc/backend/reductions.cpp
+  csrc/backend/request.cpp
+  csrc/backend/retyped_work.cpp
+  csrc/backend/routing.cpp
+  csrc/backend/run_request.cpp
+  csrc/backend/tensor_lists.cpp
+  csrc/bindings/bind_backend.cpp
+  csrc/bindings/bind_copies.cpp
+  csrc/bindings/bind_core.cpp
+  csrc/bindings/bind_fsdp.cpp
+  csrc/bindings/bind_optim.cpp
+  csrc/bindings/module.cpp
+  csrc/fsdp/unit_collectives.cpp
+  csrc/ops/completion.cpp
+  csrc/ops/group_communicator.cpp
+  csrc/ops/operand.cpp
+  csrc/ops/stats_source.cpp
+  csrc/ops/streams.cpp
+  csrc/ops/torch_allocator.cpp
+  csrc/ops/views.cpp
+  csrc/transport/coalescing.cpp
+  csrc/transport/group_transport.cpp
+  csrc/transport/joint_work.cpp
+  csrc/transport/nodes.cpp)
 # Parsing PyTorch's headers is most of the build, so it is done once for all the files.
 set_target_properties(fp8comm_plugin PROPERTIES OUTPUT_NAME _C UNITY_BUILD ON
                                                 UNITY_BUILD_BATCH_SIZE 0)

@@ -7,6 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from fp8comm import _C
+from fp8comm._C import SCALE_GROUPS
 from fp8comm._operators import is_traced
 
 
@@ -89,16 +90,18 @@ def scale_shape(shape: Sequence[int], recipe: Recipe) -> list[int]:
     if not is_traced():
         return _C.scale_shape(shape, native(recipe))
     # The extension takes no symbolic lengths.
-    if recipe.scaling == "tile" and len(shape) < 2:
-        raise ValueError(f"tile scaling needs two dimensions, but has {len(shape)}; use block")
-    counts = [] if recipe.scaling == "tensor" else list(shape)
+    rows, columns, _ = SCALE_GROUPS[recipe.scaling]
+    if rows > 1 and len(shape) < 2:
+        raise ValueError(
+            f"{recipe.scaling} scaling needs two dimensions, but has {len(shape)}; use block"
+        )
+    counts = list(shape) if rows else []
     if counts:
-        width = 32 if recipe.scaling == "mx" else 128
-        counts[-1] = 1 if recipe.scaling == "row" else (counts[-1] + width - 1) // width
-        if recipe.scaling == "tile":
-            counts[-2] = (counts[-2] + width - 1) // width
+        counts[-1] = (counts[-1] + columns - 1) // columns if columns else 1
+    if rows > 1:
+        counts[-2] = (counts[-2] + rows - 1) // rows
     return counts
 
 
 def scale_dtype(recipe: Recipe) -> torch.dtype:
-    return torch.float8_e8m0fnu if recipe.scaling == "mx" else torch.float32
+    return SCALE_GROUPS[recipe.scaling][2]

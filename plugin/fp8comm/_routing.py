@@ -96,7 +96,7 @@ def reduce_scatter_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choi
 
 @lru_cache
 def all_reduce_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
-    described = [payload.native() for payload in payloads]
+    described = [(payload.shape, payload.dtype, payload.reason) for payload in payloads]
     return _C.all_reduce_bytes(described, ranks, native(choice.recipe)) // ranks
 
 
@@ -107,7 +107,12 @@ def ring_bytes(whole_bytes: int, ranks: int) -> int:
 
 def routed(payload: Payload, ranks: int, choice: Choice, traffic: Traffic) -> Payload:
     """With its final reason. It is empty for a tensor without elements."""
-    payload = payload._replace(reason=_C.fallback(payload.native(), native(choice.recipe)))
+    reason = ""
+    if 0 not in payload.shape and not payload.keep_fp8:
+        reason = _C.fallback_reason(
+            payload.shape, payload.source, payload.dtype, payload.reason, native(choice.recipe)
+        )
+    payload = payload._replace(reason=reason)
     if not (choice.is_auto and payload.is_quantized and ranks > 1):
         return payload
     exact = payload._replace(source=payload.dtype, reason=NO_GAIN, keep_fp8=False)

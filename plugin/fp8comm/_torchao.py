@@ -5,11 +5,6 @@ from typing import Any
 
 import torch
 
-from fp8comm._recipe import Recipe
-
-_SMALLEST_AMAX = 1e-12
-_SIGN_AND_EXPONENT = -(1 << 23)
-
 
 def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"torchao.float8.{module}"), name, ()))
@@ -32,22 +27,6 @@ def unwrap(weight: Any) -> torch.Tensor:  # noqa: ANN401
 def has_one_scale(cast: Any) -> bool:  # noqa: ANN401
     """Of a CastConfig."""
     return (cast.scaling_type.name, cast.scaling_granularity.name) == ("DYNAMIC", "TENSORWISE")
-
-
-class ScaleRule:
-    """torchao keeps the scale that encodes, which the inverse of fp8comm's can miss by a bit."""
-
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        largest = torch.finfo(recipe.dtype).max
-        self._largest = torch.full((), largest, dtype=torch.float32, device=device)
-        self._ceiling, self._pow2 = largest / _SMALLEST_AMAX, recipe.pow2
-
-    def write(self, scales: torch.Tensor, magnitudes: torch.Tensor) -> None:
-        # A quotient that is clamped afterwards has the bits of one whose divisor was, in fp64.
-        torch.div(self._largest, magnitudes, out=scales)
-        scales.clamp_(max=self._ceiling)
-        if self._pow2:
-            scales.view(torch.int32).bitwise_and_(_SIGN_AND_EXPONENT)
 
 
 def operand(

@@ -1,3 +1,5 @@
+#include "src/collectives/all_gather.hpp"
+
 #include "kernels/kernels.hpp"
 #include "src/collectives/gatherer.hpp"
 #include "src/collectives/moves.hpp"
@@ -65,23 +67,25 @@ bool is_direct(const Gather& gather, int size, std::size_t bytes) {
 }
 
 }  // namespace
-}  // namespace detail
 
-Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) {
-  using namespace detail;
-  Impl& communicator = impl();
+Work all_gather(Communicator::Impl& communicator, std::span<const GatherItem> items, Stream stream,
+                float* amax) {
+  const int rank = communicator.transport().rank();
+  const int size = communicator.transport().size();
   const Options& options = communicator.options();
-  const Gather gather = check_items(items, rank(), size(), *options.chunk_bytes, stream);
+  const Gather gather = check_items(items, rank, size, *options.chunk_bytes, stream);
   std::size_t original = 0;
   for (std::size_t i = 0; i < items.size(); ++i) {
     original +=
         numel(shape_of(items[i].shard)) * original_width(gather.shards[i], gather.wholes[i]);
   }
-  const bool direct = is_direct(gather, size(), original);
-  const Gatherer gatherer(communicator, kAllGather, stream, gather,
-                          direct ? GatherPlan{}
-                                 : plan_gather(gather.shardings, size(), *options.chunk_bytes,
-                                               gather.header.has_value()));
+  const bool direct = is_direct(gather, size, original);
+  GatherPlan plan =
+      direct ? GatherPlan{}
+             : plan_gather(gather.shardings, size, *options.chunk_bytes, gather.header.has_value());
+  // Even if one rank holds the whole tensor, the others need its amax.
+  if (amax != nullptr) plan.rounds.at(0).spans_ranks = true;
+  const Gatherer gatherer(communicator, kAllGather, stream, gather, std::move(plan));
 
   const auto sign = [&](Signature& signature) {
     for (std::size_t i = 0; i < items.size(); ++i) {
@@ -96,10 +100,17 @@ Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) 
     } else {
       gatherer.run(call, workspace);
     }
+    if (amax != nullptr) copy_bytes(amax, workspace, sizeof(float), stream);
     for (const GatherItem& item : items) write_empty_scales(item.whole, stream, *options.allocator);
     communicator.count_original(original);
   };
   return communicator.run(kAllGather, stream, gatherer.workspace_bytes(), sign, body);
+}
+
+}  // namespace detail
+
+Work Communicator::all_gather(std::span<const GatherItem> items, Stream stream) {
+  return detail::all_gather(impl(), items, stream);
 }
 
 }  // namespace fp8comm

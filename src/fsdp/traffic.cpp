@@ -45,12 +45,12 @@ std::size_t reduce_scatter_bytes(std::span<const Parameter> parameters, int rank
   return reduction_bytes(items, ranks, false);
 }
 
-std::size_t all_reduce_bytes(std::span<const Parameter> parameters, int ranks,
-                             const Recipe& recipe) {
+std::size_t all_reduce_bytes(std::span<const Payload> tensors, int ranks, const Recipe& recipe) {
   std::vector<Sharding> items;
-  for (const Parameter& parameter : parameters) {
-    const Encoding encoding = gradient_encoding(parameter, recipe);
-    Sharding item = spread(cuttable(parameter.shape, encoding), items.size(), ranks);
+  for (const Payload& tensor : tensors) {
+    const Encoding encoding =
+        encoding_of({fallback_reason(tensor, recipe).empty()}, tensor.to, recipe);
+    Sharding item = spread(cuttable(tensor.shape, encoding), items.size(), ranks);
     static_cast<Encoding&>(item) = encoding;
     items.push_back(std::move(item));
   }

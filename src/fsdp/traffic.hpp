@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <span>
 
+#include "src/collectives/policy.hpp"
 #include "src/fsdp/weight_plan.hpp"
 
 // The bytes that all ranks together send, from the plans that the calls themselves follow: codes,
@@ -18,8 +19,7 @@ std::size_t unshard_bytes(std::span<const Parameter> parameters, int ranks,
 std::size_t reduce_scatter_bytes(std::span<const Parameter> parameters, int ranks,
                                  const Recipe& recipe);
 
-/// Of one all-reduce of all the gradients.
-std::size_t all_reduce_bytes(std::span<const Parameter> parameters, int ranks,
-                             const Recipe& recipe);
+/// Of one all-reduce of all the tensors.
+std::size_t all_reduce_bytes(std::span<const Payload> tensors, int ranks, const Recipe& recipe);
 
 }  // namespace fp8comm::detail

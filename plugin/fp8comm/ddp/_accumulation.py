@@ -133,7 +133,7 @@ class Accumulation:
             if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
         if vote is not None:
-            _groups.communicator(group).take_maximum(vote)
+            _groups.communicator(group).all_reduce_max(vote)
             norms = vote[0].view(torch.float32)
             self._agreed = (vote[0] == -vote[1]) & (norms > 0) & norms.isfinite()
         if not sums:

@@ -73,7 +73,7 @@ class WeightGather:
 
     def _send(
         self, shards: list[torch.Tensor], stream: torch.Stream | None, outputs: list[torch.Tensor]
-    ) -> _C.Message:
+    ) -> _C.PendingWeights:
         if self._wrapped:
             shards = list(map(unwrap, shards))
         sources = self._stage(shards, stream) if self._staged else shards
@@ -87,8 +87,8 @@ class WeightGather:
     def _make_outputs(self) -> None:
         unit, kept = self._unit, self._choice.kept
         numbered = enumerate(self.weights)
-        slots = {i: self._plan.magnitude_index(i) for i, w in numbered if w.payload.keep_fp8}
-        scales = _torchao.Scales(list(slots.values()), kept, unit.group.device) if slots else None
+        slots = {i: self._plan.scale_index(i) for i, w in numbered if w.payload.keep_fp8}
+        scales = _torchao.Scales(list(slots.values()), unit.group.device) if slots else None
         self.forget_special()
         outputs = []
         for i, weight in enumerate(self.weights):
@@ -106,11 +106,11 @@ class WeightGather:
             # They last, and so must not take on the modes of whichever call comes first.
             with torch.inference_mode(False), torch._C._DisableFuncTorch():
                 self._make_outputs()
-        message = started if isinstance(started, _C.Message) else started(self._outputs)
+        message = started if isinstance(started, _C.PendingWeights) else started(self._outputs)
         self._plan.finish(message, self._outputs)
         if self._torchao_scales is not None:
             with torch._C._DisableFuncTorch():
-                self._torchao_scales.update(self._plan.magnitudes(message))
+                self._plan.write_scales(message, self._torchao_scales.values)
         return self._outputs
 
     def count_regather(self, group: dist.ProcessGroup) -> None:

@@ -27,7 +27,7 @@ _shard_of = attrgetter("_sharded_param_data")
 _status_of = attrgetter("sharded_param.requires_grad", "sharded_param.is_meta")
 
 # A gather in flight, or one that starts only when it is given its outputs.
-Started = _C.Message | Callable[[list[torch.Tensor]], _C.Message]
+Started = _C.PendingWeights | Callable[[list[torch.Tensor]], _C.PendingWeights]
 # Counts the weights that FSDP2 has just gathered on a process group.
 Count = Callable[[dist.ProcessGroup], None]
 

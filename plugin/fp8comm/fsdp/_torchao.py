@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from fp8comm import _torchao
-from fp8comm._recipe import Recipe
 from fp8comm._routing import Choice
 from fp8comm.fsdp._internals import Parameter
 
@@ -38,14 +37,10 @@ class Scales:
     pairs one unshard's codes with another's scale.
     """
 
-    def __init__(self, slots: Sequence[int], recipe: Recipe, device: torch.device) -> None:
-        self._count, self._rule = max(slots) + 1, _torchao.ScaleRule(recipe, device)
-        self._table = torch.ones(self._count, _SCALE_STRIDE, dtype=torch.float32, device=device)
+    def __init__(self, slots: Sequence[int], device: torch.device) -> None:
+        self._table = torch.ones(max(slots) + 1, _SCALE_STRIDE, dtype=torch.float32, device=device)
         # Through .data, so that a write does not bump the version of what autograd has saved.
-        self._scales = self._table.data[:, 0]
-
-    def update(self, magnitudes: torch.Tensor) -> None:
-        self._rule.write(self._scales, magnitudes[: self._count])
+        self.values = self._table.data[:, 0]
 
     def weight(self, parameter: Parameter, slot: int, codes: torch.Tensor) -> torch.Tensor:
         scale, mm_config = self._table[slot, 0].detach(), parameter.holders[0][0].linear_mm_config

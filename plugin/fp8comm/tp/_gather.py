@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fp8comm import _C, _groups, _torchao
+from fp8comm import _groups, _torchao
 from fp8comm._all_gather import all_gather
 from fp8comm._arguments import check_plain
 from fp8comm._operators import define, group_named
@@ -26,15 +26,12 @@ def _gather_for_torchao(
     codes, scale = _allocate(x, recipe, shape)
     if codes.numel() == 0:
         return codes, scale.fill_(1)
-    # Unlike all_gather, a unit's gather tells the largest magnitude.
-    whole = _C.Parameter("input", shape, dim, x.dtype, x.dtype, keep_fp8=True)
-    communicator = _groups.communicator(group_named(group))
-    plan = _C.WeightGather(communicator, "PrepareFp8Input", [whole], native(recipe_named(recipe)))
-    shard = x.contiguous()
-    message = plan.start([shard], None, [codes])
-    plan.finish(message, [codes])
-    magnitude = plan.magnitudes(message)[plan.magnitude_index(0)]
-    _torchao.ScaleRule(recipe_named(recipe), x.device).write(scale, magnitude)
+    ranks = group_named(group)
+    whole, sizes = (
+        (codes, scale, native(recipe_named(recipe))),
+        _chunk_sizes(shape[dim], ranks.size()),
+    )
+    _groups.communicator(ranks).all_gather_codes(whole, x.contiguous(), dim, sizes or [])
     return codes, scale
 
 

@@ -1,0 +1,160 @@
+#include "plugin/csrc/backend/core_side.hpp"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <array>
+#include <utility>
+
+#include "fp8comm/error.hpp"
+#include "plugin/csrc/backend/done_work.hpp"
+#include "plugin/csrc/backend/retyped_work.hpp"
+#include "plugin/csrc/backend/run_request.hpp"
+#include "plugin/csrc/ops/streams.hpp"
+#include "plugin/csrc/ops/views.hpp"
+#include "plugin/csrc/transport/coalescing.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+/// These errors reach Python through PyTorch's bindings, which know only its own.
+template <typename Step>
+auto with_torch_errors(Step step) {
+  try {
+    return step();
+  } catch (const InvalidArgument& error) {
+    C10_THROW_ERROR(ValueError, error.what());
+  } catch (const Unsupported& error) {
+    C10_THROW_ERROR(NotImplementedError, error.what());
+  } catch (const OutOfMemory& error) {
+    C10_THROW_ERROR(OutOfMemoryError, error.what());
+  } catch (const CommunicationError& error) {
+    C10_THROW_ERROR(DistBackendError, error.what());
+  }
+}
+
+c10d::OpType op_type_of(Collective collective) {
+  using enum c10d::OpType;
+  constexpr std::array kTypes = {ALLREDUCE, REDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL};
+  return kTypes[static_cast<std::size_t>(collective)];
+}
+
+}  // namespace
+
+CoreSide::CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted,
+                   std::function<BackendPtr()> connect)
+    : side_(std::move(side)), connect_(std::move(connect)), core_(with_torch_errors([&] {
+        return communicator_on(side_, std::move(nodes), std::move(aborted));
+      })) {}
+
+WorkPtr CoreSide::run(Request request) {
+  request.check(core_.rank(), core_.size());
+  const at::Device device = request.sample().device();
+  if (device.is_cpu() || !is_coalescing()) return launch(request);
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
+  after_coalescing([self = shared_from_this(), request = std::move(request), stream] {
+    const c10::StreamGuard guard(stream);
+    return self->launch(request);
+  });
+  return nullptr;
+}
+
+WorkPtr CoreSide::launch(const Request& request) {
+  const at::Device device = request.sample().device();
+  const auto run_here = [&] { with_torch_errors([&] { run_request(request, core_, *side_); }); };
+  const c10d::OpType type = op_type_of(request.collective);
+  Tensors outputs;
+  for (const Item& item : request.items) {
+    outputs.insert(outputs.end(), item.outputs.begin(), item.outputs.end());
+  }
+
+  const std::lock_guard lock(launch_mutex_);
+  const c10::DeviceGuard device_guard(device);
+  if (device.is_cpu() || !request.async_op) {
+    run_here();
+    return device.is_cpu() ? done_work(type, std::move(outputs)) : nullptr;
+  }
+
+  // NCCL runs asynchronous calls in turn on one stream, and callers wait only for the last, or
+  // feed one's output to the next. That stream is private, so this call is put between two marks.
+  const WorkPtr earlier = mark_nccl_stream(device);
+  if (!stream_ || stream_->device() != device) stream_ = make_side_stream(device);
+  const c10::StreamGuard stream_guard(*stream_);
+  earlier->wait();
+  for (const Item& item : request.items) {
+    for (const at::Tensor& tensor : flatten({item.inputs, item.outputs})) lend(tensor, *stream_);
+  }
+  const auto* factor =
+      dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(request.op.supplement_.get());
+  if (factor != nullptr && factor->tensor_factor.defined() && factor->tensor_factor.is_cuda()) {
+    lend(factor->tensor_factor, *stream_);
+  }
+  run_here();
+  return retype(mark_nccl_stream(device), std::move(outputs), type);
+}
+
+/// NCCL drops an empty broadcast, but PyTorch still has NCCL's stream follow the current one, and
+/// gives a handle with a future and a timeout.
+WorkPtr CoreSide::mark_nccl_stream(at::Device device) {
+  Tensors nothing{at::empty({0}, at::dtype(at::kByte).device(device))};
+  c10d::BroadcastOptions options;
+  options.asyncOp = true;
+  return side_->broadcast(nothing, options);
+}
+
+std::vector<std::int64_t> CoreSide::poll(const std::vector<std::int64_t>& values) {
+  BackendPtr gloo = voters();
+  if (!gloo) {
+    gloo = connect_();
+    const std::lock_guard lock(mutex_);
+    voters_ = gloo;
+  }
+  // Gloo's all-to-all takes one step, where its all-reduce goes twice round a ring.
+  at::Tensor own = borrow(values.data(), values.size(), at::kLong, Stream::host())
+                       .expand({core_.size(), -1})
+                       .contiguous();
+  at::Tensor all = own.new_empty(own.sizes());
+  std::vector<std::int64_t> even;
+  gloo->alltoall_base(all, own, even, even)->wait();
+  const at::Tensor most = all.amax(0);
+  return {most.const_data_ptr<std::int64_t>(), most.const_data_ptr<std::int64_t>() + most.numel()};
+}
+
+BackendPtr CoreSide::voters() const {
+  const std::lock_guard lock(mutex_);
+  return voters_;
+}
+
+void CoreSide::count(std::span<const Sent> messages) {
+  if (core_.size() == 1) return;
+  const auto is_remote = [&](int peer) {
+    return core_.node_of(peer) != core_.node_of(core_.rank());
+  };
+  const std::lock_guard lock(mutex_);
+  ++passed_.collectives;
+  for (const auto [bytes, peer] : messages) {
+    if (peer == core_.rank()) continue;
+    passed_.original_bytes += bytes;
+    passed_.wire_bytes += bytes;
+    bool leaves = peer != Sent::kToAll && is_remote(peer);
+    for (int rank = 0; peer == Sent::kToAll && !leaves && rank < core_.size(); ++rank) {
+      leaves = is_remote(rank);
+    }
+    if (leaves) passed_.internode_bytes += bytes;
+  }
+}
+
+void CoreSide::count_fallbacks(std::span<const std::string_view> reasons) {
+  const std::lock_guard lock(mutex_);
+  for (const std::string_view reason : reasons) ++passed_.fallbacks[std::string(reason)];
+}
+
+Stats CoreSide::stats() const {
+  Stats total = core_.stats();
+  const std::lock_guard lock(mutex_);
+  return total += passed_;
+}
+
+}  // namespace fp8comm::plugin

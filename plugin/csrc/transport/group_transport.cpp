@@ -1,0 +1,374 @@
+#include "plugin/csrc/transport/group_transport.hpp"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/Type.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
+#include <utility>
+
+#include "fp8comm/error.hpp"
+#include "plugin/csrc/backend/backend.hpp"
+#include "plugin/csrc/ops/streams.hpp"
+#include "plugin/csrc/ops/torch_allocator.hpp"
+#include "plugin/csrc/ops/views.hpp"
+#include "plugin/csrc/transport/coalescing.hpp"
+#include "plugin/csrc/transport/joint_work.hpp"
+#include "plugin/csrc/transport/nodes.hpp"
+#include "src/bridge/communicator.hpp"
+#include "src/bridge/runtime.hpp"
+
+namespace fp8comm::plugin {
+namespace {
+
+using bridge::Call;
+using bridge::Join;
+
+/// The parts of a buffer, as c10d's all-to-all takes them.
+struct Splits {
+  Splits(const std::byte* buffer, std::span<const std::size_t> offsets, Stream stream)
+      : tensor(
+            borrow(buffer + offsets.front(), offsets.back() - offsets.front(), at::kByte, stream)) {
+    for (std::size_t r = 1; r < offsets.size(); ++r) {
+      sizes.push_back(static_cast<std::int64_t>(offsets[r] - offsets[r - 1]));
+    }
+  }
+
+  at::Tensor tensor;
+  std::vector<std::int64_t> sizes;
+};
+
+thread_local bool sends_own_traffic = false;
+
+template <typename Step>
+auto on_behalf_of(const Call& call, Step step) {
+  const auto restore = c10::make_scope_exit(
+      [before = std::exchange(sends_own_traffic, true)] { sends_own_traffic = before; });
+  try {
+    return step();
+  } catch (const c10::Error& error) {
+    throw CommunicationError(c10::str(describe(call), ": ", error.what_without_backtrace()));
+  } catch (python_error& error) {
+    error.persist();  // A dispatch mode has raised, and left its text with the interpreter.
+    throw CommunicationError(c10::str(describe(call), ": ", error.what()));
+  } catch (const std::exception& error) {
+    throw CommunicationError(c10::str(describe(call), ": ", error.what()));
+  }
+}
+
+/// NCCL runs a call that is not asynchronous on the current stream, and returns no work for it.
+/// Its wait() orders the current stream, where Gloo's blocks the thread.
+Join join_for(const Call& call, WorkPtr work) {
+  if (!work) return {};
+  Join join = [call, work = std::move(work)] { on_behalf_of(call, [&] { work->wait(); }); };
+  if (call.overlap) return join;
+  join();
+  return {};
+}
+
+/// Under TORCH_NCCL_BLOCKING_WAIT there is no watchdog: only a wait() on a work has a timeout.
+bool nccl_waits_block() {
+  return c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
+}
+
+/// Null unless it keeps track of errors. The base class throws where a backend does not.
+BackendPtr if_watched(BackendPtr backend) {
+  try {
+    backend->getError();
+    return backend;
+  } catch (const c10::Error&) {
+    return nullptr;
+  }
+}
+
+void require_no_error(c10d::Backend& backend) {
+  const c10d::ErrorType error = backend.getError();
+  if (error == c10d::ErrorType::SUCCESS) return;
+  throw CommunicationError(
+      c10::str("fp8comm: a call on this group has ",
+               error == c10d::ErrorType::TIMEOUT ? "timed out" : "failed",
+               ", and results since then are not to be used; PyTorch's log names the call"));
+}
+
+/// For what the backend does not see: the waits of peer memory and of the store.
+std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
+  try {
+    // To c10d, zero means no timeout.
+    const auto options = backend.getBackendOptions();
+    if (options && options->timeout.count() > 0) return options->timeout;
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): not every backend has options.
+  }
+  return ::kBackendDefaultTimeout;
+}
+
+/// The backend that does the work, which for "fp8" on CUDA is its NCCL.
+const c10d::Backend& side_of(c10d::Backend& backend, at::DeviceType device) {
+  auto* ours = dynamic_cast<Backend*>(&backend);
+  return ours != nullptr && device == at::kCUDA ? *ours->primary() : backend;
+}
+
+/// By its class, since others take its name too, but coalesce only sends and receives.
+bool is_old_nccl(const c10d::Backend& side) {
+  return c10::demangle(typeid(side).name()) == "c10d::ProcessGroupNCCL";
+}
+
+bool is_new_nccl(const c10d::Backend& side) {
+  const std::string name = side.getBackendName();
+  return name == "nccl2" || name == "nccl-lazy";
+}
+
+// A group and a backend have the same collectives, and differ only in these.
+
+c10d::Backend& backend_for(c10d::ProcessGroup& group, at::DeviceType device) {
+  return *group.getBackend(device);
+}
+c10d::Backend& backend_for(c10d::Backend& side, at::DeviceType /*device*/) { return side; }
+
+BackendPtr watched_backend(const BackendPtr& side) { return if_watched(side); }
+BackendPtr watched_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  const std::vector<at::Device> devices = group->getDeviceTypes();
+  if (std::ranges::find(devices, at::Device(at::kCUDA)) == devices.end()) return nullptr;
+  return if_watched(group->getBackend(at::kCUDA));
+}
+
+void require_device(c10d::ProcessGroup& group, const Call& call) {
+  const std::vector<at::Device> devices = group.getDeviceTypes();
+  const at::Device kind = device_of(call.stream).type();
+  if (std::ranges::find(devices, kind) != devices.end()) return;
+  throw Unsupported(c10::str(call.operation, ": x is on ", kind, "; the group's backend takes ",
+                             c10::Join(" and ", devices)));
+}
+void require_device(c10d::Backend& /*side*/, const Call& /*call*/) {}
+
+template <typename Group>
+class GroupTransport final : public bridge::Transport {
+ public:
+  GroupTransport(c10::intrusive_ptr<Group> group, std::vector<std::uint64_t> nodes,
+                 AbortFlag aborted)
+      : group_(std::move(group)),
+        nodes_(std::move(nodes)),
+        aborted_(std::move(aborted)),
+        watched_(watched_backend(group_)) {}
+
+  int rank() const override { return group_->getRank(); }
+  const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
+
+  void accept(const Call& call) const override {
+    require_device(*group_, call);
+    if (!call.stream.is_cuda() || !is_coalescing()) return;
+    throw Unsupported(c10::str(call.operation, ": NCCL is coalescing calls on this thread; ",
+                               "make the call outside _coalescing_manager"));
+  }
+
+  bool can_be_captured() const override {
+    const std::string name = cuda_backend().getBackendName();
+    return name == "fp8" || name.starts_with("nccl");
+  }
+
+  std::optional<std::chrono::milliseconds> owners_timeout(Stream stream) const override {
+    return timeout_of(backend_for(*group_, device_of(stream).type()));
+  }
+
+  AbortFlag abort_flag() const override { return aborted_; }
+
+  // A transfer on CUDA fails after its call has returned, and most leave no work to ask.
+  void check() const override {
+    if (aborted_ && *aborted_) throw CommunicationError("fp8comm: this group has been aborted");
+    if (watched_) require_no_error(*watched_);
+  }
+
+  Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
+                  std::size_t bytes_per_rank) override {
+    at::Tensor input = borrow(send, bytes_per_rank, at::kByte, call.stream);
+    // FSDP2's memory tracker fails on an output that it has not seen an operator return.
+    at::Tensor output = borrow(receive, bytes_per_rank * size(), at::kByte, call.stream).alias();
+    c10d::AllgatherOptions options;
+    options.asyncOp = call.overlap || needs_wait(call);
+#ifdef FP8COMM_C10D_HAS_all_gather_single
+    const auto start = [&] { return group_->all_gather_single(output, input, options); };
+#else
+    const auto start = [&] { return group_->_allgather_base(output, input, options); };
+#endif
+    return join_for(call, on_behalf_of(call, start));
+  }
+
+  // A broadcast from each rank, which NCCL fuses into one kernel. Gloo has no uneven gather.
+  Join all_gather_uneven(const Call& call, std::byte* buffer,
+                         std::span<const std::size_t> offsets) override {
+    Tensors parts;
+    for (int root = 0; root < size(); ++root) {
+      const std::size_t bytes = offsets[root + 1] - offsets[root];
+      parts.push_back(borrow(buffer + offsets[root], bytes, at::kByte, call.stream));
+    }
+    const auto start = [&] {
+      const at::DeviceType device = device_of(call.stream).type();
+      const c10d::Backend& side = side_of(backend_for(*group_, device), device);
+      if (is_old_nccl(side)) return broadcast_coalesced(parts);
+      // The new backend fuses only the broadcasts of a list. It takes a list whose first two
+      // tensors are empty for one whose tensors are all the same.
+      if (is_new_nccl(side) && offsets[2] > offsets[0]) return gather_list(call, parts);
+      return join_works(broadcast_each(parts));
+    };
+    return join_for(call, on_behalf_of(call, start));
+  }
+
+  void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
+    std::vector tensors{borrow(values, count, at::kInt, call.stream)};
+    c10d::AllreduceOptions options;
+    options.reduceOp = c10d::ReduceOp::MAX;
+    options.asyncOp = needs_wait(call);
+    on_behalf_of(call, [&] {
+      if (const WorkPtr work = group_->allreduce(tensors, options)) work->wait();
+    });
+  }
+
+  // A rank with nothing to send or receive calls too: c10d matches collectives by their order.
+  Join all_to_all(const Call& call, const std::byte* send,
+                  std::span<const std::size_t> send_offsets, std::byte* receive,
+                  std::span<const std::size_t> receive_offsets) override {
+    Splits input(send, send_offsets, call.stream);
+    Splits output(receive, receive_offsets, call.stream);
+    c10d::AllToAllOptions options;
+    options.asyncOp = call.overlap || needs_wait(call);
+    const auto start = [&] {
+#ifdef FP8COMM_C10D_HAS_all_to_all_single
+      return group_->all_to_all_single(output.tensor, input.tensor, output.sizes, input.sizes,
+                                       options);
+#else
+      return group_->alltoall_base(output.tensor, input.tensor, output.sizes, input.sizes, options);
+#endif
+    };
+    return join_for(call, on_behalf_of(call, start));
+  }
+
+  Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
+    std::vector tensors{borrow(buffer, bytes, at::kByte, call.stream)};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    options.asyncOp = call.overlap || needs_wait(call);
+    return join_for(call, on_behalf_of(call, [&] { return group_->broadcast(tensors, options); }));
+  }
+
+ private:
+  c10d::Backend& cuda_backend() const { return backend_for(*group_, at::kCUDA); }
+
+  std::vector<WorkPtr> broadcast_each(const Tensors& parts) {
+    std::vector<WorkPtr> works;
+    for (int root = 0; root < size(); ++root) {
+      if (parts[root].numel() == 0) continue;
+      Tensors part{parts[root]};
+      c10d::BroadcastOptions options;
+      options.rootRank = root;
+      // NCCL's watchdog follows a fused call only on NCCL's own stream.
+      options.asyncOp = true;
+      works.push_back(group_->broadcast(part, options));
+    }
+    return works;
+  }
+
+  WorkPtr broadcast_coalesced(const Tensors& parts) {
+    cuda_backend().startCoalescing();
+    try {
+      broadcast_each(parts);
+    } catch (...) {
+      // An open NCCL group would swallow this thread's later calls.
+      cuda_backend().endCoalescing();
+      throw;
+    }
+    return cuda_backend().endCoalescing();
+  }
+
+  WorkPtr gather_list(const Call& call, const Tensors& parts) {
+    TensorLists outputs{parts};
+    Tensors input{parts[rank()]};
+    c10d::AllgatherOptions options;
+    options.asyncOp = call.overlap || needs_wait(call);
+    return group_->allgather(outputs, input, options);
+  }
+
+  /// Whether the transfer would have no timeout without a work to wait for.
+  bool needs_wait(const Call& call) const {
+    return waits_block_ && call.stream.is_cuda() && !bridge::is_capturing(call.stream);
+  }
+
+  c10::intrusive_ptr<Group> group_;
+  std::vector<std::uint64_t> nodes_;
+  AbortFlag aborted_;
+  BackendPtr watched_;
+  bool waits_block_ = nccl_waits_block();
+};
+
+Options torch_options(c10d::Backend& backend) {
+  return bridge::resolve({.timeout = timeout_of(backend), .allocator = torch_allocator()});
+}
+
+const Backend* our_backend(c10d::ProcessGroup& group) {
+  for (const at::Device device : group.getDeviceTypes()) {
+    const BackendPtr backend = group.getBackend(device.type());
+    if (const auto* ours = dynamic_cast<const Backend*>(backend.get())) return ours;
+  }
+  return nullptr;
+}
+
+/// The device on which `group` can be used now, whatever the caller's tensors turn out to be on.
+/// Unset if it has several backends, which other threads may be using, or if its GPU is not known.
+std::optional<at::Device> sure_device(c10d::ProcessGroup& group) {
+  const std::vector<at::Device> devices = group.getDeviceTypes();
+  const auto backend_of = [&](at::Device device) { return group.getBackend(device.type()).get(); };
+  if (std::ranges::count(devices, backend_of(devices[0]), backend_of) != std::ssize(devices)) {
+    return {};
+  }
+  if (std::ranges::any_of(devices, &at::Device::is_cpu)) return at::kCPU;
+  const std::optional<at::Device> gpu = group.getBoundDeviceId();
+  if (!gpu || !gpu->is_cuda() || is_coalescing()) return {};
+  const Stream stream = current_stream(*gpu);
+  const bridge::DeviceGuard guard(stream);
+  return bridge::is_capturing(stream) ? std::nullopt : gpu;
+}
+
+/// Collective, and blocks. The group's store is the second choice: up to PyTorch 2.13, a group that
+/// was split off may have another prefix there on each rank, which NCCL never notices.
+std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group, std::chrono::milliseconds timeout) {
+  const std::optional<at::Device> device = sure_device(group);
+  if (!device) return exchange_nodes(*group.getStore(), group.getRank(), group.getSize(), timeout);
+  // A dispatch mode must not see calls that only a group's first use makes.
+  const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
+  const c10::DeviceGuard guard(*device);
+  GroupTransport<c10d::Backend> transport(group.getBackend(device->type()),
+                                          std::vector<std::uint64_t>(group.getSize()), nullptr);
+  return bridge::share(transport, {"meeting at the group's first use", 0, current_stream(*device)},
+                       bridge::node_id());
+}
+
+}  // namespace
+
+Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
+  const BackendPtr first = group->getBackend(group->getDeviceTypes().at(0).type());
+  const Options options = torch_options(*first);
+  std::vector<std::uint64_t> nodes(group->getSize());
+  AbortFlag aborted;
+  if (const Backend* ours = our_backend(*group)) {
+    nodes = ours->nodes();
+    aborted = ours->abort_flag();
+  } else if (first->getBackendName() != "fake") {
+    // PyTorch's stand-in for a job that is not there has no other ranks to ask.
+    nodes = nodes_of(*group, options.timeout);
+  }
+  return bridge::make_communicator(std::make_unique<GroupTransport<c10d::ProcessGroup>>(
+                                       std::move(group), std::move(nodes), std::move(aborted)),
+                                   options);
+}
+
+Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted) {
+  const Options options = torch_options(*side);
+  return bridge::make_communicator(std::make_unique<GroupTransport<c10d::Backend>>(
+                                       std::move(side), std::move(nodes), std::move(aborted)),
+                                   options);
+}
+
+bool is_own_traffic() { return sends_own_traffic; }
+
+}  // namespace fp8comm::plugin

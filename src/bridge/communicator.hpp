@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "fp8comm/communicator.hpp"
+#include "src/collectives/make_communicator.hpp"
+#include "src/collectives/policy.hpp"
+#include "src/collectives/wire_table.hpp"
+#include "src/transport/transport.hpp"
+
+// The part of the bridge (see runtime.hpp) that makes a communicator on a framework's own
+// transport, and adds to its public calls.
+
+namespace fp8comm::bridge {
+
+// A framework implements Transport, and gives one to make_communicator().
+using detail::AbortFlag;
+using detail::Call;
+using detail::Join;
+using detail::make_communicator;
+using detail::node_id;
+using detail::resolve;
+using detail::share;
+using detail::Transport;
+
+// Whether a tensor travels quantized, and whether it can be reduced as it is.
+using detail::fallback_reason;
+using detail::Payload;
+using detail::require_reducible;
+
+/// The communicator's options, with none left unset.
+const Options& options_of(const Communicator& communicator);
+
+/// Counts a collective that the framework made itself, unquantized, so that the totals still tell
+/// what was saved. It has `bytes` for each other rank: the same ones, unless it `scatters`.
+void count_unquantized(Communicator& communicator, std::size_t bytes, bool scatters);
+
+/// Counts tensors that the framework left unquantized although they were asked for in FP8.
+void count_fallbacks(Communicator& communicator, std::string_view reason, std::size_t tensors);
+
+/// Collective. An all-reduce with MAX, in place, that is always one operation of the transport.
+void all_reduce_max(Communicator& communicator, std::span<std::int32_t> values, Stream stream);
+
+/// Collective. An all_gather() that quantizes a tensor with elements by `tensor` scaling, and also
+/// writes the whole tensor's largest magnitude to `amax`, which is on the stream's device.
+Work all_gather_with_amax(Communicator& communicator, const GatherItem& item, float* amax,
+                          Stream stream);
+
+/// The bytes that all ranks together send in one all_reduce() of `tensors`, of which those without
+/// a fallback_reason() take `recipe`. It follows the call's own plan, and sends nothing. A byte
+/// counts once for each rank that receives it.
+std::size_t all_reduce_bytes(std::span<const Payload> tensors, int ranks, const Recipe& recipe);
+
+}  // namespace fp8comm::bridge
