@@ -6,7 +6,7 @@
 
 #include <string_view>
 
-#include "src/runtime/gpu.hpp"
+#include "src/bridge/runtime.hpp"
 
 // PyTorch's device-neutral interface needs neither CUDA's headers nor a CUDA build of PyTorch.
 
@@ -34,7 +34,7 @@ bool can_use_side_stream(at::Device device) {
   // Its name() is in a library that only PyTorch's CUDA builds have.
   const std::string_view type = typeid(allocator).name();
   return type.find("CudaMallocAsync") == std::string_view::npos ||
-         !detail::gpu::is_capturing(current_stream(device));
+         !bridge::is_capturing(current_stream(device));
 }
 
 void follow_current(c10::Stream side) {
