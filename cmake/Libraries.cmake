@@ -8,10 +8,11 @@ target_compile_definitions(
   INTERFACE FP8COMM_HAS_CUDA=$<BOOL:${FP8COMM_HAS_CUDA}>
             FP8COMM_HAS_NCCL=$<BOOL:${FP8COMM_HAS_NCCL}>
             FP8COMM_HAS_MPI=$<BOOL:${FP8COMM_HAS_MPI}> FP8COMM_VERSION="${PROJECT_VERSION}")
+# A switch over a table must list every row.
 # A contracted multiply-add would round differently from one compiler to the next.
 target_compile_options(
   fp8comm_internal
-  INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
+  INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Werror=switch -Wno-missing-field-initializers
             -ffp-contract=off -fno-trapping-math> $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -fmad=false>)
 if(SKBUILD) # GCC 13 warns falsely within fmt 9, once that is compiled from its headers.
   target_compile_options(fp8comm_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>)
@@ -30,19 +31,15 @@ endfunction()
 
 fp8comm_library(
   core
-  kernels/cast.cpp
-  kernels/concat.cpp
   kernels/copy.cpp
-  kernels/fill.cpp
   kernels/host/adamw.cpp
   kernels/host/avx2.cpp
+  kernels/host/copy.cpp
   kernels/host/kernels.cpp
   kernels/host/portable.cpp
   kernels/host/span_ops.cpp
   kernels/host/sum.cpp
-  kernels/kernels.cpp
-  kernels/layout.cpp
-  kernels/seal.cpp
+  kernels/piece.cpp
   src/bridge/communicator.cpp
   src/bridge/fsdp.cpp
   src/bridge/runtime.cpp
@@ -68,7 +65,6 @@ fp8comm_library(
   src/collectives/transfers.cpp
   src/collectives/wire_table.cpp
   src/collectives/work.cpp
-  src/fsdp/adamw.cpp
   src/fsdp/gradients.cpp
   src/fsdp/layout.cpp
   src/fsdp/parameters.cpp
@@ -78,39 +74,45 @@ fp8comm_library(
   src/fsdp/unsharded.cpp
   src/fsdp/weight_gather.cpp
   src/fsdp/weight_plan.cpp
+  src/ops/adamw.cpp
+  src/ops/cast.cpp
+  src/ops/concat.cpp
+  src/ops/fill.cpp
   src/runtime/arguments.cpp
+  src/runtime/device_check.cpp
   src/runtime/dtype.cpp
+  src/runtime/launch.cpp
+  src/runtime/multi_stream_buffer.cpp
   src/runtime/names.cpp
   src/runtime/parse_size.cpp
-  src/runtime/residence.cpp
-  src/runtime/shared_memory.cpp
+  src/runtime/shapes.cpp
   src/runtime/workspace.cpp
   src/transport/call.cpp
   src/transport/mailbox.cpp
-  src/transport/peer/board.cpp
   src/transport/peer/connect.cpp
   src/transport/peer/link.cpp
+  src/transport/peer/peer_watchdog.cpp
   src/transport/peer/segment.cpp
-  src/transport/peer/warden.cpp
+  src/transport/peer/signal_pad.cpp
   src/transport/threads.cpp
   src/transport/transport.cpp)
 if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core
     PRIVATE kernels/cuda/adamw.cu
-            kernels/cuda/combine.cu
             kernels/cuda/copy.cu
             kernels/cuda/fill.cu
             kernels/cuda/job.cpp
-            kernels/cuda/launch.cpp
             kernels/cuda/pack.cu
-            kernels/cuda/seal.cu
+            kernels/cuda/plain_reduce.cu
+            kernels/cuda/poison.cu
             kernels/cuda/sum.cu
             kernels/cuda/unpack.cu
-            kernels/cuda/upload.cpp
-            src/runtime/gpu_cuda.cpp
-            src/runtime/gpu_sharing_cuda.cpp
-            src/runtime/residence_cuda.cpp)
+            src/runtime/cuda/gpu.cpp
+            src/runtime/cuda/gpu_sharing.cpp
+            src/runtime/cuda/launch.cpp
+            src/runtime/cuda/pointer_query.cpp
+            src/runtime/cuda/upload.cpp)
   # The static runtime loads on a machine that has no driver.
   target_link_libraries(fp8comm_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()

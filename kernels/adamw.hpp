@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cmath>
-#include <span>
 
-#include "fp8comm/stream.hpp"
 #include "kernels/piece.hpp"
 
 namespace fp8comm::detail {
+
+/// The format of a first moment in FP8. Saved optimizer states depend on it.
+constexpr Format kMomentFormat = Format::e4m3;
 
 /// What all tensors of a step share.
 struct AdamWRule {
@@ -52,18 +53,18 @@ struct MomentJob {
 // the steps, which are alike however far apart the gradients are.
 
 /// A power of two within a factor of two of the root of `square`, from 2^-64 to 2^64.
-FP8COMM_BOTH float mean_unit(float square) {
+FP8COMM_HOST_DEVICE float mean_unit(float square) {
   return float_of(((magnitude_of(square) >> 23) + 127) >> 1 << 23);
 }
 
 /// The mean divided by its unit.
-FP8COMM_BOTH float relative_mean(float mean, float square) {
+FP8COMM_HOST_DEVICE float relative_mean(float mean, float square) {
   return mean * float_of((254U << 23) - bits_of(mean_unit(square)));
 }
 
 /// Takes the magnitude of a block's largest ratio. Beyond this limit a second moment is far too
 /// small for its mean, as after it was cleared, and that ratio would round the others away.
-FP8COMM_BOTH bool ratios_fit(std::uint32_t amax) { return amax <= bits_of(1024.0F); }
+FP8COMM_HOST_DEVICE bool ratios_fit(std::uint32_t amax) { return amax <= bits_of(1024.0F); }
 
 struct AdamWValues {
   float parameter;
@@ -75,9 +76,9 @@ struct AdamWValues {
 /// Rounds stochastically to the mantissa of the mean's type, since rounding to nearest would undo
 /// every small change. The error is relative, so a tiny mean is never raised to the smallest code,
 /// which its second moment would turn into a huge step.
-FP8COMM_BOTH float shorten_mean(float mean, std::int64_t index, const AdamWJob& job) {
+FP8COMM_HOST_DEVICE float shorten_mean(float mean, std::int64_t index, const AdamWJob& job) {
   if (job.mean_element == Element::f32 || magnitude_of(mean) >= kInfBits) return mean;
-  const int kept = job.mean_element == Element::byte   ? 3
+  const int kept = job.mean_element == Element::byte   ? format_row(kMomentFormat).mantissa
                    : job.mean_element == Element::bf16 ? 7
                                                        : 10;
   const std::uint32_t draw = random_fraction((std::uint64_t{job.step} << 32) + index);
@@ -88,8 +89,8 @@ FP8COMM_BOTH float shorten_mean(float mean, std::int64_t index, const AdamWJob& 
 ///
 /// Subnormal codes are rounded to nearest, which can undo a decay at every step. As the second
 /// moment still goes to zero, an idle weight would run away. So such a mean is stored one lower.
-FP8COMM_BOTH float adamw_update(AdamWValues& x, float gradient, std::int64_t index,
-                                const AdamWRule& rule, const AdamWJob& job) {
+FP8COMM_HOST_DEVICE float adamw_update(AdamWValues& x, float gradient, std::int64_t index,
+                                       const AdamWRule& rule, const AdamWJob& job) {
   const float old_mean = x.mean;
   gradient *= rule.sign;
   x.mean += rule.mean_rate * (gradient - x.mean);
@@ -102,16 +103,5 @@ FP8COMM_BOTH float adamw_update(AdamWValues& x, float gradient, std::int64_t ind
   x.mean = shorten_mean(x.mean, index, job);
   return fabsf(x.mean) < fabsf(old_mean) ? old_mean : float_of(kNanBits);
 }
-
-// One launch. The stream's device must be current.
-
-namespace host {
-void run_adamw(std::span<const AdamWJob> jobs, const AdamWRule& rule);
-void convert_moment(const MomentJob& job);
-}  // namespace host
-namespace cuda {
-void run_adamw(std::span<AdamWJob> jobs, const AdamWRule& rule, Stream stream);
-void convert_moment(MomentJob job, Stream stream);
-}  // namespace cuda
 
 }  // namespace fp8comm::detail

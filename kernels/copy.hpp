@@ -5,8 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "fp8comm/stream.hpp"
-#include "kernels/numerics.hpp"
+#include "kernels/host_device.hpp"
 
 // Copies between strided tensors of any rank. Unlike a Piece, a Copy is strided on both sides, and
 // small enough that a launch can take thousands.
@@ -43,11 +42,9 @@ struct alignas(16) WidestUnit {
 };
 
 /// Calls `visit` with a type of `unit` bytes.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+FP8COMM_ANY_CALLEE
 template <class Visit>
-FP8COMM_BOTH void visit_unit(int unit, Visit visit) {
+FP8COMM_HOST_DEVICE void visit_unit(int unit, Visit visit) {
   switch (unit) {
     case 1:
       return visit(std::uint8_t{});
@@ -62,26 +59,19 @@ FP8COMM_BOTH void visit_unit(int unit, Visit visit) {
   }
 }
 
-class CopyList {
- public:
+struct CopyList {
   /// Strides count elements. None at all means dense.
   struct Side {
     const void* data;
     std::span<const std::int64_t> strides;
   };
 
-  explicit CopyList(std::size_t expected) { copies_.reserve(expected); }
-
   /// `shape` must have elements, of `width` bytes. The target's strides must be in falling order.
   void add(const Side& from, const Side& to, std::span<const std::int64_t> shape,
            std::int64_t width);
 
-  /// One launch, or none for an empty list. The stream's device must be current.
-  void run(Stream stream);
-
- private:
-  std::vector<Copy> copies_;
-  std::vector<CopyAxis> axes_;
+  std::vector<Copy> copies;
+  std::vector<CopyAxis> axes;
 };
 
 }  // namespace fp8comm::detail

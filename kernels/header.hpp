@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/numerics.hpp"
+#include "kernels/host_device.hpp"
 
 namespace fp8comm::detail {
 
@@ -20,35 +20,36 @@ struct alignas(kWireAlignment) Header {
 static_assert(sizeof(Header) == kWireAlignment);
 
 /// Its own inverse.
-FP8COMM_BOTH Header salted(Header header, std::uint32_t salt) {
-  header.layout ^= salt;
+FP8COMM_HOST_DEVICE Header with_tag(Header header, std::uint32_t tag) {
+  header.layout ^= tag;
   return header;
 }
 
-enum class Field : std::uint8_t { none, sequence, scaling, dtype, pow2, layout };
+enum class HeaderField : std::uint8_t { none, sequence, scaling, dtype, pow2, layout };
 
-FP8COMM_BOTH Field first_difference(const Header& a, const Header& b) {
-  if (a.sequence != b.sequence) return Field::sequence;
-  if (a.scaling != b.scaling) return Field::scaling;
-  if (a.dtype != b.dtype) return Field::dtype;
-  if (a.pow2 != b.pow2) return Field::pow2;
-  return a.layout != b.layout ? Field::layout : Field::none;
+FP8COMM_HOST_DEVICE HeaderField first_difference(const Header& a, const Header& b) {
+  if (a.sequence != b.sequence) return HeaderField::sequence;
+  if (a.scaling != b.scaling) return HeaderField::scaling;
+  if (a.dtype != b.dtype) return HeaderField::dtype;
+  if (a.pow2 != b.pow2) return HeaderField::pow2;
+  return a.layout != b.layout ? HeaderField::layout : HeaderField::none;
 }
 
 /// A bad header, in one word that a kernel can store for the host at once. Zero is none.
-struct Fault {
+struct HeaderFault {
   std::uint64_t word = 0;
 
-  static FP8COMM_BOTH Fault make(std::uint32_t sequence, std::uint32_t sender, Field field) {
+  static FP8COMM_HOST_DEVICE HeaderFault make(std::uint32_t sequence, std::uint32_t sender,
+                                              HeaderField field) {
     return {std::uint64_t{sequence} << 32 | sender << 8 | static_cast<std::uint8_t>(field)};
   }
   /// Another processor may be writing it.
-  [[nodiscard]] FP8COMM_BOTH std::uint64_t read() const {
+  [[nodiscard]] FP8COMM_HOST_DEVICE std::uint64_t read() const {
     return *static_cast<const volatile std::uint64_t*>(&word);
   }
   [[nodiscard]] std::uint32_t sequence() const { return word >> 32; }
   [[nodiscard]] std::uint32_t sender() const { return static_cast<std::uint32_t>(word) >> 8; }
-  [[nodiscard]] Field field() const { return static_cast<Field>(word & 0xFF); }
+  [[nodiscard]] HeaderField field() const { return static_cast<HeaderField>(word & 0xFF); }
 };
 
 }  // namespace fp8comm::detail

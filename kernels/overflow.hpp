@@ -9,7 +9,7 @@
 
 namespace fp8comm::detail {
 
-FP8COMM_BOTH bool is_out_of_range(const Sources& sum, float total) {
+FP8COMM_HOST_DEVICE bool is_out_of_range(const TermLayout& sum, float total) {
   return !(std::fabs(total) <= sum.largest);
 }
 
@@ -19,7 +19,7 @@ struct Estimate {
   double error = 0;
 };
 
-FP8COMM_BOTH double wide_at(Element element, const std::byte* values, std::int64_t at) {
+FP8COMM_HOST_DEVICE double wide_at(Element element, const std::byte* values, std::int64_t at) {
   float value = 0;
   visit_wide(element, [&](auto wide) {
     using Wide = decltype(wide);
@@ -29,30 +29,31 @@ FP8COMM_BOTH double wide_at(Element element, const std::byte* values, std::int64
 }
 
 /// Element `at` of a term, which lies in scale group `group`.
-FP8COMM_BOTH Estimate term_at(const Sources& sum, const Piece& result, const Term& term,
-                              std::int64_t at, std::int64_t group) {
+FP8COMM_HOST_DEVICE Estimate term_at(const TermLayout& sum, const Piece& result, const Term& term,
+                                     std::int64_t at, std::int64_t group) {
   const std::byte* base = sum.base_of(term);
   if (base == nullptr || !result.has_scales())
-    return {wide_at(sum.wide_type_of(term), sum.wide_values_of(term), at) * term.unit()};
-  const Format format = fp8_format(result.e5m2);
+    return {wide_at(sum.wide_type_of(term), sum.wide_values_of(term), at) * term.headroom_factor()};
+  static_assert(kCodesAreBytes, "the code is read as one byte");
+  const FloatFormat format = format_row(result.format);
   const float code = widen(static_cast<std::uint32_t>(base[sum.codes + at]), format);
   const double scale = read_scale(base + sum.scales, result.scaling, group);
   return {code * scale, rounding_steps(result.stochastic) * step_at(code, format) * scale};
 }
 
 /// The most by which the roundings within another node move its sum, relative to the magnitudes.
-FP8COMM_BOTH double error_within_node(const Piece& result) {
+FP8COMM_HOST_DEVICE double error_within_node(const Piece& result) {
   constexpr double kOfF32Additions = 0x1p-16;
   if (!result.has_scales()) return kOfF32Additions;
-  const double relative = rounding_steps(result.stochastic) * step_at(1, fp8_format(result.e5m2));
+  const double relative = rounding_steps(result.stochastic) * step_at(1, format_row(result.format));
   return relative / (1 - relative);
 }
 
 /// Adds element `at` again in f64, whose partial sums cannot overflow. The result saturates if the
 /// rounding of the terms can explain its excess. `total` is the f32 sum, which stands where a term
 /// is not finite.
-FP8COMM_BOTH float settle_overflow(const Sources& sum, const Piece& result, const Terms& terms,
-                                   std::int64_t at, float total) {
+FP8COMM_HOST_DEVICE float resolve_overflow(const TermLayout& sum, const Piece& result,
+                                           const Terms& terms, std::int64_t at, float total) {
   const std::int64_t columns = result.extent[kColumnAxis];
   Index place = row_start(result.extent, at / columns);
   place[kColumnAxis] = at % columns;
@@ -69,7 +70,7 @@ FP8COMM_BOTH float settle_overflow(const Sources& sum, const Piece& result, cons
     if (term.forwarded) node_sums += std::fabs(part.value) + part.error;
     two_levels |= term.forwarded;
   }
-  const double divisor = terms.divisor * result.unit();
+  const double divisor = terms.divisor * result.headroom_factor();
   const double largest = sum.largest;
   // What cancelled within other nodes is not visible here. It is allowed the output's whole range,
   // which covers every average.

@@ -17,15 +17,11 @@ struct Term {
   bool forwarded = false;
   std::uint8_t headroom = 0;
 
-  [[nodiscard]] FP8COMM_BOTH float unit() const { return power_of_two(headroom); }
+  [[nodiscard]] FP8COMM_HOST_DEVICE float headroom_factor() const { return power_of_two(headroom); }
 };
 
-FP8COMM_BOTH Element element_of(DType wide) {
-  return wide == DType::f32 ? Element::f32 : wide == DType::bf16 ? Element::bf16 : Element::f16;
-}
-
 /// Where the terms hold one dense part of a reduction: at the same offsets in every message.
-struct Sources {
+struct TermLayout {
   const std::byte* own = nullptr;
   std::size_t header = 0;
   std::size_t codes = 0;
@@ -33,29 +29,29 @@ struct Sources {
   DType own_dtype = DType::f32;
   /// How much later the codes and scales lie in a forwarded message.
   std::size_t forwarded_offset = 0;
-  // Both count multiples of the result's unit. See settle_overflow().
+  // Both count multiples of the result's unit. See resolve_overflow().
   float largest = F32::kLargest;  ///< Of the output's type.
   float overflow_mark = 0;        ///< If not zero, it stands for a result that overflows.
 
   /// What `codes` and `scales` count from. Null for this rank's own term.
-  [[nodiscard]] FP8COMM_BOTH const std::byte* base_of(const Term& term) const {
+  [[nodiscard]] FP8COMM_HOST_DEVICE const std::byte* base_of(const Term& term) const {
     return term.forwarded ? term.message + forwarded_offset : term.message;
   }
 
   // Of a term that is not quantized.
 
-  [[nodiscard]] FP8COMM_BOTH Element wide_type_of(const Term& term) const {
+  [[nodiscard]] FP8COMM_HOST_DEVICE Element wide_type_of(const Term& term) const {
     return term.forwarded ? Element::f32 : element_of(own_dtype);
   }
-  [[nodiscard]] FP8COMM_BOTH const std::byte* wide_values_of(const Term& term) const {
+  [[nodiscard]] FP8COMM_HOST_DEVICE const std::byte* wide_values_of(const Term& term) const {
     return term.message != nullptr ? base_of(term) + codes : own;
   }
 };
 
-struct Sum : Sources {
+struct Sum : TermLayout {
   /// The part's extent and recipe. Where it has codes, the sum is quantized into them, with
   /// padding. Elsewhere it goes to `strided`, as it does where the terms have no scales: the codes
-  /// are then that same memory. run_combine() uses only that pointer and the extent's volume.
+  /// are then that same memory. run_plain_reduce() uses only that pointer and the extent's volume.
   Piece result;
 };
 
@@ -69,16 +65,16 @@ struct Terms {
 
 /// Whether the kernel that sums can quantize too: groups must be runs of one length.
 inline bool can_requantize(Scaling scaling, const Index& extent) {
-  return (scaling == Scaling::block || scaling == Scaling::mx) &&
+  return has_run_groups(scaling) &&
          (row_count(extent) == 1 || extent[kColumnAxis] % group_extent(scaling)[kColumnAxis] == 0);
 }
 
 /// Whether a term framed another call than `frame`. If `report`, says so in its fault.
-FP8COMM_BOTH bool is_foreign(const Sources& sum, const Term& term, const Frame& frame,
-                             bool report) {
+FP8COMM_HOST_DEVICE bool header_mismatches(const TermLayout& sum, const Term& term,
+                                           const Frame& frame, bool report) {
   return term.message != nullptr &&
-         is_foreign(*reinterpret_cast<const Header*>(term.message + sum.header), term.sender, frame,
-                    report);
+         header_mismatches(*reinterpret_cast<const Header*>(term.message + sum.header), term.sender,
+                           frame, report);
 }
 
 }  // namespace fp8comm::detail

@@ -1,7 +1,7 @@
 #include "kernels/adamw.hpp"
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/span.cuh"
-#include "kernels/cuda/upload.hpp"
+
 #include "kernels/cuda/window.cuh"
 
 // A warp takes a scale group at a time, and each lane four neighbours.
@@ -10,14 +10,7 @@ namespace fp8comm::detail::cuda {
 namespace {
 
 constexpr int kQuad = kBlock / kWarp;
-constexpr int kTurns = 4;
-constexpr int kTask = kThreads * kQuad * kTurns;
-
-struct AdamWGrid {
-  AdamWRule rule;
-  Table<AdamWJob, 48> jobs;
-};
-static_assert(sizeof(AdamWGrid) <= 4096, "what any driver takes");
+constexpr int kTurns = kAdamWTask / kMomentTask;
 
 /// The bytes of four elements as memory holds them, so that all loads start before any is used.
 using Quad = Words<kChunk>;
@@ -41,7 +34,7 @@ using Vector = std::conditional_t<sizeof(Bits) == 4, uint4,
 __device__ __forceinline__ Quad load_quad(const void* data, Element element, std::int64_t at,
                                           int count) {
   Quad quad{};
-  visit_width(width_of(element), [&]<class Bits>(Bits) {
+  visit_width(element_bytes(element), [&]<class Bits>(Bits) {
     const Bits* from = static_cast<const Bits*>(data) + at;
     if (is_one_vector(from, count)) {
       const Vector<Bits> vector = in_device_memory(reinterpret_cast<const Vector<Bits>*>(from));
@@ -59,7 +52,7 @@ __device__ __forceinline__ Quad load_quad(const void* data, Element element, std
 
 __device__ __forceinline__ void store_quad(void* data, Element element, std::int64_t at, int count,
                                            const Quad& quad) {
-  visit_width(width_of(element), [&]<class Bits>(Bits) {
+  visit_width(element_bytes(element), [&]<class Bits>(Bits) {
     Bits* to = static_cast<Bits*>(data) + at;
     if (is_one_vector(to, count)) {
       Vector<Bits> vector;
@@ -99,8 +92,8 @@ __device__ __forceinline__ Quad narrow_quad(const Floats& floats, Element elemen
 }
 
 __device__ __forceinline__ Floats decode_quad(const Quad& codes, float scale) {
-  const float2 low = from_codes<false>(codes.word[0]);
-  const float2 high = from_codes<false>(codes.word[0] >> 16);
+  const float2 low = from_codes<kMomentFormat>(codes.word[0]);
+  const float2 high = from_codes<kMomentFormat>(codes.word[0] >> 16);
   return {decode<F32>(low.x, scale), decode<F32>(low.y, scale), decode<F32>(high.x, scale),
           decode<F32>(high.y, scale)};
 }
@@ -147,9 +140,9 @@ __device__ __forceinline__ std::uint32_t block_amax(const Floats& floats, int co
 }
 
 __device__ __forceinline__ Coded encode_block(const Floats& floats, std::uint32_t amax) {
-  const float scale = encoding_scale(amax, fp8_format(false), true);
+  const float scale = encoding_scale(amax, format_row(kMomentFormat), true);
   const auto pair = [&](int i) {
-    return to_codes<false>({floats.value[i] * scale, floats.value[i + 1] * scale});
+    return to_codes<kMomentFormat>({floats.value[i] * scale, floats.value[i + 1] * scale});
   };
   return {Quad{pair(0) | pair(2) << 16}, decoding_scale(scale)};
 }
@@ -179,7 +172,7 @@ __device__ __forceinline__ Quad encode_means(const Floats& means, const Floats& 
 
 __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ AdamWGrid grid) {
   const AdamWJob& job = fetch_job(grid.jobs);
-  std::int64_t at = std::int64_t{blockIdx.x - job.first_task} * kTask + threadIdx.x * kQuad;
+  std::int64_t at = std::int64_t{blockIdx.x - job.first_task} * kAdamWTask + threadIdx.x * kQuad;
 #pragma unroll 1
   for (int turn = 0; turn < kTurns && at - lane() * kQuad < job.count;
        ++turn, at += kThreads * kQuad) {
@@ -238,21 +231,8 @@ __global__ void __launch_bounds__(kThreads) moment(const __grid_constant__ Momen
 
 }  // namespace
 
-void convert_moment(MomentJob job, Stream stream) {
-  start_kernel(reinterpret_cast<const void*>(&moment),
-               ceil_div<std::int64_t>(job.count, kThreads * kQuad), kThreads, &job, stream);
-}
+const void* adamw_kernel() { return reinterpret_cast<const void*>(&adamw); }
 
-void run_adamw(std::span<AdamWJob> jobs, const AdamWRule& rule, Stream stream) {
-  std::int64_t tasks = 0;
-  for (AdamWJob& job : jobs) {
-    job.first_task = static_cast<std::uint32_t>(tasks);
-    tasks += ceil_div<std::int64_t>(job.count, kTask);
-  }
-  if (tasks == 0) return;
-  AdamWGrid grid{rule};
-  const Upload table(grid.jobs, jobs, stream);
-  start_kernel(reinterpret_cast<const void*>(&adamw), tasks, kThreads, &grid, stream);
-}
+const void* moment_kernel() { return reinterpret_cast<const void*>(&moment); }
 
 }  // namespace fp8comm::detail::cuda

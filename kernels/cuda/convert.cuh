@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "kernels/layout.hpp"
+#include "kernels/cuda/job.hpp"
 
 // Casts of 32 elements, the smallest scale group, in registers.
 
@@ -69,35 +69,45 @@ __device__ __forceinline__ std::uint32_t measure(const Values<Wide>& values) {
   }
 }
 
-template <bool kE5m2>
+/// CUDA's name for a format. One that the hardware cannot convert has none, and does not compile.
+template <Format kFormat>
+struct HardwareFormat;
+template <>
+struct HardwareFormat<Format::e4m3> : std::integral_constant<__nv_fp8_interpretation_t, __NV_E4M3> {
+};
+template <>
+struct HardwareFormat<Format::e5m2> : std::integral_constant<__nv_fp8_interpretation_t, __NV_E5M2> {
+};
+
+template <Format kFormat>
 __device__ __forceinline__ std::uint32_t to_codes(float2 scaled) {
 #if __CUDA_ARCH__ >= 890
-  return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, kE5m2 ? __NV_E5M2 : __NV_E4M3);
+  return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, HardwareFormat<kFormat>::value);
 #else
-  return to_code(scaled.x, fp8_format(kE5m2)) | to_code(scaled.y, fp8_format(kE5m2)) << 8;
+  return to_code(scaled.x, format_row(kFormat)) | to_code(scaled.y, format_row(kFormat)) << 8;
 #endif
 }
 
-template <bool kE5m2>
+template <Format kFormat>
 __device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
 #if __CUDA_ARCH__ >= 890
-  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, kE5m2 ? __NV_E5M2 : __NV_E4M3));
+  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, HardwareFormat<kFormat>::value));
 #else
-  return {widen(codes & 0xFF, fp8_format(kE5m2)), widen(codes >> 8, fp8_format(kE5m2))};
+  return {widen(codes & 0xFF, format_row(kFormat)), widen(codes >> 8, format_row(kFormat))};
 #endif
 }
 
-template <class Wide, bool kE5m2, bool kStochastic>
+template <class Wide, Format kFormat, bool kStochastic>
 __device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale,
                                             std::uint64_t draw) {
   // Adding zero times a value changes no finite one, and turns an Inf into a NaN.
   const auto scaled = [&](float value, int i) {
     const float product = __fmaf_rn(value, 0.0F, value * scale);
-    return kStochastic ? dither(product, draw + i, fp8_format(kE5m2)) : product;
+    return kStochastic ? round_stochastically(product, draw + i, format_row(kFormat)) : product;
   };
   const auto pair = [&](int number) {
     const float2 both = get_pair<Wide>(values, number);
-    return to_codes<kE5m2>({scaled(both.x, 2 * number), scaled(both.y, 2 * number + 1)});
+    return to_codes<kFormat>({scaled(both.x, 2 * number), scaled(both.y, 2 * number + 1)});
   };
   Codes codes;
 #pragma unroll
@@ -106,12 +116,12 @@ __device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float sc
 }
 
 /// For a scale that never_saturates().
-template <class Wide, bool kE5m2>
+template <class Wide, Format kFormat>
 __device__ __forceinline__ Values<Wide> decode_all(const Codes& codes, float scale) {
   Values<Wide> values;
 #pragma unroll
   for (int pair = 0; pair < kMxBlock / 2; ++pair) {
-    const float2 both = from_codes<kE5m2>(codes.word[pair / 2] >> (pair % 2 * 16));
+    const float2 both = from_codes<kFormat>(codes.word[pair / 2] >> (pair % 2 * 16));
     set_pair<Wide>(values, pair, {both.x * scale, both.y * scale});
   }
   return values;

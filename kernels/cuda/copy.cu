@@ -1,9 +1,3 @@
-#include <algorithm>
-#include <climits>
-
-#include "fp8comm/error.hpp"
-#include "kernels/cuda/copy.hpp"
-#include "kernels/cuda/upload.hpp"
 #include "kernels/cuda/window.cuh"
 
 // A task here is a warp's, not a block's, so that a piece of a few KiB leaves few threads idle.
@@ -11,17 +5,8 @@
 namespace fp8comm::detail::cuda {
 namespace {
 
-constexpr int kTasksPerBlock = kThreads / kWarp;
 /// The units that a thread has in flight.
 constexpr int kTurns = 4;
-
-/// The kernel's one argument. It fits the 4 KiB that any driver takes.
-struct CopyGrid {
-  std::uint32_t task_count;
-  Table<Copy, 32> copies;
-  Table<CopyAxis, 96> axes;
-};
-static_assert(sizeof(CopyGrid) <= 4096);
 
 /// Where a step of some axes lies. What is left of `index` is zero unless it was beyond them.
 struct Place {
@@ -136,7 +121,7 @@ __device__ __forceinline__ void copy_units(const Copy& copy, const CopyAxis* axe
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     run_copies(const __grid_constant__ CopyGrid grid) {
-  const std::uint32_t task = blockIdx.x * kTasksPerBlock + threadIdx.x / kWarp;
+  const std::uint32_t task = blockIdx.x * kCopyTasksPerBlock + threadIdx.x / kWarp;
   if (task >= grid.task_count) return;
   const Copy* copies = grid.copies.data();
   std::uint32_t first = 0;
@@ -157,6 +142,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 }
 
+}  // namespace
+
 std::int64_t task_count(const Copy& copy, std::span<const CopyAxis> axes) {
   const bool transposed = copy.method == CopyMethod::transposed;
   std::int64_t steps = 1;
@@ -170,20 +157,6 @@ std::int64_t task_count(const Copy& copy, std::span<const CopyAxis> axes) {
              : ceil_div<std::int64_t>(steps * (copy.run / copy.unit), kTurns * kWarp);
 }
 
-}  // namespace
-
-void launch_copies(std::span<Copy> copies, std::span<const CopyAxis> axes, Stream stream) {
-  std::int64_t tasks = 0;
-  for (Copy& copy : copies) {
-    copy.first_task = static_cast<std::uint32_t>(tasks);
-    tasks += task_count(copy, axes.subspan(copy.first_axis, copy.axis_count));
-    if (tasks > INT_MAX) throw Unsupported("the copies need more than the 2^31 warps of a launch");
-  }
-  CopyGrid grid{static_cast<std::uint32_t>(tasks)};
-  const Upload copy_table(grid.copies, copies, stream);
-  const Upload axis_table(grid.axes, axes, stream);
-  start_kernel(reinterpret_cast<const void*>(&run_copies),
-               ceil_div<std::int64_t>(tasks, kTasksPerBlock), kThreads, &grid, stream);
-}
+const void* copy_kernel() { return reinterpret_cast<const void*>(&run_copies); }
 
 }  // namespace fp8comm::detail::cuda

@@ -15,14 +15,15 @@ const std::byte* read_limit(Kernel kernel, const Piece& piece) {
   if (kernel == Kernel::unpack) return piece.codes == nullptr ? nullptr : piece.codes + count;
   Index last = piece.extent;
   for (std::int64_t& length : last) --length;
-  return piece.strided + (count == 0 ? 0 : dot(last, piece.strides) + 1) * width_of(piece.element);
+  return piece.strided +
+         (count == 0 ? 0 : dot(last, piece.strides) + 1) * element_bytes(piece.element);
 }
 
 }  // namespace
 
 Job make_job(Kernel kernel, const Piece& piece) {
   const std::int64_t columns = piece.extent[kColumnAxis];
-  const std::int64_t width = width_of(piece.element);
+  const std::int64_t width = element_bytes(piece.element);
   const Index group = group_extent(piece.scaling);
   const Index groups = group_counts(piece.extent, piece.scaling);
   // A block of f32 is two spans, which must not fall into different tasks.
@@ -36,16 +37,16 @@ Job make_job(Kernel kernel, const Piece& piece) {
   job.width_log = log2_of(width);
   job.group_rows_log = log2_of(group[kRowAxis]);
   job.group_columns_log = log2_of(group[kColumnAxis]);
-  if (piece.scaling == Scaling::tensor) {  // Every matrix is in the first one's group.
+  if (has_one_group(piece.scaling)) {  // Every matrix is in the first one's group.
     job.groups_down = 0;
     job.piece.amax_strides = {};
   }
 
   const bool measures = kernel == Kernel::amax || (kernel == Kernel::pack && piece.amax == nullptr);
   if (!measures || has_large_groups(piece.scaling, columns)) return job;
-  if (piece.scaling == Scaling::row) {
+  if (has_row_groups(piece.scaling)) {
     job.task_spans = std::max<std::int64_t>(kThreads / job.row_spans, 1) * job.row_spans;
-  } else if (piece.scaling == Scaling::tile) {
+  } else if (has_tile_groups(piece.scaling)) {
     job.task_spans = kBlock * block_spans;
     job.by_tiles = true;
   }
@@ -64,7 +65,7 @@ bool is_regular(const Sum& sum) {
 }
 
 std::int64_t task_count(const Job& job) {
-  return job.by_tiles ? volume(group_counts(job.piece.extent, Scaling::tile))
+  return job.by_tiles ? volume(group_counts(job.piece.extent, job.piece.scaling))
                       : ceil_div<std::int64_t>(job.rows * job.row_spans, job.task_spans);
 }
 

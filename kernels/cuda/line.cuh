@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/job.hpp"
+#include "kernels/cuda/grids.hpp"
 
 namespace fp8comm::detail::cuda {
 

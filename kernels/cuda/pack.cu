@@ -35,15 +35,15 @@ __device__ __forceinline__ std::uint32_t measure_line(Line line) {
 template <class Wide>
 __device__ __forceinline__ void report(const Piece& piece, const Span& span, Line line,
                                        std::uint32_t amax) {
-  if (piece.scaling == Scaling::mx) {
+  if (has_e8m0_scales(piece.scaling)) {
     for (int part = 0; part * kMxBlock < span.count(); ++part) {
       span.amax()[part * piece.amax_strides[kColumnAxis]] =
-          canonical(measure<Wide>(line.read<Values<Wide>>(part)));
+          canonical_nan(measure<Wide>(line.read<Values<Wide>>(part)));
     }
   } else if (!has_large_groups(piece.scaling, piece.extent[kColumnAxis])) {
-    if (span.starts_group()) *span.amax() = canonical(amax);
+    if (span.starts_group()) *span.amax() = canonical_nan(amax);
   } else if (span.exists() && span.leader() == threadIdx.x) {
-    atomicMax(&in_device_memory(span.amax()), canonical(amax));
+    atomicMax(&in_device_memory(span.amax()), canonical_nan(amax));
   }
 }
 
@@ -52,11 +52,12 @@ template <class Wide, bool kStochastic>
 __device__ __forceinline__ void encode_line(const Piece& piece, const Span& span, Line line,
                                             std::uint32_t amax, const Frame& frame) {
   const std::uint64_t draw =
-      !kStochastic ? 0
-                   : piece.draw + (frame.replay != nullptr ? *frame.replay : 0) +
-                         (span.strided() - piece.strided) / sizeof(typename Wide::Storage);
-  const bool mx = piece.scaling == Scaling::mx;
-  const bool e5m2 = piece.e5m2;
+      !kStochastic
+          ? 0
+          : piece.rng_offset + (frame.device_rng_offset != nullptr ? *frame.device_rng_offset : 0) +
+                (span.strided() - piece.strided) / sizeof(typename Wide::Storage);
+  const bool mx = has_e8m0_scales(piece.scaling);
+  const Format format = piece.format;
   const std::int64_t group = span.group();
   const int count = span.count();
   float scale = mx ? 0 : make_scale(piece, amax, group, span.starts_group());
@@ -70,8 +71,9 @@ __device__ __forceinline__ void encode_line(const Piece& piece, const Span& span
       scale = make_scale(piece, amax, group + part, true);
     }
     const std::uint64_t first = draw + part * kMxBlock;
-    line.write(part, e5m2 ? encode_all<Wide, true, kStochastic>(values, scale, first)
-                          : encode_all<Wide, false, kStochastic>(values, scale, first));
+    line.write(part, visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+                 return encode_all<Wide, kFormat, kStochastic>(values, scale, first);
+               }));
   }
 }
 
@@ -100,11 +102,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const Job& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
   if (grid.frame.pad_pieces && blockIdx.x == job.first_task && threadIdx.x < kWireAlignment) {
-    frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
+    write_framing(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
   const bool given = grid.kernel == Kernel::pack && piece.amax != nullptr;
-  const bool measures = !given && piece.scaling != Scaling::mx;
+  const bool measures = !given && !has_e8m0_scales(piece.scaling);
   const Line line(threadIdx.x);
   const int windows = job.windows;
 #pragma unroll 1
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       visit_wide(piece.element, [&](auto wide) { amax = measure_line<decltype(wide)>(line); });
     }
     // A block of 16-bit values is one span, so warps need not wait for each other.
-    if (measures && (piece.scaling != Scaling::block || piece.element == Element::f32)) {
+    if (measures && (!has_block_groups(piece.scaling) || piece.element == Element::f32)) {
       if (amax != 0) atomicMax(most + span.leader(), amax);
       if (step < 0) continue;
       __syncthreads();
@@ -158,6 +160,6 @@ const void* pack_kernel(bool stochastic) {
 
 const void* small_pack_kernel() { return reinterpret_cast<const void*>(&pack<false, SmallGrid>); }
 
-const void* replay_kernel() { return reinterpret_cast<const void*>(&count_replay); }
+const void* rng_offset_kernel() { return reinterpret_cast<const void*>(&count_replay); }
 
 }  // namespace fp8comm::detail::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/job.hpp"
+#include "kernels/cuda/grids.hpp"
 
 // Where a thread's work lies.
 
@@ -88,14 +88,14 @@ class Span {
     const std::uint64_t row_mask = (std::uint64_t{1} << job_.group_rows_log) - 1;
     const std::uint64_t column_mask = (std::uint64_t{1} << job_.group_columns_log) - 1;
     return exists_ && ((row_ & row_mask) | (column() & column_mask)) == 0 &&
-           (matrix_ == 0 || job_.piece.scaling != Scaling::tensor);
+           (matrix_ == 0 || !has_one_group(job_.piece.scaling));
   }
 
   /// The first thread of its window in the same group.
   [[nodiscard]] __device__ unsigned leader() const {
     const Scaling scaling = job_.piece.scaling;
-    if (scaling == Scaling::block) return threadIdx.x & -job_.width_log;
-    return scaling == Scaling::row && number_ < threadIdx.x ? threadIdx.x - number_ : 0;
+    if (has_block_groups(scaling)) return threadIdx.x & -job_.width_log;
+    return has_row_groups(scaling) && number_ < threadIdx.x ? threadIdx.x - number_ : 0;
   }
 
  private:

@@ -99,13 +99,13 @@ class Totals {
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) < kVector) continue;
       if (message == nullptr) {
-        prefetch_line(job_.own + at(v) * width_of(element_of(job_.own_dtype)));
+        prefetch_line(job_.own + at(v) * element_bytes(element_of(job_.own_dtype)));
         continue;
       }
-      const std::size_t width = job_.piece.scaling == Scaling::mx ? 1 : 4;
+      const std::size_t width = scale_width(job_.piece.scaling);
       prefetch_line(message + job_.codes + at(v));
       // Requests for the one scale of a tensor would queue up at a single line.
-      if (job_.piece.scaling == Scaling::tensor) continue;
+      if (has_one_group(job_.piece.scaling)) continue;
       prefetch_line(message + job_.scales + runs_[v].group * width);
     }
   }
@@ -115,7 +115,7 @@ class Totals {
     Fetched fetched{};
     if (message == nullptr) return fetched;
     const std::byte* scales = &in_device_memory(message + job_.scales);
-    const bool mx = job_.piece.scaling == Scaling::mx;
+    const bool mx = has_e8m0_scales(job_.piece.scaling);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) <= 0) continue;
@@ -128,7 +128,7 @@ class Totals {
     return fetched;
   }
 
-  template <bool kE5m2>
+  template <Format kFormat>
   __device__ __forceinline__ void add(const std::byte* message, const Fetched& fetched) {
     const Scaling scaling = job_.piece.scaling;
     const auto scale_of = [&](std::uint32_t group) {
@@ -139,14 +139,14 @@ class Totals {
       const auto add_each = [&](auto value_of) {
 #pragma unroll
         for (int i = 0; i < kVector; i += 2) {
-          const float2 both = from_codes<kE5m2>(fetched.codes[v].word[i / 4] >> (i % 4 * 8));
+          const float2 both = from_codes<kFormat>(fetched.codes[v].word[i / 4] >> (i % 4 * 8));
           totals_[v].value[i] += value_of(both.x, i);
           totals_[v].value[i + 1] += value_of(both.y, i + 1);
         }
       };
       const Run run = runs_[v];
-      const float first =
-          scaling == Scaling::mx ? mx_decoding_scale(fetched.scale[v]) : float_of(fetched.scale[v]);
+      const float first = has_e8m0_scales(scaling) ? mx_decoding_scale(fetched.scale[v])
+                                                   : float_of(fetched.scale[v]);
       if (kRegular || run.length == kVector) {
         add_each([&](float code, int) { return code * first; });
       } else if (!run.leaves_row) {
@@ -208,8 +208,8 @@ class Totals {
   }
 
   /// With `measures`, it also does what measure() does, and so saves a comparison an element.
-  __device__ __forceinline__ void settle_overflows(const Terms& terms, bool measures,
-                                                   bool foreign) {
+  __device__ __forceinline__ void resolve_overflows(const Terms& terms, bool measures,
+                                                    bool mismatch) {
     bool any = false;
     if (measures) {
       measure();
@@ -218,7 +218,7 @@ class Totals {
     } else {
       each([&](float total, int) { any |= is_out_of_range(job_, total); });
     }
-    if (!any || foreign) return;
+    if (!any || mismatch) return;
     // A loop cannot index registers, so this rare case works on a copy in local memory.
     constexpr int kCount = kVectors * kVector;
     float copy[kCount];
@@ -228,7 +228,7 @@ class Totals {
     for (int i = 0; i < kCount; ++i) {
       const int offset = i / kVector * kStride + i % kVector;
       if (offset < left_ && is_out_of_range(job_, copy[i]))
-        copy[i] = settle_overflow(job_, job_.piece, terms, first_ + offset, copy[i]);
+        copy[i] = resolve_overflow(job_, job_.piece, terms, first_ + offset, copy[i]);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) totals_[i / kVector].value[i % kVector] = copy[i];
@@ -260,10 +260,10 @@ class Totals {
   }
 
   /// A group is the vectors of neighbouring lanes. What lies beyond the part is zero.
-  template <bool kE5m2>
+  template <Format kFormat>
   __device__ __forceinline__ void requantize(const Frame& frame) {
     const Piece& piece = job_.piece;
-    const int lanes = (piece.scaling == Scaling::mx ? kMxBlock : kBlock) / kVector;
+    const int lanes = (has_e8m0_scales(piece.scaling) ? kMxBlock : kBlock) / kVector;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       std::uint32_t amax = amax_[v];
@@ -274,14 +274,16 @@ class Totals {
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
       if (!kRegular && piece.stochastic) {
-        const std::uint64_t draw = piece.draw + (frame.replay != nullptr ? *frame.replay : 0);
+        const std::uint64_t draw =
+            piece.rng_offset + (frame.device_rng_offset != nullptr ? *frame.device_rng_offset : 0);
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
-          totals_[v].value[i] = dither(totals_[v].value[i], draw + at(v) + i, fp8_format(kE5m2));
+          totals_[v].value[i] =
+              round_stochastically(totals_[v].value[i], draw + at(v) + i, format_row(kFormat));
         }
       }
       const auto pair = [&](int i) {
-        return to_codes<kE5m2>({totals_[v].value[i], totals_[v].value[i + 1]});
+        return to_codes<kFormat>({totals_[v].value[i], totals_[v].value[i + 1]});
       };
       Words<kVector> codes;
 #pragma unroll
@@ -339,19 +341,19 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   };
   for (unsigned term = 0; term < kTermsAhead && term < terms.size(); ++term)
     totals.prefetch(coded(term));
-  bool foreign = false;
+  bool mismatch = false;
   for (unsigned term = lane(); term < terms.size(); term += kWarp) {
-    foreign |= is_foreign(job, terms[term], grid.frame, task == 0 && threadIdx.x < kWarp);
+    mismatch |= header_mismatches(job, terms[term], grid.frame, task == 0 && threadIdx.x < kWarp);
   }
   __syncwarp();
   if (piece.codes != nullptr && task == 0 && threadIdx.x < kWireAlignment) {
-    frame_piece(piece, grid.frame, static_cast<int>(threadIdx.x));
+    write_framing(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
   const auto add_wide = [&](Element element, const std::byte* values, float unit) {
     visit_wide(element, [&](auto wide) { totals.template add_wide<decltype(wide)>(values, unit); });
   };
-  const bool e5m2 = piece.e5m2;
+  const Format format = piece.format;
   Fetched next = totals.fetch(coded(0));
 #pragma unroll 1
   for (unsigned term = 0; term < terms.size(); ++term) {
@@ -359,25 +361,28 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     const Fetched fetched = next;
     if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead));
     if (message == nullptr)
-      add_wide(job.wide_type_of(terms[term]), job.wide_values_of(terms[term]), terms[term].unit());
+      add_wide(job.wide_type_of(terms[term]), job.wide_values_of(terms[term]),
+               terms[term].headroom_factor());
     next = totals.fetch(coded(term + 1));
     if (message != nullptr)
-      e5m2 ? totals.template add<true>(message, fetched)
-           : totals.template add<false>(message, fetched);
+      visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+        totals.template add<kFormat>(message, fetched);
+      });
   }
-  foreign = __any_sync(kAllLanes, foreign);
-  const float divisor = grid.divisor * piece.unit();
-  if (foreign || divisor != 1) totals.divide(foreign ? float_of(kNanBits) : divisor);
+  mismatch = __any_sync(kAllLanes, mismatch);
+  const float divisor = grid.divisor * piece.headroom_factor();
+  if (mismatch || divisor != 1) totals.divide(mismatch ? float_of(kNanBits) : divisor);
   if (grid.accumulates) add_wide(piece.element, piece.strided, 1);
   const bool requantizes = piece.codes != nullptr && scaled;
-  totals.settle_overflows({terms, grid.op, grid.divisor, grid.accumulates}, requantizes, foreign);
+  totals.resolve_overflows({terms, grid.op, grid.divisor, grid.accumulates}, requantizes, mismatch);
   __syncwarp();
 
   if (!requantizes) {
     visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });
   } else {
-    e5m2 ? totals.template requantize<true>(grid.frame)
-         : totals.template requantize<false>(grid.frame);
+    visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      totals.template requantize<kFormat>(grid.frame);
+    });
   }
 }
 

@@ -9,7 +9,7 @@ namespace {
 template <class Wide>
 __device__ __forceinline__ Values<Wide> decode_each(const Codes& codes, float scale,
                                                     const Piece& piece) {
-  const Format format = fp8_format(piece.e5m2);
+  const FloatFormat format = format_row(piece.format);
   Codes copy = codes;
   Values<Wide> values;
 #pragma unroll 1
@@ -34,7 +34,7 @@ __device__ __forceinline__ void dequantize(const Job& job, const Span& span, Lin
   const Load<kCodeChunks> load(span.codes(), count, job.read_limit);
 
   // Fetched while the codes are on their way: one f32, or a byte for each part.
-  const bool mx = piece.scaling == Scaling::mx;
+  const bool mx = has_e8m0_scales(piece.scaling);
   std::uint32_t scales = 0;
   if (mx) {
 #pragma unroll
@@ -45,29 +45,30 @@ __device__ __forceinline__ void dequantize(const Job& job, const Span& span, Lin
   } else if (count > 0) {
     scales = bits_of(read_scale(piece.scales, piece.scaling, span.group()));
   }
-  if (is_foreign(piece, frame, reports)) scales = ~0U;  // NaN either way.
+  if (header_mismatches(piece, frame, reports)) scales = ~0U;  // NaN either way.
   load.finish();
 
-  const bool e5m2 = piece.e5m2;
+  const Format format = piece.format;
 #pragma unroll 1
   for (int part = 0; part * kMxBlock < count; ++part) {
     const float scale = mx ? mx_decoding_scale(scales >> 8 * part) : float_of(scales);
     const auto block = line.read<Codes>(kSpanBytes / sizeof(Codes) - kParts + part);
-    if (!never_saturates<Wide>(scale, fp8_format(e5m2))) {
+    if (!never_saturates<Wide>(scale, format_row(format))) {
       line.write(part, decode_each<Wide>(block, scale, piece));
       continue;
     }
-    line.write(part,
-               e5m2 ? decode_all<Wide, true>(block, scale) : decode_all<Wide, false>(block, scale));
+    line.write(part, visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+                 return decode_all<Wide, kFormat>(block, scale);
+               }));
   }
 }
 
 __device__ __forceinline__ void copy(const Job& job, const Span& span, Line line,
                                      const Frame& frame, bool reports) {
   const Load<kSpanChunks> load(span.codes(), span.count(), job.read_limit);
-  const bool foreign = is_foreign(job.piece, frame, reports);
+  const bool mismatch = header_mismatches(job.piece, frame, reports);
   load.finish();
-  for (int i = 0; foreign && i < kSpanChunks; ++i) line[i] = {~0U, ~0U, ~0U, ~0U};
+  for (int i = 0; mismatch && i < kSpanChunks; ++i) line[i] = {~0U, ~0U, ~0U, ~0U};
 }
 
 /// The block's job, narrowed to the one sender that its task is of.

@@ -9,7 +9,7 @@
 namespace fp8comm::detail::cuda {
 
 constexpr int kSector = 32;
-constexpr int kWarp = 32;
+
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 /// It caps the registers. A tighter cap makes them spill, which costs more than it gains.
 constexpr int kBlocksPerSm = 4;

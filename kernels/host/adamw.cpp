@@ -6,7 +6,8 @@
 namespace fp8comm::detail::host {
 namespace {
 
-constexpr Piece kMomentPiece{.element = Element::f32, .scaling = Scaling::block, .pow2 = true};
+constexpr Piece kMomentPiece{
+    .element = Element::f32, .scaling = Scaling::block, .format = kMomentFormat, .pow2 = true};
 
 using Floats = std::array<float, kStripColumns>;
 
@@ -65,7 +66,8 @@ class CodedStrip {
     return {.wide = reinterpret_cast<std::byte*>(values),
             .codes = codes_ + begin,
             .count = end - begin,
-            .group = kBlock};
+            .group = kBlock,
+            .format = kMomentFormat};
   }
 
   void encode_blocks(float* values, std::int64_t begin, std::int64_t end) const {
@@ -74,7 +76,7 @@ class CodedStrip {
     encode_groups(ops_, span(values, begin, end), piece, begin / kBlock);
   }
 
-  SpanOps ops_ = chosen_ops(Element::f32);
+  SpanOps ops_ = span_ops_for(Element::f32);
   std::uint8_t* codes_;
   float* scales_;
   const float* squares_;

@@ -141,15 +141,15 @@ FP8COMM_AVX2 __attribute__((flatten)) void scale_span(const Piece& piece, const 
 }
 
 /// narrow() of eight magnitudes times `scale`, in the low seven bits of each lane.
-template <bool kE5m2, bool kSaturate>
+template <Format kFormat, bool kSaturate>
 FP8COMM_AVX2 __m256i narrow8(__m256i magnitudes, __m256 scale) {
-  constexpr Format kFormat = fp8_format(kE5m2);
-  constexpr std::uint32_t kLowest = 128 - kFormat.bias;
-  constexpr int kDropped = 23 - kFormat.mantissa;
+  constexpr FloatFormat kRow = format_row(kFormat);
+  constexpr std::uint32_t kLowest = 128 - kRow.bias;
+  constexpr int kDropped = 23 - kRow.mantissa;
   // The anchor's low bits, being even, change no rounding. They cancel the exponent's bias.
-  constexpr std::uint32_t kToAnchor = (kDropped << 23) + (-(kLowest << kFormat.mantissa) & 127);
+  constexpr std::uint32_t kToAnchor = (kDropped << 23) + (-(kLowest << kRow.mantissa) & 127);
   __m256 scaled = _mm256_mul_ps(_mm256_castsi256_ps(magnitudes), scale);
-  if constexpr (kSaturate) scaled = _mm256_min_ps(scaled, _mm256_set1_ps(kFormat.largest));
+  if constexpr (kSaturate) scaled = _mm256_min_ps(scaled, _mm256_set1_ps(kRow.largest));
   const __m256i exponent = _mm256_max_epu32(
       _mm256_and_si256(_mm256_castps_si256(scaled), splat(kInfBits)), splat(kLowest << 23));
   const __m256 anchor = _mm256_castsi256_ps(_mm256_add_epi32(exponent, splat(kToAnchor)));
@@ -163,9 +163,9 @@ struct Encoded {
   __m256i magnitudes;
 };
 
-template <class Wide, bool kE5m2, bool kSaturate>
+template <class Wide, Format kFormat, bool kSaturate>
 FP8COMM_AVX2 Encoded encode16(const typename Wide::Storage* wide, __m256 scale) {
-  constexpr auto kNarrow = narrow8<kE5m2, kSaturate>;
+  constexpr auto kNarrow = narrow8<kFormat, kSaturate>;
   if constexpr (std::is_same_v<Wide, BF16>) {
     const __m256i bits = load_bits(wide);
     const __m256i even = _mm256_slli_epi32(_mm256_and_si256(bits, splat(0x7FFF)), 16);
@@ -188,7 +188,7 @@ FP8COMM_AVX2 Encoded encode16(const typename Wide::Storage* wide, __m256 scale) 
 }
 
 /// Of finite values with finite scales. Measured scales leave nothing to saturate.
-template <class Wide, bool kE5m2, bool kSaturate>
+template <class Wide, Format kFormat, bool kSaturate>
 FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_t end) {
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
   const int shift = span.group_shift();
@@ -199,8 +199,8 @@ FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_
     prefetch(wide + at + span.ahead);
     prefetch(span.codes + at + span.ahead);
     const __m256 scale = _mm256_set1_ps(scales[at >> shift]);
-    const Encoded low = encode16<Wide, kE5m2, kSaturate>(wide + at, scale);
-    const Encoded high = encode16<Wide, kE5m2, kSaturate>(wide + at + 16, scale);
+    const Encoded low = encode16<Wide, kFormat, kSaturate>(wide + at, scale);
+    const Encoded high = encode16<Wide, kFormat, kSaturate>(wide + at + 16, scale);
     const __m256i codes = _mm256_or_si256(
         _mm256_and_si256(_mm256_packs_epi16(low.signs, high.signs), splat(0x80808080)),
         _mm256_packs_epi16(low.magnitudes, high.magnitudes));
@@ -215,38 +215,42 @@ FP8COMM_AVX2 void encode_span(const Span& span, const float* scales, bool checke
   const bool finite = measure_group<F32>(scales, span.groups()) < kInfBits &&
                       (!checked || measure_group<Wide>(wide, span.count) < kInfBits);
   const std::int64_t end = finite && !span.stochastic ? span.count / kStep * kStep : 0;
-  (span.e5m2 ? checked ? encode_steps<Wide, true, true> : encode_steps<Wide, true, false>
-   : checked ? encode_steps<Wide, false, true>
-             : encode_steps<Wide, false, false>)(span, scales, end);
+  visit_format(span.format, [&]<Format kFormat>(FormatTag<kFormat>) {
+    (checked ? encode_steps<Wide, kFormat, true> : encode_steps<Wide, kFormat, false>)(span, scales,
+                                                                                       end);
+  });
   encode_scalars<Wide>(span, scales, end, span.count);
 }
 
-template <class Wide, bool kE5m2>
+template <class Wide, Format kFormat>
 FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
-  constexpr Format kFormat = fp8_format(kE5m2);
+  constexpr FloatFormat kRow = format_row(kFormat);
+  // A code's fields, moved into an f16, are worth the code but for the difference of the biases.
+  constexpr int kShift = f16_format().mantissa - kRow.mantissa;
+  constexpr float kBiasFactor = 1 << (f16_format().bias - kRow.bias);
+  constexpr std::uint32_t kSignAndFields = 0x8000 | kRow.magnitude_mask << kShift;
   auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
   const int shift = span.group_shift();
+  static_assert(kBiasFactor <= kRow.largest, "a scale that never saturates must stay finite");
   const bool bare =
-      never_saturates<Wide>(float_of(measure_group<F32>(scales, span.groups())), kFormat);
+      never_saturates<Wide>(float_of(measure_group<F32>(scales, span.groups())), kRow);
   const std::int64_t end = bare ? span.count / kStep * kStep : 0;
   for (std::int64_t at = 0; at < end; at += kStep) {
     prefetch(wide + at + kDecodeAhead);
     __builtin_prefetch(span.codes + at + kDecodeAhead);
     const __m256i special =
         _mm256_cmpgt_epi8(_mm256_and_si256(load_bits(span.codes + at), splat(0x7F7F7F7F)),
-                          _mm256_set1_epi8(kFormat.largest_code));
+                          _mm256_set1_epi8(kRow.largest_code));
     if (_mm256_movemask_epi8(special) != 0) [[unlikely]] {
       decode_scalars<Wide>(span, scales, at, at + kStep);
       continue;
     }
-    // An e5m2 code is the upper half of an f16. An e4m3 code's fields, moved into an f16, are
-    // worth 1/256 of it.
     const __m256 scale =
-        _mm256_mul_ps(_mm256_set1_ps(scales[at >> shift]), _mm256_set1_ps(kE5m2 ? 1 : 256));
+        _mm256_mul_ps(_mm256_set1_ps(scales[at >> shift]), _mm256_set1_ps(kBiasFactor));
     for (std::int64_t i = at; i < at + kStep; i += 16) {
       const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(span.codes + i));
-      __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), kE5m2 ? 8 : 7);
-      if constexpr (!kE5m2) halves = _mm256_and_si256(halves, splat(0xBFFFBFFF));
+      __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), kShift);
+      if constexpr (kShift < 8) halves = _mm256_and_si256(halves, splat(kSignAndFields * 0x10001));
       store16<Wide>(wide + i, _mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), scale),
                     _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), scale));
     }
@@ -256,7 +260,9 @@ FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
 
 template <class Wide>
 void decode_span(const Span& span, const float* scales) {
-  (span.e5m2 ? decode_groups<Wide, true> : decode_groups<Wide, false>)(span, scales);
+  visit_format(span.format, [&]<Format kFormat>(FormatTag<kFormat>) {
+    decode_groups<Wide, kFormat>(span, scales);
+  });
 }
 
 }  // namespace

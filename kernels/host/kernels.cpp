@@ -9,28 +9,30 @@
 namespace fp8comm::detail::host {
 namespace {
 
-std::int64_t band_of(const Piece& piece) { return piece.scaling == Scaling::tile ? kBlock : 1; }
+std::int64_t band_of(const Piece& piece) {
+  return has_tile_groups(piece.scaling) ? group_extent(piece.scaling)[kRowAxis] : 1;
+}
 
-bool has_row_groups(const Piece& piece) {
+bool groups_span_rows(const Piece& piece) {
   return group_extent(piece.scaling)[kColumnAxis] == kUnbounded;
 }
 
 void measure(const Piece& piece) {
-  const SpanOps ops = chosen_ops(piece.element);
+  const SpanOps ops = span_ops_for(piece.element);
   const bool merge = has_large_groups(piece.scaling, piece.extent[kColumnAxis]);
-  each_strip(piece, band_of(piece), has_row_groups(piece), [&](const Strip& strip) {
+  each_strip(piece, band_of(piece), groups_span_rows(piece), [&](const Strip& strip) {
     std::array<std::uint32_t, kStripGroups> amax;
     strip.measure(ops, amax.data());
     for (std::int64_t group = 0; group < strip.groups; ++group) {
-      strip.amax(group) = std::max(canonical(amax[group]), merge ? strip.amax(group) : 0);
+      strip.amax(group) = std::max(canonical_nan(amax[group]), merge ? strip.amax(group) : 0);
     }
   });
 }
 
 void quantize(const Piece& piece) {
-  const SpanOps ops = chosen_ops(piece.element);
+  const SpanOps ops = span_ops_for(piece.element);
   const bool given = piece.amax != nullptr;
-  each_strip(piece, given ? 1 : band_of(piece), !given && has_row_groups(piece),
+  each_strip(piece, given ? 1 : band_of(piece), !given && groups_span_rows(piece),
              [&](const Strip& strip) {
                std::array<std::uint32_t, kStripGroups> amax;
                std::array<float, kStripGroups> scales;
@@ -45,14 +47,14 @@ void quantize(const Piece& piece) {
              });
 }
 
-void dequantize(const Piece& piece, bool foreign) {
-  const SpanOps ops = chosen_ops(piece.element);
-  each_strip(piece, 1, has_row_groups(piece), [&](const Strip& strip) {
+void dequantize(const Piece& piece, bool mismatch) {
+  const SpanOps ops = span_ops_for(piece.element);
+  each_strip(piece, 1, groups_span_rows(piece), [&](const Strip& strip) {
     std::array<float, kStripGroups> scales;
     for (std::int64_t group = 0; group < strip.groups; ++group) {
       scales[group] = read_scale(piece.scales, piece.scaling, strip.first_group + group);
     }
-    if (foreign) scales.fill(float_of(kNanBits));
+    if (mismatch) scales.fill(float_of(kNanBits));
     ops.decode(strip.span(0), scales.data());
   });
 }
@@ -76,14 +78,14 @@ void pack(const Piece& piece, const Frame& frame) {
   } else {
     piece.has_scales() ? quantize(piece) : narrow(piece);
   }
-  for (int i = 0; frame.pad_pieces && i < kWireAlignment; ++i) frame_piece(piece, frame, i);
+  for (int i = 0; frame.pad_pieces && i < kWireAlignment; ++i) write_framing(piece, frame, i);
 }
 
 void unpack_one(const Piece& piece, const Frame& frame) {
-  const bool foreign = is_foreign(piece, frame, true);
+  const bool mismatch = header_mismatches(piece, frame, true);
   if (piece.element != Element::byte) {
-    dequantize(piece, foreign);
-  } else if (foreign) {
+    dequantize(piece, mismatch);
+  } else if (mismatch) {
     each_row(piece, [](const Span& row) { std::memset(row.wide, 0xFF, row.count); });
   } else {
     each_row(piece, [](const Span& row) { std::memcpy(row.wide, row.codes, row.count); });

@@ -3,6 +3,8 @@
 #include <cfenv>
 #include <span>
 
+#include "kernels/adamw.hpp"
+#include "kernels/copy.hpp"
 #include "kernels/sum.hpp"
 
 namespace fp8comm::detail::host {
@@ -26,6 +28,9 @@ class DefaultFloatEnvironment {
 
 void run(Kernel kernel, std::span<const Piece> pieces, const Frame& frame);
 void run_sum(std::span<const Sum> sums, const Terms& terms, const Frame& frame);
-void run_combine(std::span<const Sum> sums, const Terms& terms);
+void run_plain_reduce(std::span<const Sum> sums, const Terms& terms);
+void run_copies(const CopyList& list);
+void run_adamw(std::span<const AdamWJob> jobs, const AdamWRule& rule);
+void convert_moment(const MomentJob& job);
 
 }  // namespace fp8comm::detail::host

@@ -19,39 +19,40 @@ std::uint32_t measure_scalars(const typename Wide::Storage* wide, std::int64_t c
 /// Each loop has a constant scaling and format, which lets the compiler vectorize it.
 inline void scale_scalars(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
                           std::int64_t count, float* scales) {
-  const auto loop = [&](Scaling scaling, bool e5m2) __attribute__((always_inline)) {
-    const Piece fixed{.scales = piece.scales,
-                      .scaling = scaling,
-                      .e5m2 = e5m2,
-                      .pow2 = piece.pow2,
-                      .headroom = piece.headroom};
-    for (std::int64_t i = 0; i < count; ++i)
-      scales[i] = make_scale(fixed, amax[i], first + i, true);
-  };
-  if (piece.scaling == Scaling::mx)
-    return piece.e5m2 ? loop(Scaling::mx, true) : loop(Scaling::mx, false);
-  return piece.e5m2 ? loop(Scaling::block, true) : loop(Scaling::block, false);
+  visit_scaling(piece.scaling, [&]<Scaling kScaling>(ScalingTag<kScaling>) {
+    visit_format(piece.format, [&]<Format kFormat>(FormatTag<kFormat>) __attribute__((flatten)) {
+      const Piece fixed{.scales = piece.scales,
+                        .scaling = kScaling,
+                        .format = kFormat,
+                        .pow2 = piece.pow2,
+                        .headroom = piece.headroom};
+      for (std::int64_t i = 0; i < count; ++i)
+        scales[i] = make_scale(fixed, amax[i], first + i, true);
+    });
+  });
 }
 
 template <class Wide>
 void encode_scalars(const Span span, const float* scales, std::int64_t begin, std::int64_t end) {
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
-  const Format format = fp8_format(span.e5m2);
+  const FloatFormat format = format_row(span.format);
   const int shift = span.group_shift();
   for (std::int64_t i = begin; i < end; ++i) {
     const float value = Wide::load(wide[i]);
     const float scaled = value * scales[i >> shift];
     span.codes[i] =
         magnitude_of(value) >= kInfBits
-            ? kNanCode
-            : to_code(span.stochastic ? dither(scaled, span.draw + i, format) : scaled, format);
+            ? nan_code(format)
+            : to_code(span.stochastic ? round_stochastically(scaled, span.rng_offset + i, format)
+                                      : scaled,
+                      format);
   }
 }
 
 template <class Wide>
 void decode_scalars(const Span span, const float* scales, std::int64_t begin, std::int64_t end) {
   auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
-  const Format format = fp8_format(span.e5m2);
+  const FloatFormat format = format_row(span.format);
   const int shift = span.group_shift();
   for (std::int64_t i = begin; i < end; ++i) {
     const float code = widen(span.codes[i], format);

@@ -1,19 +1,20 @@
 #include "kernels/host/span_ops.hpp"
 
-#include <array>
 #include <cstdlib>
+#include <string>
 
-#include "src/runtime/require.hpp"
+#include "fp8comm/error.hpp"
 
 namespace fp8comm::detail::host {
 namespace {
 
 bool choose_avx2() {
-  constexpr const char* kVariable = "FP8COMM_HOST_ISA";
-  constexpr std::array<std::string_view, 3> kChoices = {"auto", "avx2", "portable"};
-  const char* text = std::getenv(kVariable);
-  const std::string_view choice =
-      kChoices[text == nullptr ? 0 : parse_choice(text, kChoices, kVariable)];
+  const char* text = std::getenv("FP8COMM_HOST_ISA");
+  const std::string choice = text == nullptr ? "auto" : text;
+  if (choice != "auto" && choice != "avx2" && choice != "portable") {
+    throw InvalidArgument("FP8COMM_HOST_ISA is '" + choice +
+                          "'; it takes one of auto, avx2, portable");
+  }
   if (choice == "avx2" && !has_avx2()) {
     throw Unsupported("FP8COMM_HOST_ISA is 'avx2', but this processor lacks AVX2 or F16C");
   }
@@ -22,7 +23,7 @@ bool choose_avx2() {
 
 }  // namespace
 
-SpanOps chosen_ops(Element element) {
+SpanOps span_ops_for(Element element) {
   static const bool avx2 = choose_avx2();
   return avx2 ? avx2_ops(element) : portable_ops(element);
 }

@@ -8,16 +8,18 @@
 
 namespace fp8comm::detail::host {
 
+static_assert(kCodesAreBytes, "the host's loops address codes as bytes");
+
 /// `count` neighbours of one row, in groups of `group`, of which the last may be short.
 struct Span {
   std::byte* wide;
   std::uint8_t* codes;
   std::int64_t count;
   std::int64_t group;
-  bool e5m2;
+  Format format;
   std::int64_t ahead;  ///< Elements from here to those worth prefetching.
   bool stochastic;
-  std::uint64_t draw;                 ///< The first element's.
+  std::uint64_t rng_offset;           ///< The first element's.
   float tolerance = kAlwaysSaturate;  ///< For decode().
 
   /// The shift from an element's number to its group's.
@@ -45,6 +47,6 @@ bool has_avx2();
 SpanOps avx2_ops(Element element);
 
 /// The best that this processor runs, unless FP8COMM_HOST_ISA says otherwise.
-SpanOps chosen_ops(Element element);
+SpanOps span_ops_for(Element element);
 
 }  // namespace fp8comm::detail::host

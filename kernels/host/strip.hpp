@@ -30,14 +30,14 @@ struct Strip {
         row_count(piece.extent) > 1 && corner[kColumnAxis] + columns == piece.extent[kColumnAxis];
     const std::int64_t ahead = wraps ? rows * piece.strides[kRowAxis] - corner[kColumnAxis]
                                      : std::min(columns, kStripColumns);
-    return {piece.strided + offset * width_of(piece.element),
+    return {piece.strided + offset * element_bytes(piece.element),
             piece.codes == nullptr ? nullptr : reinterpret_cast<std::uint8_t*>(piece.codes) + code,
             columns,
             group_extent(piece.scaling)[kColumnAxis],
-            piece.e5m2,
+            piece.format,
             ahead,
             piece.stochastic,
-            piece.draw + offset,
+            piece.rng_offset + offset,
             piece.tolerance()};
   }
 

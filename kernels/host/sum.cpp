@@ -1,7 +1,7 @@
-#include "kernels/combine.hpp"
 #include "kernels/host/kernels.hpp"
 #include "kernels/host/strip.hpp"
 #include "kernels/overflow.hpp"
+#include "kernels/plain_reduce.hpp"
 
 namespace fp8comm::detail::host {
 namespace {
@@ -17,24 +17,24 @@ class Total {
         first_(strip.first_row * sum.result.extent[kColumnAxis] + strip.corner[kColumnAxis]),
         count_(strip.columns) {}
 
-  void compute(const Terms& terms, bool foreign) {
-    std::fill_n(total_.begin(), count_, foreign ? float_of(kNanBits) : -0.0F);
+  void compute(const Terms& terms, bool mismatch) {
+    std::fill_n(total_.begin(), count_, mismatch ? float_of(kNanBits) : -0.0F);
     for (const Term& term : terms.list) {
       if (term.message != nullptr && sum_.result.has_scales()) {
         decode(sum_.base_of(term));
         add_term(1);
       } else {
         load(sum_.wide_type_of(term), sum_.wide_values_of(term));
-        add_term(term.unit());
+        add_term(term.headroom_factor());
       }
     }
-    const float divisor = terms.divisor * sum_.result.unit();
+    const float divisor = terms.divisor * sum_.result.headroom_factor();
     for (std::int64_t i = 0; divisor != 1 && i < count_; ++i) total_[i] /= divisor;
     if (terms.accumulates) {
       load(sum_.result.element, sum_.result.strided);
       add_term(1);
     }
-    if (!foreign) settle_overflows(terms);
+    if (!mismatch) resolve_overflows(terms);
   }
 
   void store() const {
@@ -74,12 +74,12 @@ class Total {
       total_[i] = static_cast<float>(total_[i] + term_[i] * unit);
   }
 
-  void settle_overflows(const Terms& terms) {
+  void resolve_overflows(const Terms& terms) {
     int outliers = 0;
     for (std::int64_t i = 0; i < count_; ++i) outliers += is_out_of_range(sum_, total_[i]) ? 1 : 0;
     for (std::int64_t i = 0; outliers > 0 && i < count_; ++i) {
       if (is_out_of_range(sum_, total_[i]))
-        total_[i] = settle_overflow(sum_, sum_.result, terms, first_ + i, total_[i]);
+        total_[i] = resolve_overflow(sum_, sum_.result, terms, first_ + i, total_[i]);
     }
   }
 
@@ -91,22 +91,22 @@ class Total {
   const Strip& strip_;
   std::int64_t first_;
   std::int64_t count_;
-  SpanOps ops_ = chosen_ops(Element::f32);
+  SpanOps ops_ = span_ops_for(Element::f32);
   Floats total_;
   Floats term_;
 };
 
 void add(const Sum& sum, const Terms& terms, const Frame& frame) {
-  const bool foreign = std::ranges::any_of(
-      terms.list, [&](const Term& term) { return is_foreign(sum, term, frame, true); });
+  const bool mismatch = std::ranges::any_of(
+      terms.list, [&](const Term& term) { return header_mismatches(sum, term, frame, true); });
   each_strip(sum.result, 1, false, [&](const Strip& strip) {
     Total total(sum, strip);
-    total.compute(terms, foreign);
+    total.compute(terms, mismatch);
     if (sum.result.codes != nullptr && sum.result.has_scales()) return total.requantize();
     total.store();
   });
   for (int i = 0; sum.result.codes != nullptr && i < kWireAlignment; ++i)
-    frame_piece(sum.result, frame, i);
+    write_framing(sum.result, frame, i);
 }
 
 }  // namespace
@@ -116,13 +116,13 @@ void run_sum(std::span<const Sum> sums, const Terms& terms, const Frame& frame) 
   for (const Sum& sum : sums) add(sum, terms, frame);
 }
 
-void run_combine(std::span<const Sum> sums, const Terms& terms) {
+void run_plain_reduce(std::span<const Sum> sums, const Terms& terms) {
   constexpr int kStep = 256;
   const DefaultFloatEnvironment environment;
   for (const Sum& sum : sums) {
     visit_plain(sum.own_dtype, [&](const auto& type) {
       for (std::int64_t at = 0; at < volume(sum.result.extent); at += kStep) {
-        combine_some<kStep>(type, sum, sum.result, terms, at, 1);
+        reduce_elements<kStep>(type, sum, sum.result, terms, at, 1);
       }
     });
   }

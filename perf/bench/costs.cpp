@@ -11,7 +11,7 @@
 #include "perf/bench/timing.hpp"
 #include "src/collectives/make_communicator.hpp"
 #include "src/runtime/backoff.hpp"
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/workspace.hpp"
 
@@ -88,7 +88,7 @@ bool waits_for_gpu(Stream stream, Call call) {
   call();
   const bool waited = opened;
   returned = true;
-  detail::finish(stream);
+  detail::synchronize(stream);
   return waited;
 }
 
@@ -122,7 +122,7 @@ bool run(const Case& c, Stream stream) {
   const int zeroed = memsets;
   const Stats stats = communicator.stats();
   const double host_seconds = median_seconds(Stream::host(), 5, gather);
-  detail::finish(stream);
+  detail::synchronize(stream);
   const bool waits = waits_for_gpu(stream, gather);
   const double share =
       static_cast<double>(stats.wire_bytes) / static_cast<double>(stats.original_bytes);

@@ -75,7 +75,7 @@ std::vector<double> time_rank(const Case& c, Communicator& communicator, std::ba
     const auto start = Clock::now();
     Work last;
     for (int i = 0; i < c.calls; ++i) last = call();
-    finish(stream);
+    synchronize(stream);
     together.arrive_and_wait();
     seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count() / c.calls);
     last.wait();

@@ -6,8 +6,8 @@
 #include <array>
 #include <exception>
 
-#include "kernels/kernels.hpp"
 #include "perf/bench/timing.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/workspace.hpp"
 
 namespace fp8comm::bench {
@@ -80,7 +80,7 @@ void run(const Case& c, Stream stream) {
                              copy_bytes(result.data(), own.data(), kSliceBytes, stream);
                            });
   const double seconds = median_seconds(stream, kRepeats, [&] {
-    plain ? run_combine({&sum, 1}, {terms}, stream) : run_sum({sum}, {terms}, {}, stream);
+    plain ? run_plain_reduce({&sum, 1}, {terms}, stream) : run_sum({sum}, {terms}, {}, stream);
   });
   const auto slice = static_cast<std::int64_t>(count * size_of(c.dtype));
   const std::int64_t bytes =

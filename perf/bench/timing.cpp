@@ -9,7 +9,7 @@
 #include "kernels/sum.hpp"
 #include "src/runtime/workspace.hpp"
 #if FP8COMM_HAS_CUDA
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
 #endif
 
 namespace fp8comm::bench {
@@ -33,7 +33,7 @@ void time_on_gpu(std::vector<double>& seconds, Stream stream, const std::functio
     job();
     check(cudaEventRecord(event, detail::gpu::native(stream)), "cudaEventRecord");
   }
-  detail::finish(stream);
+  detail::synchronize(stream);
   for (std::size_t i = 0; i < seconds.size(); ++i) {
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, events[i], events[i + 1]), "cudaEventElapsedTime");

@@ -58,6 +58,12 @@ std::uint64_t digest(const Memory& memory, std::span<const std::byte> actual) {
   return total;
 }
 
+/// `dtype` is f16, or one that a recipe takes.
+detail::FloatFormat float_format(DType dtype) {
+  const auto format = detail::find_format(dtype);
+  return format ? detail::format_row(*format) : detail::f16_format();
+}
+
 }  // namespace
 
 std::uint64_t count_wrong(const Memory& memory, const std::byte* actual,
@@ -77,8 +83,7 @@ std::uint64_t count_wrong(const Memory& memory, const std::byte* actual,
 Rounding Rounding::to(DType dtype) {
   if (dtype == DType::f32) return {0x1p-24, 0x1p-150};
   if (dtype == DType::bf16) return {0x1p-8, 0x1p-134};
-  const detail::Format format =
-      dtype == DType::f16 ? detail::f16_format() : detail::fp8_format(dtype == DType::e5m2);
+  const detail::FloatFormat format = float_format(dtype);
   return {std::ldexp(0.5, -format.mantissa), std::ldexp(1.0, -format.bias - format.mantissa)};
 }
 
@@ -86,7 +91,7 @@ Rounding Rounding::by(const Recipe& recipe, double largest) {
   const Rounding nearest = to(recipe.dtype);
   const double reach = recipe.stochastic ? 2 : 1;
   // A scale that is a power of two may leave half of the format's range unused.
-  const double scale = 2 * largest / detail::fp8_format(recipe.dtype == DType::e5m2).largest;
+  const double scale = 2 * largest / float_format(recipe.dtype).largest;
   // The scale's inverse and the two products are rounded too.
   return {reach * nearest.relative + 4 * to(DType::f32).relative, reach * nearest.absolute * scale};
 }

@@ -11,19 +11,19 @@
 namespace fp8comm::perf {
 namespace {
 
-template <bool kE5m2>
+template <detail::Format kFormat>
 struct Fp8 {
   using Storage = std::uint8_t;
-  static float load(Storage code) { return detail::widen(code, detail::fp8_format(kE5m2)); }
-  static Storage store(float value) { return detail::to_code(value, detail::fp8_format(kE5m2)); }
+  static float load(Storage code) { return detail::widen(code, detail::format_row(kFormat)); }
+  static Storage store(float value) { return detail::to_code(value, detail::format_row(kFormat)); }
 };
 
 template <class Visit>
 void visit_type(DType dtype, Visit visit) {
   if (dtype == DType::bf16) return visit(detail::BF16{});
   if (dtype == DType::f16) return visit(detail::F16{});
-  if (dtype == DType::e4m3fn) return visit(Fp8<false>{});
-  if (dtype == DType::e5m2) return visit(Fp8<true>{});
+  if (dtype == DType::e4m3fn) return visit(Fp8<detail::Format::e4m3>{});
+  if (dtype == DType::e5m2) return visit(Fp8<detail::Format::e5m2>{});
   return visit(detail::F32{});
 }
 

@@ -2,7 +2,7 @@
 #include <fmt/core.h>
 
 #include "perf/sweep/memory.hpp"
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
 
 namespace fp8comm::perf {
 namespace {

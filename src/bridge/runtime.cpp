@@ -1,19 +1,21 @@
 #include "src/bridge/runtime.hpp"
 
 #include "kernels/layout.hpp"
-#include "src/runtime/residence.hpp"
+#include "kernels/numerics.hpp"
+#include "src/runtime/device_check.hpp"
+#include "src/runtime/require.hpp"
 
 namespace fp8comm::bridge {
 
 void attach_framework(RngKey (*next_rng_key)(Stream)) {
-  detail::Residence::trust_all();
+  detail::DeviceCheck::disable();
   detail::rng_key_source = next_rng_key;
 }
 
 std::vector<ScaleGroup> scale_groups() {
-  using enum Scaling;
   std::vector<ScaleGroup> groups;
-  for (const Scaling scaling : {tensor, row, block, tile, mx}) {
+  for (std::size_t row = 0; row < detail::kScalings.size(); ++row) {
+    const auto scaling = static_cast<Scaling>(row);
     const auto length = [extent = detail::group_extent(scaling)](int axis) {
       return extent[axis] == detail::kUnbounded ? 0 : extent[axis];
     };
@@ -23,8 +25,9 @@ std::vector<ScaleGroup> scale_groups() {
 }
 
 float encoding_scale(float amax, const Recipe& recipe) {
-  return detail::encoding_scale(detail::magnitude_of(amax),
-                                detail::fp8_format(recipe.dtype == DType::e5m2), recipe.pow2);
+  const auto format = detail::find_format(recipe.dtype);
+  FP8COMM_REQUIRE(format, "no recipe takes the dtype {}", name(recipe.dtype));
+  return detail::encoding_scale(detail::magnitude_of(amax), format_row(*format), recipe.pow2);
 }
 
 }  // namespace fp8comm::bridge

@@ -1,9 +1,9 @@
 #include "src/collectives/all_gather.hpp"
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/gatherer.hpp"
 #include "src/collectives/moves.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
@@ -40,15 +40,15 @@ Gather check_items(std::span<const GatherItem> items, int rank, int size, std::s
                    Stream stream) {
   Gather gather;
   HeaderMaker header(chunk_bytes);
-  Footprint footprint(kAllGather, stream);
-  footprint.check_items(items.size(), [&](std::size_t i) {
+  TensorChecker checker(kAllGather, stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
     const GatherItem& item = items[i];
     const Sharding& sharding = gather.shardings.emplace_back(check_item(item, rank, size));
     const End& shard = gather.shards.emplace_back(end_of(item.shard));
     const End& whole = gather.wholes.emplace_back(end_of(item.whole));
-    footprint.add_either(item.whole, Footprint::kWrite, "whole");
+    checker.add_either(item.whole, TensorChecker::kWrite, "whole");
     if (!is_in_place(shard, whole, sharding, rank))
-      footprint.add_either(item.shard, Footprint::kRead, "shard");
+      checker.add_either(item.shard, TensorChecker::kRead, "shard");
     header.add(sharding, shape_of(item.whole), sharding.bounds, dim_of(item));
   });
   gather.header = header.header();

@@ -19,10 +19,10 @@ struct Cuttable {
 inline Cuttable cuttable(const Shape& shape, const Encoding& encoding) {
   const Index extent = extent_of(shape);
   const Scaling scaling = encoding.recipe.scaling;
-  if (scaling == Scaling::row) return {{1, 1, row_count(extent), extent[kColumnAxis]}, kRowAxis, 1};
-  if (scaling != Scaling::tile) return {{1, 1, 1, volume(extent)}, kColumnAxis, kBlock};
+  if (has_row_groups(scaling)) return {{1, 1, row_count(extent), extent[kColumnAxis]}, kRowAxis, 1};
+  if (!has_tile_groups(scaling)) return {{1, 1, 1, volume(extent)}, kColumnAxis, kBlock};
   return extent[kMatrixAxis] > 1 ? Cuttable{extent, kMatrixAxis, 1}
-                                 : Cuttable{extent, kRowAxis, kBlock};
+                                 : Cuttable{extent, kRowAxis, group_extent(scaling)[kRowAxis]};
 }
 
 /// Near-equal slices. What is left over goes to other ranks for each item, so that a list of small

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/communicator_impl.hpp"
 #include "src/collectives/moves.hpp"
 #include "src/collectives/pipeline.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
@@ -19,21 +19,20 @@ struct Side {
   std::vector<Sharding> shardings;
   std::vector<End> ends;
   std::vector<Chunk> chunks;
-  std::vector<std::uint32_t> salts;  ///< By peer: a hash of the lengths of its slices.
+  std::vector<std::uint32_t> tags;  ///< By peer: a hash of the lengths of its slices.
 
   void add(const End& end) {
     const std::vector<std::int64_t>& bounds = shardings.back().bounds;
-    salts.resize(bounds.size() - 1);
-    for (std::size_t peer = 0; peer < salts.size(); ++peer) {
-      salts[peer] =
-          static_cast<std::uint32_t>(hash_of(salts[peer], bounds[peer + 1] - bounds[peer]));
+    tags.resize(bounds.size() - 1);
+    for (std::size_t peer = 0; peer < tags.size(); ++peer) {
+      tags[peer] = static_cast<std::uint32_t>(hash_of(tags[peer], bounds[peer + 1] - bounds[peer]));
     }
     ends.push_back(end);
   }
 
   /// Marks the pieces from `first` on as those of `peer`.
-  void salt(std::vector<Piece>& pieces, std::size_t first, int peer) const {
-    for (Piece& piece : std::span(pieces).subspan(first)) piece.salt = salts[peer];
+  void tag(std::vector<Piece>& pieces, std::size_t first, int peer) const {
+    for (Piece& piece : std::span(pieces).subspan(first)) piece.header_tag = tags[peer];
   }
 
   /// The slots of the other ranks, end to end. This rank's own lies behind those that it sends.
@@ -106,7 +105,7 @@ class Exchanger {
   void run(Call call, std::byte* workspace) const {
     const RngKey key = Communicator::Impl::rng_key_for(call, sent_.shardings);
     Frame of_call = communicator_.frame_for(call, header_);
-    of_call.replay = key.on_device.get();
+    of_call.device_rng_offset = key.on_device.get();
     call.overlap = sent_.chunks.size() > 1;
     run_pipeline(sent_.chunks.size(), 2, [&](std::size_t chunk, int stage) {
       const Frame frame = of_chunk(of_call, chunk);
@@ -122,8 +121,8 @@ class Exchanger {
           const std::size_t first = pieces.size();
           add_packing(pieces, item, in_whole(sent_.ends[part.item], item, part), part,
                       part.rank == rank_ ? own : send + out[part.rank],
-                      {key.value, communicator_.drawer()}, header_.has_value());
-          sent_.salt(pieces, first, part.rank);
+                      {key.value, communicator_.rng_rank()}, header_.has_value());
+          sent_.tag(pieces, first, part.rank);
         }
         run_quantize(std::move(pieces), frame, workspace + workspace_bytes() - table_bytes_,
                      call.stream);
@@ -134,7 +133,7 @@ class Exchanger {
         const std::size_t first = pieces.size();
         add_unpacking(pieces, item, in_whole(received_.ends[part.item], item, part), part,
                       part.rank == rank_ ? own : receive + in[part.rank], header_.has_value());
-        received_.salt(pieces, first, part.rank);
+        received_.tag(pieces, first, part.rank);
       }
       run_unpack(std::move(pieces), frame, call.stream);
       return Join{};
@@ -167,12 +166,12 @@ Work Communicator::all_to_all(std::span<const AllToAllItem> items, Stream stream
   });
   HeaderMaker maker(*options.chunk_bytes);
   std::size_t original = 0;
-  Footprint footprint(kAllToAll, stream);
-  footprint.check_items(items.size(), [&](std::size_t i) {
+  TensorChecker checker(kAllToAll, stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
     const AllToAllItem& item = items[i];
     check_item(item, rank(), size(), sent, received);
-    footprint.add_either(item.input, Footprint::kRead, "input");
-    footprint.add_either(item.output, Footprint::kWrite, "output");
+    checker.add_either(item.input, TensorChecker::kRead, "input");
+    checker.add_either(item.output, TensorChecker::kWrite, "output");
     const Sharding& from = sent.shardings[i];
     maker.add(from, row_shape(item), {});
     original += (volume(from.whole) - volume(from.box_of(rank()).extent)) *

@@ -1,7 +1,7 @@
-#include "kernels/kernels.hpp"
 #include "src/collectives/gatherer.hpp"
 #include "src/collectives/moves.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 
 namespace fp8comm {
 
@@ -15,14 +15,14 @@ Work Communicator::broadcast(std::span<const BroadcastItem> items, int root, Str
   Gather gather{.root = root};
   HeaderMaker header(hash_of(*options.chunk_bytes, root));
   std::size_t original = 0;
-  Footprint footprint(kName, stream);
-  footprint.check_items(items.size(), [&](std::size_t i) {
+  TensorChecker checker(kName, stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
     const Output& tensor = items[i].tensor;
     const Shape& shape = shape_of(tensor);
     const Input input = std::visit([](const auto& end) { return Input(end); }, tensor);
     const Encoding encoding =
         choose_encoding(input, tensor, items[i].recipe, "the tensor", "the tensor");
-    footprint.add_either(tensor, Footprint::kWrite, "tensor");
+    checker.add_either(tensor, TensorChecker::kWrite, "tensor");
     static_cast<Encoding&>(
         gather.shardings.emplace_back(give_to_root(extent_of(shape), root, size()))) = encoding;
     const End& end = gather.shards.emplace_back(end_of(tensor));

@@ -21,14 +21,14 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
 
 Communicator detail::make_communicator(std::unique_ptr<Transport> transport,
                                        const Options& options) {
-  require_few_ranks(transport->size());
+  require_rank_limit(transport->size());
   const int rank = transport->rank();
   return Communicator::Impl::wrap(
       std::make_unique<Communicator::Impl>(std::move(transport), resolve(options), rank));
 }
 
 Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options options,
-                         std::uint64_t drawer)
+                         std::uint64_t rng_rank)
     : transport_(std::move(transport)),
       options_(std::move(options)),
       health_(std::make_shared<detail::Health>(
@@ -37,13 +37,13 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
                                   peers_.check();  // First, since it names the call.
                                   transport_->check();
                                 },
-                                [this](const std::exception& error) { peers_.resign(error); }})),
+                                [this](const std::exception& error) { peers_.withdraw(error); }})),
       nodes_(nodes_of(*transport_, options_)),
       flat_(nodes_, false),
       by_node_(nodes_, true),
       spans_nodes_(std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()),
       peers_(*transport_, options_, spans_nodes_),
-      drawer_(drawer) {}
+      rng_rank_(rng_rank) {}
 
 Communicator::Impl::~Impl() {
   transport_->drain();
@@ -83,7 +83,7 @@ Work Communicator::Impl::run(const Call& call, std::size_t workspace_bytes, cons
         "{}: the stream is capturing a CUDA graph, which cannot hold {}; make the call outside it",
         call.operation, *options_.check ? "the wait of FP8COMM_CHECK" : "this group's transfers"));
   }
-  const detail::gpu::Range range(call.operation);
+  const detail::gpu::ProfilerRange range(call.operation);
   detail::Workspace workspace(*options_.allocator, workspace_bytes, call.stream);
   if (*options_.deterministic)
     detail::set_bytes(workspace.data(), 0xFF, workspace_bytes, call.stream);

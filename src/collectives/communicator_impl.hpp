@@ -27,8 +27,9 @@ class Communicator::Impl {
   /// Takes the workspace, and runs with the stream's device current.
   using Body = std::function<void(const Call&, std::byte*)>;
 
-  /// The options are resolved. `drawer` is the rank, and after a split one of its own for each.
-  Impl(std::unique_ptr<detail::Transport> transport, Options options, std::uint64_t drawer);
+  /// The options are resolved. `rng_rank` selects this rank's stream of random numbers; each
+  /// subgroup gets a new one.
+  Impl(std::unique_ptr<detail::Transport> transport, Options options, std::uint64_t rng_rank);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl();
@@ -43,7 +44,7 @@ class Communicator::Impl {
     return by_node ? by_node_ : flat_;
   }
   /// What sets this rank's stochastic draws apart.
-  [[nodiscard]] std::uint64_t drawer() const { return drawer_; }
+  [[nodiscard]] std::uint64_t rng_rank() const { return rng_rank_; }
   [[nodiscard]] Stats stats() const;
 
   /// A collective. All that can be refused is refused first; an error in `body` fails the
@@ -88,8 +89,8 @@ class Communicator::Impl {
   [[nodiscard]] Join exchange(const Call& call, const std::byte* send,
                               std::span<const std::size_t> send_offsets, std::byte* receive,
                               std::span<const std::size_t> receive_offsets);
-  [[nodiscard]] Join transfer(const Call& call, std::span<const detail::Parcel> sends,
-                              std::span<const detail::Parcel> receives);
+  [[nodiscard]] Join transfer(const Call& call, std::span<const detail::PeerBuffer> sends,
+                              std::span<const detail::PeerBuffer> receives);
   /// Of magnitudes. As integers they keep their order, and a NaN wins.
   void take_maximum(const Call& call, std::byte* int32s, std::size_t bytes);
   void reduce_natively(const Call& call, std::span<const detail::Reduction> reductions,
@@ -110,8 +111,8 @@ class Communicator::Impl {
 
   /// Starts one operation of the transport, which lasts as long as the result. By default its bytes
   /// go to all ranks.
-  [[nodiscard]] detail::gpu::Range begin_transfer(const Call& call, std::size_t bytes,
-                                                  std::optional<std::size_t> internode_bytes = {});
+  [[nodiscard]] detail::gpu::ProfilerRange begin_transfer(
+      const Call& call, std::size_t bytes, std::optional<std::size_t> internode_bytes = {});
   void count(std::size_t bytes, std::size_t internode_bytes);
   [[nodiscard]] bool is_remote(int peer) const {
     return nodes_[peer] != nodes_[transport_->rank()];
@@ -125,7 +126,7 @@ class Communicator::Impl {
   detail::Levels by_node_;
   bool spans_nodes_;
   detail::Peers peers_;
-  std::uint64_t drawer_;
+  std::uint64_t rng_rank_;
   std::uint64_t sequence_ = 0;
   bool has_transferred_ = false;
   mutable std::mutex stats_mutex_;

@@ -1,8 +1,8 @@
 #include "src/collectives/gatherer.hpp"
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/moves.hpp"
 #include "src/collectives/pipeline.hpp"
+#include "src/runtime/launch.hpp"
 
 namespace fp8comm::detail {
 namespace {
@@ -20,9 +20,9 @@ class Series {
   Series() = default;
   Series(const Part& first, std::size_t piece) : first_(&first), piece_(piece) {}
 
-  /// Takes in `part` if it is the next. `whole` is its tensor, of elements of `width` bytes.
+  /// Takes in `part` if it is the next. `whole` is its tensor, of elements of `dtype`.
   bool extend(std::vector<Piece>& pieces, const Part& part, std::span<std::byte* const> slots,
-              const Index& whole, std::int64_t width) const {
+              const Index& whole, DType dtype) const {
     if (first_ == nullptr || part.item != first_->item || part.codes != first_->codes ||
         part.box.extent != first_->box.extent)
       return false;
@@ -30,8 +30,8 @@ class Series {
     const std::int64_t steps = piece.senders;
     if (part.rank != first_->rank + steps) return false;
     const Index strides = dense_strides(whole);
-    const std::int64_t strided =
-        (dot(part.box.origin, strides) - dot(first_->box.origin, strides)) * width;
+    const std::int64_t strided = storage_bytes(dtype, dot(part.box.origin, strides)) -
+                                 storage_bytes(dtype, dot(first_->box.origin, strides));
     const std::int64_t message = reinterpret_cast<std::intptr_t>(slots[part.rank]) -
                                  reinterpret_cast<std::intptr_t>(slots[first_->rank]);
     if (steps == 1) {
@@ -71,13 +71,13 @@ void GatherSteps::add_measuring(std::vector<Piece>& pieces, const Round& round,
 }
 
 void GatherSteps::pack(const Chunk& chunk, std::span<std::byte> slot, std::span<const End> shards,
-                       std::byte* table, const Drawer& drawer, Frame frame, Stream stream) const {
+                       std::byte* table, const RngStream& rng, Frame frame, Stream stream) const {
   std::vector<Piece> pieces;
   pieces.reserve(items.size());
   for (const Part& part : chunk.parts) {
     if (part.rank != rank) continue;
     const Sharding& item = items[part.item];
-    add_packing(pieces, item, in_shard(shards[part.item], item, part), part, slot.data(), drawer,
+    add_packing(pieces, item, in_shard(shards[part.item], item, part), part, slot.data(), rng,
                 false);
     use_table(pieces.back(), part, table);
   }
@@ -103,8 +103,9 @@ void GatherSteps::unpack(const Chunk& chunk, std::span<std::byte* const> slots,
       std::ranges::fill(series, Series());
       first_piece = std::ssize(pieces);
     }
-    const auto width = static_cast<std::int64_t>(size_of(whole.dtype.value_or(item.dtype)));
-    if (series[place].extend(pieces, part, slots, item.whole, width)) continue;
+
+    if (series[place].extend(pieces, part, slots, item.whole, whole.dtype.value_or(item.dtype)))
+      continue;
     // Scales that are delivered too are a piece of their own, and not every part has one.
     series[place] = whole.scale == nullptr ? Series(part, pieces.size()) : Series();
     add_unpacking(pieces, item, in_whole(whole, item, part), part, slots[part.rank], has_header);
@@ -132,12 +133,12 @@ void Gatherer::run(Call call, std::byte* workspace) const {
                           link_ != nullptr};
   const RngKey key = Communicator::Impl::rng_key_for(call, gather_.shardings);
   Frame frame = communicator_.frame_for(call, gather_.header);
-  frame.replay = key.on_device.get();
+  frame.device_rng_offset = key.on_device.get();
   std::size_t packed = 0;  // Chunks are packed in order, and unpacked in order.
   std::size_t unpacked = 0;
   const auto pack = [&](const Chunk& chunk, std::span<std::byte> slot) {
     if (!sends) return;
-    steps.pack(chunk, slot, gather_.shards, workspace, {key.value, communicator_.drawer()},
+    steps.pack(chunk, slot, gather_.shards, workspace, {key.value, communicator_.rng_rank()},
                of_chunk(frame, packed++), call.stream);
   };
   const auto unpack = [&](const Chunk& chunk, std::span<std::byte* const> slots) {
@@ -175,8 +176,9 @@ void Gatherer::run(Call call, std::byte* workspace) const {
     });
   }
   if (link_ == nullptr) return;
-  link_->seal(root == rank ? std::vector<Region>() : regions_of(gather_.wholes, gather_.shardings),
-              call.stream);
+  link_->poison_on_failure(
+      root == rank ? std::vector<OutputRegion>() : regions_of(gather_.wholes, gather_.shardings),
+      call.stream);
 }
 
 }  // namespace fp8comm::detail

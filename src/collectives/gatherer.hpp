@@ -32,7 +32,7 @@ struct GatherSteps {
   void add_measuring(std::vector<Piece>& pieces, const Round& round, std::span<const End> shards,
                      std::byte* table) const;
   void pack(const Chunk& chunk, std::span<std::byte> slot, std::span<const End> shards,
-            std::byte* table, const Drawer& drawer, Frame frame, Stream stream) const;
+            std::byte* table, const RngStream& rng, Frame frame, Stream stream) const;
   /// `slots` are every rank's. A scaled whole whose scale is null gets only its codes.
   void unpack(const Chunk& chunk, std::span<std::byte* const> slots, std::span<const End> wholes,
               const Frame& frame, Stream stream) const;

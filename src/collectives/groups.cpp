@@ -21,9 +21,9 @@ std::optional<Communicator> Communicator::split(int color, int key) {
   Impl& communicator = impl();
   detail::Transport& transport = communicator.transport();
   std::unique_ptr<detail::Transport> child;
-  std::uint64_t drawer = 0;
+  std::uint64_t rng_rank = 0;
   const auto body = [&](const detail::Call& call, std::byte*) {
-    drawer = detail::hash_of(communicator.drawer(), call.sequence);
+    rng_rank = detail::hash_of(communicator.rng_rank(), call.sequence);
     const auto wishes = detail::share(transport, call, std::array{color, key});
     std::vector<int> members;
     for (int peer = 0; peer < size() && color >= 0; ++peer) {
@@ -36,7 +36,7 @@ std::optional<Communicator> Communicator::split(int color, int key) {
   if (!child) return {};
   Options options = communicator.options();
   options.ranks_per_node.reset();  // The child's ranks keep their nodes.
-  return Communicator(std::make_unique<Impl>(std::move(child), std::move(options), drawer));
+  return Communicator(std::make_unique<Impl>(std::move(child), std::move(options), rng_rank));
 }
 
 }  // namespace fp8comm

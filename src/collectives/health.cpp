@@ -8,30 +8,30 @@ namespace fp8comm::detail {
 namespace {
 
 /// Never freed or reused: a kernel may still be queued when its communicator is gone.
-Fault* new_pinned_fault() {
+HeaderFault* new_pinned_fault() {
   constexpr std::size_t kPageFaults = 512;
   static std::mutex mutex;
   static auto& pages = *new std::vector<std::shared_ptr<std::byte>>;
   static std::size_t used = kPageFaults;
   const std::scoped_lock lock(mutex);
   if (used == kPageFaults) {
-    pages.push_back(gpu::make_pinned(kPageFaults * sizeof(Fault)));
+    pages.push_back(gpu::make_pinned(kPageFaults * sizeof(HeaderFault)));
     used = 0;
   }
-  return std::construct_at(reinterpret_cast<Fault*>(pages.back().get()) + used++);
+  return std::construct_at(reinterpret_cast<HeaderFault*>(pages.back().get()) + used++);
 }
 
-Fault read(const Fault* fault) { return {fault == nullptr ? 0 : fault->read()}; }
+HeaderFault read(const HeaderFault* fault) { return {fault == nullptr ? 0 : fault->read()}; }
 
-std::string_view topic_of(Field field) {
+std::string_view topic_of(HeaderField field) {
   switch (field) {
-    case Field::sequence:
+    case HeaderField::sequence:
       return "the count of calls made";
-    case Field::scaling:
+    case HeaderField::scaling:
       return "the recipe's scaling";
-    case Field::dtype:
+    case HeaderField::dtype:
       return "the recipe's dtype";
-    case Field::pow2:
+    case HeaderField::pow2:
       return "the recipe's pow2";
     default:
       return "a shape, sizes, another argument or an option (FP8COMM_CHECK=1 says which), or in an "
@@ -63,7 +63,7 @@ void Health::fail(const Call& call) {
   std::rethrow_exception(failure_);
 }
 
-Fault* Health::fault_for(const Call& call) {
+HeaderFault* Health::fault_for(const Call& call) {
   const std::scoped_lock lock(mutex_);
   operations_[call.sequence % operations_.size()] = call.operation;
   if (!call.stream.is_cuda()) return &host_fault_;
@@ -81,7 +81,7 @@ void Health::poll() {
   if (failure_) return;
   // Read first: an aborted transfer leaves foreign headers too, but by then the transport knows
   // why.
-  const Fault fault = read(&host_fault_).word != 0 ? read(&host_fault_) : read(device_fault_);
+  const HeaderFault fault = read(&host_fault_).word != 0 ? read(&host_fault_) : read(device_fault_);
   try {
     if (hooks_) hooks_->probe();
   } catch (...) {

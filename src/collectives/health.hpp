@@ -34,7 +34,7 @@ class Health {
   [[noreturn]] void fail(const Call& call);
 
   /// Where the kernels of `call` report a foreign header. The stream's device must be current.
-  Fault* fault_for(const Call& call);
+  HeaderFault* fault_for(const Call& call);
 
   /// Takes the last word of transports that are about to be destroyed.
   void detach() noexcept;
@@ -47,8 +47,8 @@ class Health {
   std::optional<Hooks> hooks_;
   int rank_;
   std::exception_ptr failure_;
-  Fault host_fault_;
-  Fault* device_fault_ = nullptr;
+  HeaderFault host_fault_;
+  HeaderFault* device_fault_ = nullptr;
   /// By sequence number. A GPU's queue holds fewer calls than this.
   std::array<std::string_view, 1024> operations_;
 };

@@ -1,7 +1,7 @@
 #include "src/collectives/moves.hpp"
 
 #include "fp8comm/cast.hpp"
-#include "kernels/kernels.hpp"
+#include "src/runtime/launch.hpp"
 
 namespace fp8comm::detail {
 namespace {
@@ -11,7 +11,7 @@ Piece piece_at(const Sharding& item, const Place& place) {
   if (item.source != Source::bytes && end.dtype) return cast_at(place, item.recipe);
   if (end.dtype && end.dtype != item.dtype)
     return unscaled_piece(end.data, *end.dtype, item.dtype, place.extent, place.box);
-  return copy_piece(end.data, size_of(item.dtype), place.extent, place.box);
+  return copy_piece(end.data, item.dtype, place.extent, place.box);
 }
 
 void add_moves(std::vector<Piece>& pieces, const Sharding& item, const Place& place,
@@ -21,9 +21,9 @@ void add_moves(std::vector<Piece>& pieces, const Sharding& item, const Place& pl
   pieces.back().scales = slot + part.scales;
   if (place.end.dtype || !with_scales) return;
   const Scaling scaling = item.recipe.scaling;
-  pieces.push_back(copy_piece(
-      place.end.scale, size_of(scale_dtype(scaling)), group_counts(place.extent, scaling),
-      {group_at(place.box.origin, scaling), group_counts(place.box.extent, scaling)}));
+  pieces.push_back(
+      copy_piece(place.end.scale, scale_dtype(scaling), group_counts(place.extent, scaling),
+                 {group_at(place.box.origin, scaling), group_counts(place.box.extent, scaling)}));
   pieces.back().codes = slot + part.scales;
 }
 
@@ -61,9 +61,9 @@ Piece cast_at(const Place& place, const Recipe& recipe) {
 }
 
 void add_packing(std::vector<Piece>& pieces, const Sharding& item, const Place& place,
-                 const Part& part, std::byte* slot, const Drawer& drawer, bool has_header) {
+                 const Part& part, std::byte* slot, const RngStream& rng, bool has_header) {
   add_moves(pieces, item, place, part, slot, true);
-  drawer.apply(pieces.back(), item, part);
+  rng.apply(pieces.back(), item, part);
   if (has_header && part.codes == sizeof(Header))
     pieces.back().header = reinterpret_cast<Header*>(slot);
 }
@@ -82,7 +82,7 @@ void add_unpacking(std::vector<Piece>& pieces, const Sharding& item, const Place
 
 Piece header_check(std::byte* slot, int sender) {
   constexpr Index kNothing = {1, 1, 1, 0};
-  Piece piece = copy_piece(slot, 1, kNothing, {{}, kNothing});
+  Piece piece = copy_piece(slot, DType::u8, kNothing, {{}, kNothing});
   piece.codes = slot + sizeof(Header);
   piece.header = reinterpret_cast<Header*>(slot);
   piece.sender = sender;
@@ -95,15 +95,15 @@ std::size_t amax_bytes(std::span<const Sharding> items, const Chunk& chunk) {
     const Sharding& item = items[part.item];
     if (item.source == Source::quantize &&
         has_large_groups(item.recipe.scaling, part.box.extent[kColumnAxis])) {
-      bytes += scale_bytes(part.box.extent, item.recipe.scaling);
+      bytes += volume(group_counts(part.box.extent, item.recipe.scaling)) * sizeof(float);
     }
   }
   return aligned(bytes);
 }
 
-std::vector<Region> regions_of(std::span<const End> ends, std::span<const Sharding> items,
-                               std::optional<int> rank) {
-  std::vector<Region> regions;
+std::vector<OutputRegion> regions_of(std::span<const End> ends, std::span<const Sharding> items,
+                                     std::optional<int> rank) {
+  std::vector<OutputRegion> regions;
   regions.reserve(ends.size());
   for (std::size_t i = 0; i < ends.size(); ++i) {
     const auto& [data, scale, dtype, stride] = ends[i];
@@ -111,7 +111,8 @@ std::vector<Region> regions_of(std::span<const End> ends, std::span<const Shardi
     const Index extent = rank ? item.box_of(*rank).extent : item.whole;
     if (volume(extent) == 0) continue;
     const DType held = dtype.value_or(item.dtype);
-    regions.push_back({mutable_bytes(data), volume(extent) * size_of(held)});
+    regions.push_back(
+        {mutable_bytes(data), static_cast<std::size_t>(storage_bytes(held, volume(extent)))});
     if (held == DType::e4m3fnuz || held == DType::e5m2fnuz) regions.back().nan = std::byte{0x80};
     if (scale == nullptr) continue;
     regions.push_back(

@@ -59,7 +59,7 @@ Options resolve(Options options) {
   options.peer_memory =
       resolve_switch(options.peer_memory, "FP8COMM_TRANSPORT", {"default", "peer"});
   if (!options.allocator) options.allocator = default_allocator();
-  host::chosen_ops(Element::f32);  // A misspelt FP8COMM_HOST_ISA must not wait for a collective.
+  host::span_ops_for(Element::f32);  // A misspelt FP8COMM_HOST_ISA must not wait for a collective.
   return options;
 }
 

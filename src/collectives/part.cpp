@@ -15,7 +15,7 @@ Dealer::Dealer(std::span<const Sharding> items, int ranks, bool has_header, bool
       open_(ranks) {}
 
 std::size_t Dealer::code_bytes(const Part& part) const {
-  return aligned(volume(part.box.extent) * size_of(items_[part.item].dtype));
+  return aligned(storage_bytes(items_[part.item].dtype, volume(part.box.extent)));
 }
 
 std::size_t Dealer::wire_bytes(const Part& part) const {
@@ -54,7 +54,8 @@ std::vector<Chunk> Dealer::take() {
 std::optional<std::pair<Part, Part>> Dealer::split(const Part& part) const {
   const Sharding& item = items_[part.item];
   const Scaling scaling = item.source == Source::bytes ? Scaling::block : item.recipe.scaling;
-  const Index steps = {1, 1, scaling == Scaling::tile ? kBlock : 1, kBlock};
+  const Index steps = {1, 1, has_tile_groups(scaling) ? group_extent(scaling)[kRowAxis] : 1,
+                       kBlock};
   int axis = 0;
   while (axis <= kColumnAxis && part.box.extent[axis] <= steps[axis]) ++axis;
   if (axis > kColumnAxis) return {};

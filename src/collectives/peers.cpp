@@ -57,18 +57,18 @@ void Peers::each_link(Visit visit) const {
 void Peers::check() const {
   if (!wanted_) return;
   const std::scoped_lock lock(mutex_);
-  each_link([](const peer::Link& link) { link.board().check(); });
+  each_link([](const peer::Link& link) { link.signal_pad().check(); });
 }
 
 void Peers::finish_and_check(Stream stream) const {
   if (!wanted_) return;
-  finish(stream);
+  synchronize(stream);
   check();
 }
 
-void Peers::resign(const std::exception& error) const {
+void Peers::withdraw(const std::exception& error) const {
   const std::scoped_lock lock(mutex_);
-  each_link([&](const peer::Link& link) { link.board().resign(error); });
+  each_link([&](const peer::Link& link) { link.signal_pad().withdraw(error); });
 }
 
 void Peers::drain() const noexcept {

@@ -31,7 +31,7 @@ class Peers {
   void finish_and_check(Stream stream) const;
 
   /// Tells the other ranks that this one will make no more calls. Once, from any thread.
-  void resign(const std::exception& error) const;
+  void withdraw(const std::exception& error) const;
 
   void drain() const noexcept;
 

@@ -5,15 +5,15 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/moves.hpp"
 #include "src/collectives/pipeline.hpp"
+#include "src/runtime/launch.hpp"
 
 namespace fp8comm::detail {
 namespace {
 
 /// Sets the messages of an all-reduce's gather apart from those that lay in its buffer before.
-constexpr std::uint32_t kGatherSalt = 1;
+constexpr std::uint32_t kGatherTag = 1;
 
 /// Enough for the sum of any node to stay within f32.
 std::uint8_t node_headroom(int ranks) {
@@ -25,7 +25,7 @@ std::uint8_t node_headroom(int ranks) {
 /// value, and further out than any rounding takes a result that fits.
 void mark_overflows(Sum& sum) {
   sum.result.headroom = 1;
-  sum.largest /= sum.result.unit();
+  sum.largest /= sum.result.headroom_factor();
   sum.overflow_mark = std::ldexp(1.75F, std::ilogb(sum.largest) + 1);
 }
 
@@ -65,16 +65,16 @@ void Reducer::run(const Call& call, std::byte* workspace) {
   call_.overlap = chunks_.size() > 1;
   rng_key_ = Communicator::Impl::rng_key_for(call, slices_.shardings);
   Frame of_call = communicator_.frame_for(call, slices_.header);
-  of_call.replay = rng_key_.on_device.get();
+  of_call.device_rng_offset = rng_key_.on_device.get();
   table_ = workspace + workspace_bytes() - scratch_bytes_ - table_bytes_;
   if (link_ != nullptr) {
     for (std::size_t number = 0; number < chunks_.size(); ++number) {
       frame_ = of_chunk(of_call, number);
       read_peers(chunks_[number], routes_[number]);
     }
-    return link_->seal(regions_of(slices_.outputs, slices_.shardings,
-                                  shared_ ? std::nullopt : std::optional(rank_)),
-                       call.stream);
+    return link_->poison_on_failure(regions_of(slices_.outputs, slices_.shardings,
+                                               shared_ ? std::nullopt : std::optional(rank_)),
+                                    call.stream);
   }
   const bool two_levels = levels_.teams().size() > 1;
   run_pipeline(chunks_.size(), two_levels ? 4 : 3, [&](std::size_t number, int stage) {
@@ -139,7 +139,7 @@ void Reducer::pack(const Chunk& chunk, const Routes& routes, std::byte* buffer) 
     const Sharding& item = slices_.shardings[part.item];
     add_packing(pieces, item, in_whole(slices_.inputs[part.item], item, part), part,
                 buffer + routes.within.out[delegate(part.rank)] + routes.seats[part.rank],
-                {rng_key_.value, communicator_.drawer()}, slices_.header.has_value());
+                {rng_key_.value, communicator_.rng_rank()}, slices_.header.has_value());
   }
   run_quantize(std::move(pieces), frame_, table_, call_.stream);
 }
@@ -209,7 +209,7 @@ void Reducer::sum_own(const Chunk& chunk, std::span<const Term> terms, std::span
     if (shared_) {
       if (sum.result.has_scales()) mark_overflows(sum);
       aim_at_slot(sum, part, slot.data(), 2);
-      sum.result.salt = kGatherSalt;
+      sum.result.header_tag = kGatherTag;
       continue;
     }
     const Place place = in_shard(slices_.outputs[part.item], slices_.shardings[part.item], part);
@@ -234,7 +234,7 @@ void Reducer::deliver(const Chunk& chunk, std::span<std::byte* const> slots) {
     pieces.back().overflows = true;
     if (part.rank < rank_) earlier = std::ssize(pieces);
   }
-  for (Piece& piece : pieces) piece.salt = kGatherSalt;
+  for (Piece& piece : pieces) piece.header_tag = kGatherTag;
   // See GatherSteps::staggered.
   if (link_ != nullptr) std::ranges::rotate(pieces, pieces.begin() + earlier);
   run_unpack(std::move(pieces), frame_, call_.stream);
@@ -268,16 +268,16 @@ void Reducer::aim_at_slot(Sum& sum, const Part& part, std::byte* slot, int stage
   Piece& result = sum.result;
   if (!result.has_scales()) result.strided = slot + part.codes;
   if (!slices_.header) return;
-  result.relays = true;
+  result.forwards_faults = true;
   result.codes = slot + part.codes;
   result.scales = slot + part.scales;
   if (part.codes == sizeof(Header)) result.header = reinterpret_cast<Header*>(slot);
-  Drawer{rng_key_.value, communicator_.drawer(), stage}.apply(result, slices_.shardings[part.item],
-                                                              part);
+  RngStream{rng_key_.value, communicator_.rng_rank(), stage}.apply(
+      result, slices_.shardings[part.item], part);
 }
 
 void Reducer::reduce(std::vector<Sum> sums, const Terms& terms) {
-  if (!slices_.header) return run_combine(sums, terms, call_.stream);
+  if (!slices_.header) return run_plain_reduce(sums, terms, call_.stream);
   // Sums whose groups the kernel cannot measure pass through memory in f32.
   std::vector<Piece> later;
   std::byte* scratch = table_ + table_bytes_;

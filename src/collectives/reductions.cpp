@@ -70,8 +70,8 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
                              request.op));
   const bool any_quantized =
       std::ranges::any_of(items, [](const ReduceItem& item) { return item.recipe.has_value(); });
-  Footprint footprint(request.name, stream);
-  footprint.check_items(items.size(), [&](std::size_t i) {
+  TensorChecker checker(request.name, stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, recipe, sizes] = items[i];
     const Sharding& sharding =
         sorted.all.emplace_back(check_item(request, items[i], i, rank, size));
@@ -82,8 +82,8 @@ Sorted sort_items(const Communicator::Impl& communicator, const Request& request
         receives && (request.kind == Reduction::kScatter
                          ? is_in_place(to, from, sharding, rank)
                          : input.data == output.data && input.dtype == output.dtype);
-    footprint.add(input, in_place ? Footprint::kWrite : Footprint::kRead, "input");
-    if (receives && !in_place) footprint.add(output, Footprint::kWrite, "output");
+    checker.add(input, in_place ? TensorChecker::kWrite : TensorChecker::kRead, "input");
+    if (receives && !in_place) checker.add(output, TensorChecker::kWrite, "output");
 
     const std::int64_t count = numel(input.shape);
     const std::int64_t own = volume(sharding.box_of(rank).extent);

@@ -1,8 +1,8 @@
 // Gather and scatter, which are each other's inverse.
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/communicator_impl.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
@@ -22,10 +22,10 @@ struct Rooted {
 std::vector<std::size_t> check(const Rooted& call, int rank, int size, Stream stream) {
   require_rank(call.root, size, call.name, "root");
   std::vector<std::size_t> offsets(size + 1);
-  Footprint footprint(call.name, stream);
-  footprint.check_one([&] {
+  TensorChecker checker(call.name, stream);
+  checker.check_one([&] {
     FP8COMM_REQUIRE(!call.shard.shape.empty(), "the shard has no dimensions; give it shape [1]");
-    footprint.add(call.shard, call.gathers ? Footprint::kRead : Footprint::kWrite, "shard");
+    checker.add(call.shard, call.gathers ? TensorChecker::kRead : TensorChecker::kWrite, "shard");
     if (rank != call.root) return;
     offsets = divide(call.whole.shape, 0, call.sizes, size, {"the whole"}).byte_offsets(1);
     const Shape expected = shard_shape(call.whole.shape, 0, call.sizes, rank, size);
@@ -33,7 +33,7 @@ std::vector<std::size_t> check(const Rooted& call, int rank, int size, Stream st
                     "the shard is {} {}, but the root's part of the whole is {} {}",
                     name(call.shard.dtype), describe(call.shard.shape), name(call.whole.dtype),
                     describe(expected));
-    footprint.add(call.whole, call.gathers ? Footprint::kWrite : Footprint::kRead, "whole");
+    checker.add(call.whole, call.gathers ? TensorChecker::kWrite : TensorChecker::kRead, "whole");
   });
   return offsets;
 }

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/communicator_impl.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
@@ -14,13 +14,13 @@ Work Communicator::send_receive(std::span<const SendItem> sends,
   for (const SendItem& item : sends) require_rank(item.to, size(), kName, "to");
   for (const ReceiveItem& item : receives) require_rank(item.from, size(), kName, "from");
 
-  std::vector<Parcel> out;
-  std::vector<Parcel> in;
-  Footprint footprint(kName, stream);
-  footprint.check_items(sends.size() + receives.size(), [&](std::size_t i) {
+  std::vector<PeerBuffer> out;
+  std::vector<PeerBuffer> in;
+  TensorChecker checker(kName, stream);
+  checker.check_items(sends.size() + receives.size(), [&](std::size_t i) {
     const bool sending = i < sends.size();
     const ConstTensor tensor = sending ? sends[i].tensor : receives[i - sends.size()].tensor;
-    footprint.add(tensor, sending ? Footprint::kRead : Footprint::kWrite, "tensor");
+    checker.add(tensor, sending ? TensorChecker::kRead : TensorChecker::kWrite, "tensor");
     const std::size_t bytes = numel(tensor.shape) * size_of(tensor.dtype);
     if (bytes == 0) return;
     (sending ? out : in)
@@ -28,17 +28,17 @@ Work Communicator::send_receive(std::span<const SendItem> sends,
                     sending ? sends[i].to : receives[i - sends.size()].from});
   });
 
-  const auto take_own = [&](std::vector<Parcel>& parcels) {
+  const auto take_own = [&](std::vector<PeerBuffer>& parcels) {
     const auto own = std::ranges::stable_partition(
-        parcels, [&](const Parcel& parcel) { return parcel.peer != rank(); });
-    std::vector<Parcel> taken(own.begin(), own.end());
+        parcels, [&](const PeerBuffer& parcel) { return parcel.peer != rank(); });
+    std::vector<PeerBuffer> taken(own.begin(), own.end());
     parcels.erase(own.begin(), own.end());
     return taken;
   };
-  const std::vector<Parcel> to_self = take_own(out);
-  const std::vector<Parcel> from_self = take_own(in);
+  const std::vector<PeerBuffer> to_self = take_own(out);
+  const std::vector<PeerBuffer> from_self = take_own(in);
   FP8COMM_REQUIRE(
-      std::ranges::equal(to_self, from_self, {}, &Parcel::bytes, &Parcel::bytes),
+      std::ranges::equal(to_self, from_self, {}, &PeerBuffer::bytes, &PeerBuffer::bytes),
       "{}: what rank {} sends to itself, it must receive in the same call and with the same sizes",
       kName, rank());
 
@@ -47,7 +47,7 @@ Work Communicator::send_receive(std::span<const SendItem> sends,
     for (std::size_t i = 0; i < to_self.size(); ++i)
       copy_bytes(from_self[i].data, to_self[i].data, to_self[i].bytes, stream);
     wait_for(communicator.transfer(call, out, in));
-    for (const Parcel& parcel : out) communicator.count_original(parcel.bytes);
+    for (const PeerBuffer& parcel : out) communicator.count_original(parcel.bytes);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "fp8comm/items.hpp"
+#include "kernels/formats.hpp"
 #include "kernels/header.hpp"
 #include "kernels/layout.hpp"
 #include "src/runtime/hash.hpp"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/kernels.hpp"
 #include "src/collectives/communicator_impl.hpp"
+#include "src/runtime/launch.hpp"
 
 namespace fp8comm {
 
@@ -50,12 +50,12 @@ Join Communicator::Impl::exchange(const Call& call, const std::byte* send,
   return transport_->all_to_all(call, send, send_offsets, receive, receive_offsets);
 }
 
-Join Communicator::Impl::transfer(const Call& call, std::span<const detail::Parcel> sends,
-                                  std::span<const detail::Parcel> receives) {
+Join Communicator::Impl::transfer(const Call& call, std::span<const detail::PeerBuffer> sends,
+                                  std::span<const detail::PeerBuffer> receives) {
   if (sends.empty() && receives.empty()) return {};
   std::size_t bytes = 0;
   std::size_t remote = 0;
-  for (const detail::Parcel& parcel : sends) {
+  for (const detail::PeerBuffer& parcel : sends) {
     bytes += parcel.bytes;
     if (is_remote(parcel.peer)) remote += parcel.bytes;
   }
@@ -73,8 +73,8 @@ void Communicator::Impl::take_maximum(const Call& call, std::byte* int32s, std::
     detail::Sum most{{.own_dtype = DType::i32}};
     most.result.strided = int32s;
     most.result.extent = {1, 1, 1, static_cast<std::int64_t>(count)};
-    detail::run_combine({&most, 1}, {terms, ReduceOp::max}, call.stream);
-    return link->seal(std::array{detail::Region{int32s, bytes}}, call.stream);
+    detail::run_plain_reduce({&most, 1}, {terms, ReduceOp::max}, call.stream);
+    return link->poison_on_failure(std::array{detail::OutputRegion{int32s, bytes}}, call.stream);
   }
   const auto wire = begin_transfer(call, bytes);
   transport_->all_reduce_max(call, reinterpret_cast<std::int32_t*>(int32s), count);
@@ -82,7 +82,7 @@ void Communicator::Impl::take_maximum(const Call& call, std::byte* int32s, std::
 
 std::byte* Communicator::Impl::begin_round(const Call& call, detail::peer::Link& link,
                                            std::size_t bytes) const {
-  std::byte* buffer = link.begin(call.stream);
+  std::byte* buffer = link.next_buffer(call.stream);
   if (*options_.deterministic) detail::set_bytes(buffer, 0xFF, bytes, call.stream);
   return buffer;
 }
@@ -94,8 +94,8 @@ std::span<std::byte* const> Communicator::Impl::meet(const Call& call, detail::p
     const std::scoped_lock lock(stats_mutex_);
     ++stats_.peer_collectives;
   }
-  const detail::gpu::Range range("wire");
-  return link.meet(call);
+  const detail::gpu::ProfilerRange range("wire");
+  return link.barrier(call);
 }
 
 void Communicator::Impl::reduce_natively(const Call& call,
@@ -106,12 +106,12 @@ void Communicator::Impl::reduce_natively(const Call& call,
   transport_->reduce(call, reductions);
 }
 
-detail::gpu::Range Communicator::Impl::begin_transfer(const Call& call, std::size_t bytes,
-                                                      std::optional<std::size_t> internode_bytes) {
+detail::gpu::ProfilerRange Communicator::Impl::begin_transfer(
+    const Call& call, std::size_t bytes, std::optional<std::size_t> internode_bytes) {
   if (peers_.is_wanted() && !(call.stream.is_cuda() && transport_->queues_transfers()))
     peers_.finish_and_check(call.stream);
   count(bytes, internode_bytes.value_or(spans_nodes_ ? bytes : 0));
-  return detail::gpu::Range("wire");
+  return detail::gpu::ProfilerRange("wire");
 }
 
 void Communicator::Impl::count(std::size_t bytes, std::size_t internode_bytes) {

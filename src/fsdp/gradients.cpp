@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "kernels/kernels.hpp"
+#include "src/runtime/launch.hpp"
 
 namespace fp8comm::detail {
 namespace {
@@ -23,8 +23,7 @@ std::vector<Piece> stage(Slices& slices, int ranks, std::byte* staging) {
     const std::size_t stride = staging_stride(item, whole);
     if (stride == 0) continue;
     for (int rank = 0; rank < ranks && volume(item.box_of(rank).extent) > 0; ++rank) {
-      copies.push_back(
-          copy_piece(whole.data, size_of(*whole.dtype), item.whole, item.box_of(rank)));
+      copies.push_back(copy_piece(whole.data, *whole.dtype, item.whole, item.box_of(rank)));
       copies.back().codes = staging + rank * stride;
     }
     whole = {staging, nullptr, whole.dtype, stride};

@@ -40,7 +40,7 @@ auto in_unit(std::string_view unit, const Parameter* parameter, Check check) {
     return "unit '" + std::string(unit) +
            (parameter != nullptr ? "', parameter '" + parameter->name : "") + "': ";
   };
-  return in_context(prefix, check);
+  return with_error_prefix(prefix, check);
 }
 
 /// What one collective adds to its communicator's Stats, besides its transfers.

@@ -27,11 +27,11 @@ ShardedParameters::ShardedParameters(Communicator::Impl& communicator, std::stri
     });
   }
   in_unit(unit, nullptr, [&] {
-    require_one_stream(stream);
-    Footprint footprint("borrowing", stream);
-    footprint.check_items(list_.size(), [&](std::size_t i) {
-      if (list_[i].shard != nullptr) footprint.add(shard(i), Footprint::kWrite, "shard");
-      if (list_[i].gradient != nullptr) footprint.add(gradient(i), Footprint::kWrite, "gradient");
+    require_fixed_stream(stream);
+    TensorChecker checker("borrowing", stream);
+    checker.check_items(list_.size(), [&](std::size_t i) {
+      if (list_[i].shard != nullptr) checker.add(shard(i), TensorChecker::kWrite, "shard");
+      if (list_[i].gradient != nullptr) checker.add(gradient(i), TensorChecker::kWrite, "gradient");
     });
     transport.accept({"creation", 0, stream});
   });
@@ -51,11 +51,11 @@ void ShardedParameters::allocate(std::shared_ptr<Allocator> allocator, Stream st
     if (parameter.gradient == nullptr && parameter.role == fsdp::Role::trained)
       places.emplace_back(&parameter.gradient, arena.place(bytes));
   }
-  owned_ = std::make_unique<SharedMemory>(std::move(allocator), arena.bytes(), stream);
+  owned_ = std::make_unique<MultiStreamBuffer>(std::move(allocator), arena.bytes(), stream);
   for (const auto& [pointer, offset] : places) *pointer = owned_->data() + offset;
   const gpu::DeviceGuard guard(stream);
   zero_bytes(owned_->data(), arena.bytes(), stream);
-  finish(stream);
+  synchronize(stream);
 }
 
 std::size_t ShardedParameters::find(std::string_view name) const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "src/fsdp/layout.hpp"
-#include "src/runtime/shared_memory.hpp"
+#include "src/runtime/multi_stream_buffer.hpp"
 
 namespace fp8comm::detail {
 
@@ -43,7 +43,7 @@ class ShardedParameters {
     return {list_[i].gradient, list_[i].shard_dtype, shapes_[i]};
   }
 
-  // See SharedMemory. They cover borrowed memory too.
+  // See MultiStreamBuffer. They cover borrowed memory too.
   void note_use(Stream stream) const { owned_->note_use(stream); }
   void await_uses(Stream stream) const { owned_->await_uses(stream); }
 
@@ -54,7 +54,7 @@ class ShardedParameters {
   std::vector<Shape> shapes_;
   std::vector<End> ends_;
   std::map<std::string, std::size_t, std::less<>> numbers_;
-  std::unique_ptr<SharedMemory> owned_;
+  std::unique_ptr<MultiStreamBuffer> owned_;
 };
 
 }  // namespace fp8comm::detail

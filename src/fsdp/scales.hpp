@@ -7,7 +7,7 @@
 
 #include "fp8comm/fsdp.hpp"
 #include "src/collectives/communicator_impl.hpp"
-#include "src/runtime/shared_memory.hpp"
+#include "src/runtime/multi_stream_buffer.hpp"
 
 namespace fp8comm {
 
@@ -17,7 +17,7 @@ struct fsdp::Scales::State {
   /// The same on every rank. It enters the header, so that ranks cannot mix two snapshots.
   std::uint64_t version = 0;
   /// Null where there is no table. Units that were measured together share it.
-  std::shared_ptr<const detail::SharedMemory> memory;
+  std::shared_ptr<const detail::MultiStreamBuffer> memory;
   std::byte* table = nullptr;
   Work measured;
 };

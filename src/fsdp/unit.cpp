@@ -1,15 +1,15 @@
 #include <algorithm>
 
-#include "kernels/kernels.hpp"
 #include "src/fsdp/gradients.hpp"
 #include "src/fsdp/unsharded.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::fsdp {
 
-using detail::Footprint;
 using detail::in_unit;
+using detail::TensorChecker;
 
 class Unit::Impl {
  public:
@@ -30,7 +30,7 @@ class Unit::Impl {
   }
 
   void require_device(Stream stream) const {
-    check([&] { detail::require_one_stream(stream); });
+    check([&] { detail::require_fixed_stream(stream); });
     FP8COMM_REQUIRE(stream.device == device, "unit '{}' is on {}, but the stream is on {}",
                     gather.unit(), detail::describe_device(device),
                     detail::describe_device(stream.device));
@@ -155,10 +155,10 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
                     "load is given {} {}; it takes {} {}", fp8comm::name(whole.dtype),
                     detail::describe(whole.shape), fp8comm::name(target.shard_dtype),
                     detail::describe(target.shape));
-    Footprint footprint("load", stream);
-    footprint.check_one([&] {
-      footprint.add(whole, Footprint::kRead, "whole");
-      footprint.add(unit.parameters.shard(i), Footprint::kWrite, "shard");
+    TensorChecker checker("load", stream);
+    checker.check_one([&] {
+      checker.add(whole, TensorChecker::kRead, "whole");
+      checker.add(unit.parameters.shard(i), TensorChecker::kWrite, "shard");
     });
   });
   invalidate();
@@ -166,7 +166,7 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
   const detail::Sharding& sharding = unit.gather.sharding(i);
   const detail::Box box = sharding.box_of(unit.communicator.transport().rank());
   if (detail::volume(box.extent) == 0) return;
-  detail::Piece copy = detail::copy_piece(whole.data, size_of(whole.dtype), sharding.whole, box);
+  detail::Piece copy = detail::copy_piece(whole.data, whole.dtype, sharding.whole, box);
   copy.codes = static_cast<std::byte*>(target.shard);
   const detail::gpu::DeviceGuard guard(stream);
   unit.parameters.await_uses(stream);  // A prefetch, even one just dropped, may still be reading.
@@ -220,20 +220,20 @@ Work Unit::reduce_gradients(std::span<const std::optional<ConstTensor>> gradient
                     gradients.size(), list.size());
     FP8COMM_REQUIRE(options.op == ReduceOp::sum || options.op == ReduceOp::avg,
                     "op is {}; gradients take sum or avg", fp8comm::name(options.op));
-    Footprint footprint("reduce_gradients", stream);
-    footprint.check_items(list.size(), [&](std::size_t i) {
+    TensorChecker checker("reduce_gradients", stream);
+    checker.check_items(list.size(), [&](std::size_t i) {
       const Parameter& parameter = list[i];
       const std::optional<ConstTensor>& whole = gradients[i];
       const bool trained = parameter.role == Role::trained;
       FP8COMM_REQUIRE(trained || !whole, "'{}' has a gradient, but is not trained", parameter.name);
       if (!trained) return;
-      footprint.add(unit.parameters.gradient(i), Footprint::kWrite, "the sharded gradient");
+      checker.add(unit.parameters.gradient(i), TensorChecker::kWrite, "the sharded gradient");
       if (!whole) return absent.push_back(unit.parameters.gradient(i));
       FP8COMM_REQUIRE(whole->shape == parameter.shape, "'{}' has shape {}, but its gradient {}",
                       parameter.name, detail::describe(parameter.shape),
                       detail::describe(whole->shape));
       detail::require_wide(whole->dtype, "the gradient");
-      footprint.add(*whole, Footprint::kRead, "the gradient");
+      checker.add(*whole, TensorChecker::kRead, "the gradient");
       present.push_back({&parameter,
                          parameter.shape,
                          {whole->data, nullptr, whole->dtype},

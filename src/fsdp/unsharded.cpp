@@ -12,11 +12,12 @@ Unsharded::Unsharded(std::span<const Parameter> parameters, const std::optional<
   std::vector<std::size_t> scales;
   for (const Parameter& parameter : parameters) {
     const bool scaled = parameter.keep_fp8 && recipe;
-    data.push_back(arena.place(numel(parameter.shape) * (scaled ? 1 : size_of(parameter.dtype))));
+    data.push_back(arena.place(
+        storage_bytes(scaled ? recipe->dtype : parameter.dtype, numel(parameter.shape))));
     scales.push_back(
         arena.place(scaled ? scale_bytes(extent_of(parameter.shape), recipe->scaling) : 0));
   }
-  memory_ = std::make_unique<SharedMemory>(allocator_, arena.bytes(), stream);
+  memory_ = std::make_unique<MultiStreamBuffer>(allocator_, arena.bytes(), stream);
   std::byte* base = memory_->data();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const Parameter& parameter = parameters[i];

@@ -27,7 +27,7 @@ class Unsharded {
 
  private:
   std::shared_ptr<Allocator> allocator_;
-  std::unique_ptr<SharedMemory> memory_;
+  std::unique_ptr<MultiStreamBuffer> memory_;
   std::vector<Output> wholes_;
   Snapshot scales_;
   LastWrite decoded_;

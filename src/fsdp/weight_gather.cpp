@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/kernels.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -15,8 +15,9 @@ std::uint64_t new_identity() {
 }
 
 /// Runs a collective that writes to `memory`, which a failed transfer may go on doing.
-Work run_into(SharedMemory& memory, Communicator::Impl& communicator, std::string_view operation,
-              const Communicator::Impl::Sign& sign, const Communicator::Impl::Body& body) {
+Work run_into(MultiStreamBuffer& memory, Communicator::Impl& communicator,
+              std::string_view operation, const Communicator::Impl::Sign& sign,
+              const Communicator::Impl::Body& body) {
   return communicator.run(operation, memory.home(), 0, sign, [&](const Call& call, std::byte*) {
     try {
       body(call, memory.data());
@@ -65,7 +66,7 @@ std::vector<Snapshot> WeightGather::measure(std::span<const Shards> units,
   std::vector<fsdp::Scales::State> states(units.size());
   if (bytes > 0) {
     const auto memory =
-        std::make_shared<SharedMemory>(communicator.options().allocator, bytes, stream);
+        std::make_shared<MultiStreamBuffer>(communicator.options().allocator, bytes, stream);
     const auto sign = [&](Signature& signature) {
       for (const Shards& unit : units) unit.gather->sign(signature);
     };
@@ -155,7 +156,7 @@ void WeightGather::read_peers(const Call& call, peer::Link& link, const Message&
   const auto slots = communicator_.meet(call, link, chunk.bytes[own.rank]);
   if (message.decoded) {
     own.unpack(chunk, slots, wholes, message.frame, call.stream);
-    return link.seal(regions_of(wholes, plan_.items), call.stream);
+    return link.poison_on_failure(regions_of(wholes, plan_.items), call.stream);
   }
   std::byte* buffer = message.buffer.data();
   for (std::size_t turn = 0; turn < slots.size(); ++turn) {
@@ -163,7 +164,8 @@ void WeightGather::read_peers(const Call& call, peer::Link& link, const Message&
     copy_bytes(buffer + plan_.layout->offsets[sender], slots[sender], chunk.bytes[sender],
                call.stream);
   }
-  link.seal(std::array{Region{buffer, plan_.layout->offsets.back()}}, call.stream);
+  link.poison_on_failure(std::array{OutputRegion{buffer, plan_.layout->offsets.back()}},
+                         call.stream);
 }
 
 void WeightGather::finish(const Message& message, std::span<const End> wholes,

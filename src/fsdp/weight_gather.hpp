@@ -19,7 +19,7 @@ struct Message {
   Message(std::shared_ptr<Allocator> allocator, std::size_t bytes, Stream stream)
       : buffer(std::move(allocator), bytes, stream) {}
 
-  SharedMemory buffer;
+  MultiStreamBuffer buffer;
   Snapshot scales;
   Frame frame;
   Work arrived;

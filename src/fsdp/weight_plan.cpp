@@ -20,7 +20,7 @@ void require_sendable_unquantized(const Parameter& parameter) {
 }
 
 bool has_one_scale(const Sharding& item) {
-  return item.source == Source::quantize && item.recipe.scaling == Scaling::tensor;
+  return item.source == Source::quantize && has_one_group(item.recipe.scaling);
 }
 
 /// Starts the table with an entry for every parameter, next to those with the same peers, since
@@ -79,7 +79,7 @@ WeightPlan plan_weights(std::string_view unit, std::span<const Parameter> parame
       FP8COMM_REQUIRE(!recipe->stochastic,
                       "the weights' recipe is stochastic, so backward would not see the weights "
                       "that forward saw; only gradients take that");
-      has_entries |= recipe->scaling == Scaling::tensor;
+      has_entries |= has_one_group(recipe->scaling);
     }
   });
   WeightPlan plan;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fp8comm/stream.hpp"
+#include "kernels/formats.hpp"
 #include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 
@@ -26,13 +27,13 @@ void require_cuda_device(int device, std::string_view operation) {
                   count);
 }
 
-void require_one_stream(Stream stream) {
+void require_fixed_stream(Stream stream) {
   constexpr std::uintptr_t kPerThread = 2;
   FP8COMM_REQUIRE(reinterpret_cast<std::uintptr_t>(stream.handle) != kPerThread,
                   "the stream is cudaStreamPerThread, which differs among threads; create one");
 }
 
-void require_few_ranks(int size) {
+void require_rank_limit(int size) {
   FP8COMM_REQUIRE(size <= limits::kRanks, "a communicator has {} ranks; the limit is {}", size,
                   limits::kRanks);
 }
@@ -43,16 +44,21 @@ void require_wide(DType dtype, std::string_view argument) {
 }
 
 void require_valid(const Recipe& recipe, const Shape& shape) {
-  FP8COMM_REQUIRE(recipe.dtype == DType::e4m3fn || recipe.dtype == DType::e5m2,
-                  "the recipe has dtype {}; it takes e4m3fn or e5m2", name(recipe.dtype));
+  if (!find_format(recipe.dtype)) {
+    std::array<std::string_view, kFormats.size()> names;
+    std::ranges::transform(kFormats, names.begin(),
+                           [](const auto& row) { return name(row.dtype); });
+    throw InvalidArgument(fmt::format("the recipe has dtype {}; it takes {}", name(recipe.dtype),
+                                      fmt::join(names, " or ")));
+  }
   scale_shape(shape, recipe.scaling);
 }
 
-void Footprint::add(const ConstTensor& tensor, Access access, std::string_view argument) {
+void TensorChecker::add(const ConstTensor& tensor, Access access, std::string_view argument) {
   add(tensor.data, numel(tensor.shape), tensor.dtype, access, argument, "");
 }
 
-void Footprint::add(const ConstScaledTensor& tensor, Access access, std::string_view argument) {
+void TensorChecker::add(const ConstScaledTensor& tensor, Access access, std::string_view argument) {
   const std::int64_t count = numel(tensor.shape);
   add(tensor.data, count, tensor.recipe.dtype, access, argument, ".data");
   if (count == 0 && tensor.scale == nullptr) return;
@@ -61,45 +67,46 @@ void Footprint::add(const ConstScaledTensor& tensor, Access access, std::string_
       argument, ".scale");
 }
 
-void Footprint::add(const void* data, std::int64_t count, DType dtype, Access access,
-                    std::string_view argument, std::string_view member) {
+void TensorChecker::add(const void* data, std::int64_t count, DType dtype, Access access,
+                        std::string_view argument, std::string_view member) {
   const std::size_t width = size_of(dtype);
   if (count == 0) return;
   const auto begin = reinterpret_cast<std::uintptr_t>(data);
   FP8COMM_REQUIRE(data != nullptr, "{}{} is null, but has {} elements", argument, member, count);
   FP8COMM_REQUIRE(begin % width == 0, "{}{} is at {}; {} needs an alignment of {} bytes", argument,
                   member, data, name(dtype), width);
-  bytes_ += count * width;
+  const std::size_t bytes = storage_bytes(dtype, count);
+  bytes_ += bytes;
   FP8COMM_REQUIRE(bytes_ <= limits::kCallBytes,
                   "with {}{}, the call's tensors have {} bytes; the limit is {}", argument, member,
                   bytes_, limits::kCallBytes);
-  ranges_.push_back({begin, begin + count * width, access, item_, argument, member});
+  ranges_.push_back({begin, begin + bytes, access, item_, argument, member});
 }
 
-std::string Footprint::prefix(std::size_t count) const {
+std::string TensorChecker::prefix(std::size_t count) const {
   return count == 1 ? fmt::format("{}: ", operation_)
                     : fmt::format("{}: item {}: ", operation_, item_);
 }
 
-void Footprint::require_resident(const void* data, std::string_view argument) {
-  const auto complaint = residence_.complaint(reinterpret_cast<std::uintptr_t>(data));
-  FP8COMM_REQUIRE(!complaint, "{} {}", argument, *complaint);
+void TensorChecker::require_on_device(const void* data, std::string_view argument) {
+  const auto mismatch = device_check_.mismatch(reinterpret_cast<std::uintptr_t>(data));
+  FP8COMM_REQUIRE(!mismatch, "{} {}", argument, *mismatch);
 }
 
-void Footprint::require_few(std::size_t count) const {
+void TensorChecker::require_few(std::size_t count) const {
   FP8COMM_REQUIRE(count <= limits::kItems, "{}: there are {} tensors; the limit is {}", operation_,
                   count, limits::kItems);
 }
 
-void Footprint::check_ranges() {
+void TensorChecker::check_ranges() {
   std::sort(ranges_.begin(), ranges_.end(),
             [](const Range& a, const Range& b) { return a.begin < b.begin; });
   const Range* furthest = nullptr;
   const Range* last_write = nullptr;
   for (const Range& range : ranges_) {
-    const auto complaint = residence_.complaint(range.begin);
-    FP8COMM_REQUIRE(!complaint, "{}: {}{} of item {} {}", operation_, range.argument, range.member,
-                    range.item, *complaint);
+    const auto mismatch = device_check_.mismatch(range.begin);
+    FP8COMM_REQUIRE(!mismatch, "{}: {}{} of item {} {}", operation_, range.argument, range.member,
+                    range.item, *mismatch);
     const Range* rival = range.access == kWrite ? furthest : last_write;
     FP8COMM_REQUIRE(rival == nullptr || rival->end <= range.begin,
                     "{}: {}{} of item {} overlaps {}{} of item {}; an output needs its own memory",

@@ -10,7 +10,7 @@
 
 #include "fp8comm/error.hpp"
 #include "fp8comm/tensor.hpp"
-#include "src/runtime/residence.hpp"
+#include "src/runtime/device_check.hpp"
 
 namespace fp8comm::detail {
 
@@ -23,9 +23,9 @@ int resolve_dim(int dim, std::span<const std::int64_t> shape);
 void require_cuda_device(int device, std::string_view operation);
 
 /// For what outlasts a call, and so may meet the stream again in another thread.
-void require_one_stream(Stream stream);
+void require_fixed_stream(Stream stream);
 
-void require_few_ranks(int size);
+void require_rank_limit(int size);
 
 inline bool is_wide(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
@@ -37,7 +37,7 @@ void require_valid(const Recipe& recipe, const Shape& shape);
 
 /// Runs `check`, and puts `prefix()` before the message of a refusal.
 template <class Prefix, class Check>
-auto in_context(Prefix prefix, Check check) {
+auto with_error_prefix(Prefix prefix, Check check) {
   try {
     return check();
   } catch (const InvalidArgument& error) {
@@ -49,19 +49,19 @@ auto in_context(Prefix prefix, Check check) {
 
 /// The memory that one call touches. Checks each pointer as it comes, and at the end their
 /// device and their overlaps.
-class Footprint {
+class TensorChecker {
  public:
   enum Access : std::uint8_t { kRead, kWrite };
 
-  Footprint(std::string_view operation, Stream stream)
-      : operation_(operation), residence_(stream) {}
+  TensorChecker(std::string_view operation, Stream stream)
+      : operation_(operation), device_check_(stream) {}
 
   /// Runs `check(i)` for every item, and adds the operation and the item to what it throws.
   template <class Check>
   void check_items(std::size_t count, Check check) {
     require_few(count);
     for (item_ = 0; item_ < count; ++item_)
-      in_context([&] { return prefix(count); }, [&] { check(item_); });
+      with_error_prefix([&] { return prefix(count); }, [&] { check(item_); });
     check_ranges();
   }
 
@@ -81,7 +81,7 @@ class Footprint {
   }
 
   /// For memory that is not added, and so may overlap.
-  void require_resident(const void* data, std::string_view argument);
+  void require_on_device(const void* data, std::string_view argument);
 
  private:
   struct Range {
@@ -100,7 +100,7 @@ class Footprint {
   void check_ranges();
 
   std::string_view operation_;
-  Residence residence_;
+  DeviceCheck device_check_;
   std::size_t item_ = 0;
   std::size_t bytes_ = 0;
   std::vector<Range> ranges_;

@@ -13,6 +13,10 @@
 
 namespace fp8comm::detail::gpu {
 
+[[noreturn]] inline void throw_no_cuda() {
+  throw Unsupported("this build of fp8comm has no CUDA; rebuild it with nvcc on the PATH");
+}
+
 /// For the library's own threads, which keep to one device.
 void set_device(int device);
 
@@ -33,12 +37,12 @@ class DeviceGuard {
 };
 
 /// Names a scope for profilers, in NVTX's domain "fp8comm". Without CUDA it does nothing.
-class Range {
+class ProfilerRange {
  public:
-  explicit Range(std::string_view literal);
-  Range(const Range&) = delete;
-  Range& operator=(const Range&) = delete;
-  ~Range();  // NOLINT(performance-trivially-destructible)
+  explicit ProfilerRange(std::string_view literal);
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange();  // NOLINT(performance-trivially-destructible)
 };
 
 /// A cudaEvent_t.
@@ -56,12 +60,12 @@ bool is_capturing(Stream stream);
 
 /// Within it, this thread's queries and allocations break no graph capture, its own or another's.
 /// A device must be current.
-class OutsideCapture {
+class RelaxedCaptureGuard {
  public:
-  OutsideCapture() noexcept;
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture();  // NOLINT(performance-trivially-destructible)
+  RelaxedCaptureGuard() noexcept;
+  RelaxedCaptureGuard(const RelaxedCaptureGuard&) = delete;
+  RelaxedCaptureGuard& operator=(const RelaxedCaptureGuard&) = delete;
+  ~RelaxedCaptureGuard();  // NOLINT(performance-trivially-destructible)
 
  private:
   int previous_ = 0;

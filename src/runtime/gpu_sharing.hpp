@@ -21,7 +21,7 @@ IpcHandle export_memory(std::byte* data);
 std::shared_ptr<std::byte> import_memory(const IpcHandle& handle);
 
 /// Lets the current device read another of this process.
-void reach_device(int device);
+void enable_peer_access(int device);
 
 /// Pins host memory for all devices, for as long as the result lives.
 std::shared_ptr<void> pin(void* data, std::size_t bytes);

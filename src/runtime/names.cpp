@@ -2,24 +2,28 @@
 
 #include <array>
 
+#include "kernels/scalings.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm {
 namespace {
 
 // In the order of the enumerators.
-constexpr std::array<std::string_view, 5> kScalings = {"tensor", "row", "block", "tile", "mx"};
 constexpr std::array<std::string_view, 8> kOps = {"sum",  "avg",     "min",    "max",
                                                   "prod", "bit_and", "bit_or", "bit_xor"};
 
 }  // namespace
 
-std::string_view name(Scaling scaling) { return detail::row_for(scaling, kScalings, "Scaling"); }
+std::string_view name(Scaling scaling) {
+  return detail::row_for(scaling, detail::kScalings, "Scaling").name;
+}
 
 std::string_view name(ReduceOp op) { return detail::row_for(op, kOps, "ReduceOp"); }
 
 Scaling detail::parse_scaling(std::string_view text) {
-  return static_cast<Scaling>(parse_choice(text, kScalings, "the scaling"));
+  std::array<std::string_view, kScalings.size()> names;
+  std::ranges::transform(kScalings, names.begin(), &ScalingRow::name);
+  return static_cast<Scaling>(parse_choice(text, names, "the scaling"));
 }
 
 ReduceOp detail::parse_reduce_op(std::string_view text) {

@@ -101,17 +101,18 @@ void set_bytes(void* data, int value, std::size_t bytes, Stream stream) {
   std::memset(data, value, bytes);
 }
 
-void copy_across(void* to, Stream stream, const void* from, Stream source, std::size_t bytes) {
+void copy_between_devices(void* to, Stream stream, const void* from, Stream source,
+                          std::size_t bytes) {
   if (source.device == stream.device || !source.is_cuda())
     return copy_bytes(to, from, bytes, stream);
   if (stream.is_cuda()) return gpu::copy_from_peer(to, from, source.device, bytes, stream);
   const Stream reader = Stream::cuda(source.device);
   const gpu::DeviceGuard guard(reader);
   copy_bytes(to, from, bytes, reader);
-  finish(reader);
+  synchronize(reader);
 }
 
-void finish(Stream stream) {
+void synchronize(Stream stream) {
   if (stream.is_cuda()) gpu::synchronize(stream);
 }
 

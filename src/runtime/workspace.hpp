@@ -39,9 +39,10 @@ inline void zero_bytes(void* data, std::size_t bytes, Stream stream) {
 }
 
 /// From the memory of another stream's device, ordered on `stream` if that is CUDA's.
-void copy_across(void* to, Stream stream, const void* from, Stream source, std::size_t bytes);
+void copy_between_devices(void* to, Stream stream, const void* from, Stream source,
+                          std::size_t bytes);
 
 /// Blocks until a CUDA stream is idle. The host always is.
-void finish(Stream stream);
+void synchronize(Stream stream);
 
 }  // namespace fp8comm::detail

@@ -6,17 +6,17 @@
 
 namespace fp8comm::detail {
 
-void Mailbox::transfer(const Call& call, int rank, std::span<const Parcel> sends,
-                       std::span<const Parcel> receives) {
-  finish(call.stream);
+void Mailbox::transfer(const Call& call, int rank, std::span<const PeerBuffer> sends,
+                       std::span<const PeerBuffer> receives) {
+  synchronize(call.stream);
   std::deque<Letter> letters;
   std::unique_lock lock(mutex_);
   try {
-    for (const Parcel& parcel : sends)
+    for (const PeerBuffer& parcel : sends)
       queues_[{rank, parcel.peer, channel_of(call)}].push_back(
           &letters.emplace_back(Letter{parcel, call.stream}));
     changed_.notify_all();
-    for (const Parcel& parcel : receives) receive(call, rank, parcel, lock);
+    for (const PeerBuffer& parcel : receives) receive(call, rank, parcel, lock);
     for (const Letter& letter : letters)
       wait(call, letter.parcel.peer, lock, [&] { return letter.state == Letter::kDone; });
   } catch (...) {
@@ -47,7 +47,7 @@ void Mailbox::wait(const Call& call, int peer, std::unique_lock<std::mutex>& loc
   throw has_gone(call, peer);
 }
 
-void Mailbox::receive(const Call& call, int rank, const Parcel& parcel,
+void Mailbox::receive(const Call& call, int rank, const PeerBuffer& parcel,
                       std::unique_lock<std::mutex>& lock) {
   std::deque<Letter*>& queue = queues_[{parcel.peer, rank, channel_of(call)}];
   wait(call, parcel.peer, lock, [&] { return !queue.empty(); });
@@ -59,8 +59,8 @@ void Mailbox::receive(const Call& call, int rank, const Parcel& parcel,
   lock.unlock();
   std::exception_ptr error;
   try {
-    copy_across(parcel.data, call.stream, letter.parcel.data, letter.stream, parcel.bytes);
-    finish(call.stream);
+    copy_between_devices(parcel.data, call.stream, letter.parcel.data, letter.stream, parcel.bytes);
+    synchronize(call.stream);
   } catch (...) {
     error = std::current_exception();
   }

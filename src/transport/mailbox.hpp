@@ -18,8 +18,8 @@ class Mailbox {
  public:
   explicit Mailbox(std::chrono::milliseconds timeout) : timeout_(timeout) {}
 
-  void transfer(const Call& call, int rank, std::span<const Parcel> sends,
-                std::span<const Parcel> receives);
+  void transfer(const Call& call, int rank, std::span<const PeerBuffer> sends,
+                std::span<const PeerBuffer> receives);
 
   /// Whoever waits for `rank` fails at once.
   void leave(int rank);
@@ -28,12 +28,12 @@ class Mailbox {
   struct Letter {
     enum State : std::uint8_t { kWaiting, kTaken, kDone };
 
-    Parcel parcel;
+    PeerBuffer parcel;
     Stream stream;
     State state = kWaiting;
   };
 
-  void receive(const Call& call, int rank, const Parcel& parcel,
+  void receive(const Call& call, int rank, const PeerBuffer& parcel,
                std::unique_lock<std::mutex>& lock);
 
   void wait(const Call& call, int peer, std::unique_lock<std::mutex>& lock,

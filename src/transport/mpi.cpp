@@ -121,24 +121,24 @@ class MpiTransport final : public Transport {
       const std::size_t slice = std::min(kSlice, count - done);
       void* host = call.stream.is_cuda() ? static_cast<void*>(staging(call)) : values + done;
       copy_bytes(host, values + done, slice * sizeof *values, call.stream);
-      finish(call.stream);
+      synchronize(call.stream);
       run(call, [&](MPI_Request* request) {
         return MPI_Iallreduce(MPI_IN_PLACE, host, static_cast<int>(slice), MPI_INT32_T, MPI_MAX,
                               held_->comm, request);
       });
       copy_bytes(values + done, host, slice * sizeof *values, call.stream);
-      finish(call.stream);
+      synchronize(call.stream);
     }
   }
 
-  Join transfer(const Call& call, std::span<const Parcel> sends,
-                std::span<const Parcel> receives) override {
+  Join transfer(const Call& call, std::span<const PeerBuffer> sends,
+                std::span<const PeerBuffer> receives) override {
     std::map<std::pair<bool, int>, Lane> lanes;
-    for (const Parcel& parcel : sends) lanes[{true, parcel.peer}].add(parcel);
-    for (const Parcel& parcel : receives) lanes[{false, parcel.peer}].add(parcel);
+    for (const PeerBuffer& parcel : sends) lanes[{true, parcel.peer}].add(parcel);
+    for (const PeerBuffer& parcel : receives) lanes[{false, parcel.peer}].add(parcel);
     std::byte* stages =
         call.stream.is_cuda() ? staging(call, lanes.size() * Lane::kSliceBytes) : nullptr;
-    finish(call.stream);  // Before the clock starts.
+    synchronize(call.stream);  // Before the clock starts.
     poll(call, [&] {
       bool done = true;
       std::byte* stage = stages;
@@ -216,13 +216,13 @@ class MpiTransport final : public Transport {
       }
       if (staged.back() == 0) return;
       copy_bytes(host + staged[rank_], buffer + offsets[rank_] + done, length(rank_), call.stream);
-      finish(call.stream);
+      synchronize(call.stream);
       gather(call, host, staged);
       for (int rank = 0; rank < size(); ++rank) {
         if (rank == rank_) continue;
         copy_bytes(buffer + offsets[rank] + done, host + staged[rank], length(rank), call.stream);
       }
-      finish(call.stream);
+      synchronize(call.stream);
     }
   }
 

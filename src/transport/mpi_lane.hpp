@@ -26,7 +26,7 @@ class Lane {
  public:
   static constexpr std::size_t kSliceBytes = std::size_t{2} << 20;
 
-  void add(const Parcel& parcel) { parcels_.push_back(parcel); }
+  void add(const PeerBuffer& parcel) { parcels_.push_back(parcel); }
 
   /// Returns whether all is done. `stage` is null for host memory.
   bool advance(const Call& call, MPI_Comm comm, int rank, bool sends, std::byte* stage) {
@@ -69,10 +69,10 @@ class Lane {
  private:
   static void copy(std::byte* to, const std::byte* from, std::size_t bytes, Stream stream) {
     copy_bytes(to, from, bytes, stream);
-    finish(stream);
+    synchronize(stream);
   }
 
-  std::deque<Parcel> parcels_;
+  std::deque<PeerBuffer> parcels_;
   std::size_t done_ = 0;  ///< Of the first.
   MPI_Request request_ = MPI_REQUEST_NULL;
 };

@@ -9,7 +9,7 @@
 
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/backoff.hpp"
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
 #include "src/transport/watchdog.hpp"
@@ -48,7 +48,7 @@ void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm, int device,
         gpu::set_device(device);  // First, or what follows would open a context on device 0.
       } catch (...) {  // NOLINT(bugprone-empty-catch): a lost device's communicator must end too.
       }
-      const gpu::OutsideCapture outside;
+      const gpu::RelaxedCaptureGuard outside;
       return end(comm);
     });
     const auto ended = task.get_future();
@@ -136,8 +136,8 @@ class NcclTransport final : public Transport {
     });
   }
 
-  Join transfer(const Call& call, std::span<const Parcel> sends,
-                std::span<const Parcel> receives) override {
+  Join transfer(const Call& call, std::span<const PeerBuffer> sends,
+                std::span<const PeerBuffer> receives) override {
     if (sends.empty() && receives.empty()) return {};
     return enqueue(call, call.overlap, [&](cudaStream_t stream) {
       return grouped(sends.size() + receives.size(), [&](std::size_t i) {
@@ -284,7 +284,7 @@ std::unique_ptr<Transport> make_nccl_transport(const ncclUniqueId& id, int rank,
                                                int device, std::chrono::milliseconds timeout) {
   FP8COMM_REQUIRE(rank >= 0 && rank < size, "{}: rank is {} and size {}; it takes 0 <= rank < size",
                   kCreation.operation, rank, size);
-  require_few_ranks(size);
+  require_rank_limit(size);
   require_cuda_device(device, kCreation.operation);
   const gpu::DeviceGuard guard(Stream::cuda(device));
   auto transport = std::make_unique<NcclTransport>(device, timeout);

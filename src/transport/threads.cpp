@@ -129,7 +129,7 @@ class ThreadTransport final : public Transport {
     const std::size_t bytes = count * sizeof *values;
     std::vector<std::int32_t> own(count);
     copy_bytes(own.data(), values, bytes, call.stream);
-    finish(call.stream);
+    synchronize(call.stream);
     std::vector<std::int32_t> most = own;
     const Offer offer{reinterpret_cast<const std::byte*>(own.data()), bytes, bytes, true};
     room_->meeting.attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
@@ -140,11 +140,11 @@ class ThreadTransport final : public Transport {
       }
     });
     copy_bytes(values, most.data(), bytes, call.stream);
-    finish(call.stream);
+    synchronize(call.stream);
   }
 
-  Join transfer(const Call& call, std::span<const Parcel> sends,
-                std::span<const Parcel> receives) override {
+  Join transfer(const Call& call, std::span<const PeerBuffer> sends,
+                std::span<const PeerBuffer> receives) override {
     room_->mailbox.transfer(call, rank_, sends, receives);
     return {};
   }
@@ -178,17 +178,17 @@ class ThreadTransport final : public Transport {
               std::span<const std::size_t> offsets) {
     const auto bytes = [&](int rank) { return offsets[rank + 1] - offsets[rank]; };
     const Offer offer{send, bytes(rank_), offsets.back(), false, call.stream};
-    finish(call.stream);
+    synchronize(call.stream);
     room_->meeting.attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
       for (int peer = 0; peer < size(); ++peer) {
         require_match(call, offer, peer, offers[peer], bytes(peer));
       }
       for (int peer = 0; peer < size(); ++peer) {
         if (bytes(peer) == 0) continue;
-        copy_across(receive + offsets[peer], call.stream, offers[peer].data, offers[peer].stream,
-                    bytes(peer));
+        copy_between_devices(receive + offsets[peer], call.stream, offers[peer].data,
+                             offers[peer].stream, bytes(peer));
       }
-      finish(call.stream);
+      synchronize(call.stream);
     });
     return {};
   }

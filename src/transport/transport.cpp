@@ -41,7 +41,7 @@ Join Transport::all_to_all(const Call& call, const std::byte* send,
                            std::span<const std::size_t> send_offsets, std::byte* receive,
                            std::span<const std::size_t> receive_offsets) {
   const auto parcels = [&](std::byte* data, std::span<const std::size_t> offsets) {
-    std::vector<Parcel> result;
+    std::vector<PeerBuffer> result;
     for (int peer = 0; peer < size(); ++peer) {
       const std::size_t bytes = offsets[peer + 1] - offsets[peer];
       if (bytes > 0 && peer != rank()) result.push_back({data + offsets[peer], bytes, peer});
@@ -55,15 +55,16 @@ Join Transport::all_to_all(const Call& call, const std::byte* send,
 }
 
 Join Transport::broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) {
-  if (rank() != root) return transfer(call, {}, std::array{Parcel{buffer, bytes, root}});
-  std::vector<Parcel> sends;
+  if (rank() != root) return transfer(call, {}, std::array{PeerBuffer{buffer, bytes, root}});
+  std::vector<PeerBuffer> sends;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer != root) sends.push_back({buffer, bytes, peer});
   }
   return transfer(call, sends, {});
 }
 
-Join Transport::transfer(const Call& call, std::span<const Parcel>, std::span<const Parcel>) {
+Join Transport::transfer(const Call& call, std::span<const PeerBuffer>,
+                         std::span<const PeerBuffer>) {
   lacks(call);
 }
 
@@ -95,7 +96,7 @@ void share(Transport& transport, const Call& call, std::span<const std::byte> ow
     throw;
   }
   copy_bytes(host.data(), buffer.data(), host.size(), call.stream);
-  finish(call.stream);
+  synchronize(call.stream);
   for (int rank = 0; rank < transport.size(); ++rank) {
     std::copy_n(host.data() + rank * slot, own.size(), all.data() + rank * own.size());
   }

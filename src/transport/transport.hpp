@@ -28,7 +28,7 @@ std::uint64_t node_id();
 std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank);
 
 /// Some bytes for another rank, or from it. Never empty.
-struct Parcel {
+struct PeerBuffer {
   std::byte* data;
   std::size_t bytes;
   int peer;
@@ -111,8 +111,8 @@ class Transport {
                                        int root);
 
   /// Involves only the peers named. By default it throws Unsupported, as split() does.
-  [[nodiscard]] virtual Join transfer(const Call& call, std::span<const Parcel> sends,
-                                      std::span<const Parcel> receives);
+  [[nodiscard]] virtual Join transfer(const Call& call, std::span<const PeerBuffer> sends,
+                                      std::span<const PeerBuffer> receives);
 
   /// Whether reduce() takes these. The library does all other reductions with its own kernels.
   [[nodiscard]] virtual bool reduces(DType /*dtype*/, ReduceOp /*op*/) const { return false; }

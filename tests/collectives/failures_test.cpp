@@ -99,7 +99,7 @@ TEST_P(Failures, StallOfAPeerEndsInATimeout) {
     if (communicator.rank() == 0) {
       EXPECT_TRUE(throws<Timeout>("all_gather #2 timed out after", gather));
       EXPECT_TRUE(throws<Timeout>("all_gather #2 timed out after", gather));
-      detail::finish(stream);
+      detail::synchronize(stream);
     }
     barrier();
   });

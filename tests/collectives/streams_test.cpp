@@ -20,7 +20,7 @@ TEST_P(Streams, StallDelaysTheGatherButNotItsInput) {
     const Buffer shard(stream, part.size());
     const OwnStream reader(true);
     const Buffer whole(reader, part.size() * communicator.size());
-    detail::finish(reader);
+    detail::synchronize(reader);
     GatherItem item{.recipe = Recipe{Scaling::tensor}};
     item.shard = ConstTensor{shard.data(), DType::bf16, {rows, 128}};
     item.whole = Tensor{whole.data(), DType::bf16, {rows * communicator.size(), 128}};

@@ -18,8 +18,8 @@ namespace {
 constexpr std::uint16_t kOne = 0x3F80;
 using Halves = std::vector<std::uint16_t>;
 
-void require(bool condition, const char* complaint) {
-  if (!condition) throw std::runtime_error(complaint);
+void require(bool condition, const char* mismatch) {
+  if (!condition) throw std::runtime_error(mismatch);
 }
 
 bool is_near(float value, float expected) { return std::abs(value - expected) < 1e-3F; }

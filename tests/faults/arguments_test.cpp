@@ -118,7 +118,7 @@ TEST_P(BadArguments, TheWrongDevice) {
   const bool cuda = GetParam().cuda;
   const OwnStream other(!cuda);
   const Buffer elsewhere(other, std::size_t{4096});
-  detail::finish(other);
+  detail::synchronize(other);
   const std::string text = cuda ? "is on the host, but the stream is on CUDA device 0"
                                 : "is on CUDA device 0, but the stream is on the host";
   expect_refusals(text, [&](Tensor& from, Tensor&) { from.data = elsewhere.data(); });
@@ -131,7 +131,7 @@ TEST(LocalLimits, PinnedMemoryServesBothDevices) {
   for (const Stream stream : {Stream::host(), Stream::cuda(0)}) {
     std::fill_n(pinned.get(), 16, std::byte{0});
     fill_empty({pinned.get(), DType::e8m0fnu, {16}}, stream);
-    detail::finish(stream);
+    detail::synchronize(stream);
     EXPECT_EQ(pinned.get()[15], std::byte{0xFF});
   }
 }

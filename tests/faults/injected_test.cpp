@@ -52,9 +52,9 @@ class Tampered final : public detail::Transport {
     inner_->all_reduce_max(call, values, count);
   }
 
-  Join transfer(const Call& call, std::span<const detail::Parcel> sends,
-                std::span<const detail::Parcel> receives) override {
-    const auto first = [](std::span<const detail::Parcel> list) {
+  Join transfer(const Call& call, std::span<const detail::PeerBuffer> sends,
+                std::span<const detail::PeerBuffer> receives) override {
+    const auto first = [](std::span<const detail::PeerBuffer> list) {
       return list.empty() ? std::span<std::byte>() : std::span(list[0].data, list[0].bytes);
     };
     return pass(first(sends), first(receives),

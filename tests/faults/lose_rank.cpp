@@ -32,8 +32,8 @@ struct Scenario {
   [[nodiscard]] std::chrono::milliseconds timeout() const { return cuda ? 10s : 1s; }
 };
 
-void require(bool condition, const std::string& complaint) {
-  if (!condition) throw std::runtime_error(complaint);
+void require(bool condition, const std::string& mismatch) {
+  if (!condition) throw std::runtime_error(mismatch);
 }
 
 Communicator connect(const Scenario& scenario) {
@@ -88,7 +88,7 @@ std::string survive(const Scenario& scenario, int rank, int size) {
   require(error_of(gather, 100ms) == first, "a later call threw another error");
   const detail::Backoff clock;
   communicator.reset();
-  detail::finish(stream);
+  detail::synchronize(stream);
   require(clock.waited() < 5s, fmt::format("destruction took {} ms", clock.waited().count()));
   if (by_peers) {
     std::vector<std::byte> output(bytes);

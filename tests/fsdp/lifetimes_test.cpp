@@ -52,7 +52,7 @@ TEST_P(UnitLifetimes, ReshardFreesNoScaleAndStreamsOutliveNoBuffer) {
     for (const Scaling scaling : {Scaling::tile, Scaling::tensor}) {
       const Model model = one_matrix(scaling);
       fsdp::Unit unit = model.make_unit(communicator, stream);
-      detail::finish(stream);
+      detail::synchronize(stream);
       hold(side);
       unit.prefetch(side);
       const fsdp::Scales scales = unit.unshard(stream);
@@ -71,7 +71,7 @@ TEST_P(UnitLifetimes, ReshardFreesNoScaleAndStreamsOutliveNoBuffer) {
         EXPECT_EQ(oracle::load(copy.read(), DType::bf16), forward);
       }
     }
-    detail::finish(side);
+    detail::synchronize(side);
   };
   const auto poisoner = std::make_shared<Poisoner>();
   each_new_rank({.timeout = std::chrono::seconds(30), .allocator = poisoner}, body);
@@ -151,7 +151,7 @@ TEST_P(UnitLifetimes, TheUnitOrdersItsOwnWritesAmongStreams) {
     const Buffer sevens(stream, oracle::store(model.values[0], DType::f32));
     const std::array<std::optional<ConstTensor>, 1> whole = {
         ConstTensor{sevens.data(), DType::f32, {200, 130}}};
-    detail::finish(stream);
+    detail::synchronize(stream);
     hold(side);
     unit.load("0", *whole[0], side);
     unit.unshard(stream);
@@ -159,7 +159,7 @@ TEST_P(UnitLifetimes, TheUnitOrdersItsOwnWritesAmongStreams) {
     hold(side);
     unit.reduce_gradients(whole, {}, side);
     unit.reduce_gradients(whole, {.accumulate = true}, stream);
-    detail::finish(side);
+    detail::synchronize(side);
     EXPECT_EQ(read(unit.gradient("0"), stream), Floats(numel(unit.gradient("0").shape), 14));
   });
 }

@@ -87,7 +87,7 @@ std::pair<Floats, Shape> shard_of(const Floats& whole, const fsdp::Parameter& pa
 Bytes read(const void* data, std::size_t bytes, Stream stream) {
   Bytes result(bytes);
   detail::copy_bytes(result.data(), data, bytes, stream);
-  detail::finish(stream);
+  detail::synchronize(stream);
   return result;
 }
 
@@ -99,7 +99,7 @@ Floats read(const ConstTensor& tensor, Stream stream) {
 void write(const Tensor& tensor, const Floats& values, Stream stream) {
   const Bytes bytes = oracle::store(values, tensor.dtype);
   detail::copy_bytes(tensor.data, bytes.data(), bytes.size(), stream);
-  detail::finish(stream);
+  detail::synchronize(stream);
 }
 
 }  // namespace fp8comm::test

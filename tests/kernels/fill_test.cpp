@@ -55,7 +55,7 @@ TEST_P(Fill, HugeTensorsWrapNoIndex) {
     Bytes seen(kStep);
     for (std::int64_t at = 0; at < kBytes; at += kStep) {
       detail::copy_bytes(seen.data(), memory.at(std::min(at, kBytes - kStep)), kStep, stream);
-      detail::finish(stream);
+      detail::synchronize(stream);
       ASSERT_TRUE(seen == expected) << name(dtype) << " from byte " << at;
     }
   }

@@ -6,7 +6,7 @@
 #include "tests/support/buffer.hpp"
 #include "tests/support/samples.hpp"
 #if FP8COMM_HAS_CUDA
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
 #endif
 
 namespace fp8comm::test {

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "fp8comm/fp8comm.hpp"
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
+#include "src/runtime/device_check.hpp"
 #include "src/runtime/gpu_sharing.hpp"
-#include "src/runtime/residence.hpp"
 #if FP8COMM_HAS_NCCL
 #include "fp8comm/nccl.hpp"
 #endif
@@ -31,7 +31,7 @@ void on_new_thread(const std::function<void()>& step) { std::thread(step).join()
 
 class Devices : public testing::Test {
  protected:
-  void SetUp() override { detail::Residence::trust_all(); }
+  void SetUp() override { detail::DeviceCheck::disable(); }
   void TearDown() override { EXPECT_EQ(fake_gpus_used(), 1 << kDevice); }
 
   /// Of kShape, or smaller.

@@ -12,7 +12,7 @@
 #include "src/runtime/gpu.hpp"
 #include "tests/support/samples.hpp"
 #if FP8COMM_HAS_CUDA
-#include "src/runtime/cuda_check.hpp"
+#include "src/runtime/cuda/check.hpp"
 #endif
 
 namespace fp8comm::test {
@@ -37,7 +37,7 @@ Buffer::Buffer(Stream stream, std::size_t size, std::size_t offset)
 Bytes Buffer::read() const {
   Bytes all(size_ + 2 * guard_);
   detail::copy_bytes(all.data(), memory_->data(), all.size(), stream_);
-  detail::finish(stream_);
+  detail::synchronize(stream_);
   const Bytes guard(guard_, kGuard);
   const std::uint8_t* begin = all.data() + guard_;
   EXPECT_TRUE(same(Bytes(begin - guard_, begin), guard)) << "before the buffer";
@@ -68,7 +68,7 @@ testing::AssertionResult HugePattern::is_whole() const {
   for (std::int64_t i = 0; i < count_; i += kPeriod) {
     const std::size_t bytes = std::min(count_ - i, kPeriod) * width_;
     detail::copy_bytes(seen.data(), at(i), bytes, stream_);
-    detail::finish(stream_);
+    detail::synchronize(stream_);
     if (std::memcmp(seen.data(), period_.data(), bytes) != 0) {
       return same(seen, period_) << ", counted from element " << i;
     }

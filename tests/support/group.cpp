@@ -30,7 +30,7 @@ void run_rank(Communicator& communicator, bool cuda, const Body& body) {
   const OwnStream stream(cuda);
   try {
     body(communicator, stream);
-    detail::finish(stream);
+    detail::synchronize(stream);
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }

@@ -151,15 +151,16 @@ TEST_P(Peer, ABufferIsNotReusedWhileASlowRankReadsIt) {
     detail::peer::Link* link = impl.link_for("test", stream, kBytes);
     const auto body = [&](const detail::Call& call, std::byte*) {
       for (int round = 0; round < kRounds; ++round) {
-        detail::set_bytes(link->begin(stream), mark(round, communicator.rank()), kBytes, stream);
-        const auto buffers = link->meet(call);
+        detail::set_bytes(link->next_buffer(stream), mark(round, communicator.rank()), kBytes,
+                          stream);
+        const auto buffers = link->barrier(call);
         if (round % size == communicator.rank()) delay(stream, 10ms);
         for (int rank = 0; rank < size; ++rank) {
           detail::copy_bytes(seen.data() + (round * size + rank) * kBytes, buffers[rank], kBytes,
                              stream);
         }
       }
-      link->seal({}, stream);
+      link->poison_on_failure({}, stream);
     };
     impl.run("test", stream, 0, [](detail::Signature&) {}, body).wait();
     Bytes expected;
@@ -221,7 +222,7 @@ TEST_P(Peer, StallOfAPeerCostsOneTimeoutThoughATransferFollows) {
       EXPECT_TRUE(throws<Timeout>("all_reduce #2 timed out after", run));
       EXPECT_LT(clock.waited(), 2 * short_timeout());
     }
-    detail::finish(stream);
+    detail::synchronize(stream);
     barrier();
   });
 }
@@ -235,7 +236,7 @@ TEST_P(Peer, ARankThatHasFailedIsNotAwaited) {
     EXPECT_TRUE(throws<CommunicationError>(
         "differ in", [&] { communicator.all_gather(gathering.item, stream).wait(); }));
     EXPECT_LT(clock.waited(), 20s);
-    detail::finish(stream);
+    detail::synchronize(stream);
     barrier();
   });
 }

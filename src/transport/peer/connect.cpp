@@ -7,9 +7,9 @@
 #include <array>
 #include <random>
 
-#include "kernels/kernels.hpp"
 #include "src/runtime/gpu_sharing.hpp"
 #include "src/runtime/hash.hpp"
+#include "src/runtime/launch.hpp"
 #include "src/runtime/workspace.hpp"
 
 namespace fp8comm::detail::peer {
@@ -43,7 +43,7 @@ std::uint64_t probe_word(int rank, int round, std::size_t i) { return hash_of(ra
 
 void copy_by_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, Stream stream) {
   const Index extent = {1, 1, 1, bytes};
-  Piece piece = copy_piece(to, 1, extent, {{}, extent});
+  Piece piece = copy_piece(to, DType::u8, extent, {{}, extent});
   piece.codes = mutable_bytes(from);
   run_unpack({piece}, {}, stream);
 }
@@ -53,8 +53,8 @@ void try_out(Link& link, const Call& call, std::chrono::milliseconds timeout) {
   constexpr int kRounds = 4;
   constexpr std::size_t kWords = 512;
   constexpr std::size_t kBytes = kWords * sizeof(std::uint64_t);
-  const int size = link.board().size();
-  const int rank = link.board().rank();
+  const int size = link.signal_pad().size();
+  const int rank = link.signal_pad().rank();
   const auto slot = [&](int round, int sender) { return std::size_t{1} * round * size + sender; };
   std::vector<std::uint64_t> words(slot(kRounds, 0) * kWords);
   for (int round = 0; round < kRounds; ++round) {
@@ -67,21 +67,21 @@ void try_out(Link& link, const Call& call, std::chrono::milliseconds timeout) {
   link.reserve(kBytes);
   for (int round = 0; round < kRounds; ++round) {
     const auto place = [&](int sender) { return seen.data() + slot(round, sender) * kBytes; };
-    copy_by_kernel(link.begin(call.stream), place(rank), kBytes, call.stream);
-    const auto buffers = link.meet(call);
+    copy_by_kernel(link.next_buffer(call.stream), place(rank), kBytes, call.stream);
+    const auto buffers = link.barrier(call);
     for (int sender = 0; sender < size; ++sender)
       copy_by_kernel(place(sender), buffers[sender], kBytes, call.stream);
   }
-  link.seal({}, call.stream);
+  link.poison_on_failure({}, call.stream);
   const gpu::Event done = call.stream.is_cuda() ? gpu::record(call.stream) : nullptr;
   link.end_call(done);
-  // The warden would wait for ever for a signal of its own that does not get through.
+  // The watchdog would wait for ever for a signal of its own that does not get through.
   for (const Backoff clock; done && !gpu::is_done(done); clock.pause()) {
-    if (clock.waited() > timeout) link.board().fail(timed_out(call, clock.waited()));
+    if (clock.waited() > timeout) link.signal_pad().fail(timed_out(call, clock.waited()));
   }
   copy_bytes(words.data(), seen.data(), bytes, call.stream);
-  finish(call.stream);
-  link.board().check();
+  synchronize(call.stream);
+  link.signal_pad().check();
   for (std::size_t i = 0; i < words.size(); ++i) {
     const auto sender = static_cast<int>(i / kWords % size);
     if (words[i] != probe_word(sender, static_cast<int>(i / kWords / size), i % kWords))
@@ -118,7 +118,7 @@ class Connector {
   [[nodiscard]] bool on_gpu() const { return call_.stream.is_cuda(); }
 
   [[nodiscard]] std::size_t segment_bytes() const {
-    return Board::kBytes + (on_gpu() ? 0 : 2 * own_.capacity * transport_.size());
+    return SignalPad::kBytes + (on_gpu() ? 0 : 2 * own_.capacity * transport_.size());
   }
 
   void allocate() {
@@ -149,16 +149,16 @@ class Connector {
   std::unique_ptr<Link> map(std::chrono::milliseconds timeout) {
     segment_ = Segment::open(offers_[0].segment, segment_bytes());
     for (const Offer& offer : offers_) buffers_.starts.push_back(address_of(offer));
-    return std::make_unique<Link>(Board(segment_, own_.rank, transport_.size()), buffers_, timeout,
-                                  transport_.abort_flag());
+    return std::make_unique<Link>(SignalPad(segment_, own_.rank, transport_.size()), buffers_,
+                                  timeout, transport_.abort_flag());
   }
 
   std::byte* address_of(const Offer& offer) {
-    if (!on_gpu()) return segment_->data() + Board::kBytes + 2 * own_.capacity * offer.rank;
+    if (!on_gpu()) return segment_->data() + SignalPad::kBytes + 2 * own_.capacity * offer.rank;
     if (offer.process != own_.process)
       return buffers_.imported.emplace_back(gpu::import_memory(offer.handle)).get();
     if (offer.rank != own_.rank) buffers_.threads.push_back(offer.rank);
-    if (offer.device != own_.device) gpu::reach_device(offer.device);
+    if (offer.device != own_.device) gpu::enable_peer_access(offer.device);
     return offer.memory;
   }
 
@@ -169,7 +169,7 @@ class Connector {
     } catch (const std::exception& error) {
       fmt::format_to_n(problem_.data(), problem_.size() - 1, "rank {}: {}", own_.rank,
                        error.what());
-      if (result_.link) result_.link->board().fail(error);
+      if (result_.link) result_.link->signal_pad().fail(error);
     }
   }
 

@@ -11,7 +11,7 @@ namespace {
 
 /// CUDA forbids freeing memory that another process has mapped, and ranks go in any order.
 struct Retired {
-  Board board;
+  SignalPad pad;
   std::shared_ptr<std::byte> memory;
 };
 
@@ -29,23 +29,23 @@ void free_retired() {
   const std::scoped_lock lock(retired_mutex);
   for (auto each = retired().begin(); each != retired().end();) {
     const auto entry = each++;
-    if (!entry->board.is_anyone_present()) unused.splice(unused.end(), retired(), entry);
+    if (!entry->pad.is_anyone_present()) unused.splice(unused.end(), retired(), entry);
   }
 }
 
-Link::Link(Board board, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted)
-    : board_(std::move(board)),
+Link::Link(SignalPad pad, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted)
+    : pad_(std::move(pad)),
       buffers_(std::move(buffers)),
       timeout_(timeout),
-      words_(device() < 0 ? &board_.words()
-                          : reinterpret_cast<Board::Words*>(board_.segment().on_device())),
-      warden_(std::make_unique<Warden>(board_, std::move(aborted))) {
-  for (int rank = 0; rank < board_.size(); ++rank) {
+      words_(device() < 0 ? &pad_.words()
+                          : reinterpret_cast<SignalPad::Words*>(pad_.segment().on_device())),
+      watchdog_(std::make_unique<PeerWatchdog>(pad_, std::move(aborted))) {
+  for (int rank = 0; rank < pad_.size(); ++rank) {
     tables_[0].push_back(buffers_.starts[rank]);
     tables_[1].push_back(buffers_.starts[rank] + capacity());
-    if (rank == board_.rank()) continue;
+    if (rank == pad_.rank()) continue;
     others_.push_back(rank);
-    arrivals_.push_back(&words_->seats[rank].arrived);
+    arrivals_.push_back(&words_->ranks[rank].arrived);
   }
 }
 
@@ -54,20 +54,20 @@ Link::~Link() {
   if (device() < 0) return;
   try {
     const gpu::DeviceGuard guard(Stream::cuda(device()));
-    const gpu::OutsideCapture outside;
+    const gpu::RelaxedCaptureGuard outside;
     drain();
     await_readers();
     const bool has_importers = !buffers_.imported.empty();
     buffers_.imported.clear();
-    warden_.reset();
+    watchdog_.reset();
     // Processes mostly go together, and none would come back to free this one's memory.
     const Backoff backoff;
-    while (has_importers && board_.is_anyone_present() && backoff.waited() < 250ms) backoff.pause();
+    while (has_importers && pad_.is_anyone_present() && backoff.waited() < 250ms) backoff.pause();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the device is lost, and reads no more.
   }
   {
     const std::scoped_lock lock(retired_mutex);
-    retired().push_back({board_, std::move(buffers_.own)});
+    retired().push_back({pad_, std::move(buffers_.own)});
   }
   free_retired();
 }
@@ -76,35 +76,35 @@ Link::~Link() {
 void Link::await_readers() const {
   const Backoff backoff;
   const auto reads = [&](int rank) {
-    return !has_reached(load(board_.seat(rank).finished), round_) && board_.is_present(rank);
+    return !has_reached(load(pad_.signals(rank).finished), round_) && pad_.is_present(rank);
   };
-  while (std::ranges::any_of(others_, reads) && !board_.has_failed()) {
+  while (std::ranges::any_of(others_, reads) && !pad_.has_failed()) {
     if (backoff.waited() > timeout_)
-      board_.fail(timed_out({"destroying a communicator"}, backoff.waited()));
+      pad_.fail(timed_out({"destroying a communicator"}, backoff.waited()));
     backoff.pause();
   }
 }
 
 void Link::reserve(std::size_t bytes) {
   if (device() >= 0 || bytes <= reserved_) return;
-  const Segment& segment = board_.segment();
-  for (const auto& table : tables_) segment.reserve(table[board_.rank()] - segment.data(), bytes);
+  const Segment& segment = pad_.segment();
+  for (const auto& table : tables_) segment.reserve(table[pad_.rank()] - segment.data(), bytes);
   reserved_ = bytes;
 }
 
-std::byte* Link::begin(Stream stream) {
+std::byte* Link::next_buffer(Stream stream) {
   if (stream.is_cuda() && !in_call_) {
     const std::uint64_t id = gpu::stream_id(stream);
     if (last_call_ && id != last_stream_) gpu::order_after(stream, last_call_);
     last_stream_ = id;
   }
   in_call_ = true;
-  return tables_[(round_ + 1) % 2][board_.rank()];
+  return tables_[(round_ + 1) % 2][pad_.rank()];
 }
 
-std::span<std::byte* const> Link::meet(const Call& call) {
-  round_ = warden_->watch(call, timeout_);
-  std::uint32_t& own = words_->seats[board_.rank()].arrived;
+std::span<std::byte* const> Link::barrier(const Call& call) {
+  round_ = watchdog_->watch(call, timeout_);
+  std::uint32_t& own = words_->ranks[pad_.rank()].arrived;
   const bool at_once = call.stream.is_cuda() && buffers_.threads.empty();
   if (call.stream.is_cuda()) {
     gpu::signal(&own, std::span(arrivals_).first(at_once ? arrivals_.size() : 0), round_,
@@ -112,36 +112,37 @@ std::span<std::byte* const> Link::meet(const Call& call) {
   } else {
     store(own, round_);
   }
-  store(board_.seat(board_.rank()).queued, round_);
+  store(pad_.signals(pad_.rank()).queued, round_);
   if (!call.stream.is_cuda()) {
-    await(call, others_, &Seat::arrived);
+    await(call, others_, &RankSignals::arrived);
   } else if (!at_once) {
     // Streams of one process may share a queue of the hardware, and some CUDA calls wait for all
     // of them. So no wait is queued before the arrivals that end it.
-    await(call, buffers_.threads, &Seat::queued);
+    await(call, buffers_.threads, &RankSignals::queued);
     gpu::signal(nullptr, arrivals_, round_, call.stream);
   }
   // Ranks that have been released no longer keep in step, and the seal discards what is read.
   std::vector<std::byte*>& table = tables_[round_ % 2];
-  if (board_.has_failed()) std::ranges::fill(table, +table[board_.rank()]);
+  if (pad_.has_failed()) std::ranges::fill(table, +table[pad_.rank()]);
   return table;
 }
 
 void Link::await(const Call& call, const std::vector<int>& ranks,
-                 std::uint32_t Seat::* counter) const {
+                 std::uint32_t RankSignals::* counter) const {
   const Backoff backoff;
   for (const int rank : ranks) {
-    while (!has_reached(load(board_.seat(rank).*counter), round_) && !board_.has_failed()) {
-      // The warden comes first, unless the GPU is lost and this rank never arrives.
+    while (!has_reached(load(pad_.signals(rank).*counter), round_) && !pad_.has_failed()) {
+      // The watchdog comes first, unless the GPU is lost and this rank never arrives.
       if (backoff.waited() > timeout_ + std::chrono::seconds(1))
-        board_.fail(timed_out(call, backoff.waited()));
+        pad_.fail(timed_out(call, backoff.waited()));
       backoff.pause();
     }
   }
 }
 
-void Link::seal(std::span<const Region> outputs, Stream stream) {
-  run_seal({&words_->failed, &words_->seats[board_.rank()].finished, round_}, outputs, stream);
+void Link::poison_on_failure(std::span<const OutputRegion> outputs, Stream stream) {
+  run_poison_on_failure({&words_->failed, &words_->ranks[pad_.rank()].finished, round_}, outputs,
+                        stream);
 }
 
 void Link::end_call(const gpu::Event& done) {

@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "kernels/seal.hpp"
+#include "kernels/poison.hpp"
 #include "src/runtime/gpu.hpp"
-#include "src/transport/peer/warden.hpp"
+#include "src/transport/peer/peer_watchdog.hpp"
 
 namespace fp8comm::detail::peer {
 
@@ -17,7 +17,7 @@ struct Buffers {
   int device = -1;
   std::size_t capacity = 0;  ///< Of one.
   std::vector<std::byte*> starts;
-  // On a GPU. The host's are in the board's segment.
+  // On a GPU. The host's are in the pad's segment.
   std::shared_ptr<std::byte> own;
   std::vector<std::shared_ptr<std::byte>> imported;
   std::vector<int> threads;  ///< The other ranks of this process.
@@ -30,13 +30,13 @@ struct Buffers {
 /// docs/peer.md says why that is sound. Streams are of its device, which must be current.
 class Link {
  public:
-  Link(Board board, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted);
+  Link(SignalPad pad, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   /// Waits for its own calls, and for the others' reads.
   ~Link();
 
-  [[nodiscard]] const Board& board() const { return board_; }
+  [[nodiscard]] const SignalPad& signal_pad() const { return pad_; }
   [[nodiscard]] int device() const { return buffers_.device; }
   [[nodiscard]] std::size_t capacity() const { return buffers_.capacity; }
   /// For the rounds that follow.
@@ -46,13 +46,13 @@ class Link {
   void reserve(std::size_t bytes);
 
   /// This rank's buffer of the next round, for work on `stream`.
-  std::byte* begin(Stream stream);
+  std::byte* next_buffer(Stream stream);
 
   /// Returns every rank's buffer of that round, for later work on the call's stream.
-  std::span<std::byte* const> meet(const Call& call);
+  std::span<std::byte* const> barrier(const Call& call);
 
   /// After the last read. If the group has failed by then, the outputs become NaN.
-  void seal(std::span<const Region> outputs, Stream stream);
+  void poison_on_failure(std::span<const OutputRegion> outputs, Stream stream);
 
   /// Takes an event behind the call that has just been queued, for the next one to follow.
   void end_call(const gpu::Event& done);
@@ -61,22 +61,23 @@ class Link {
   void drain() const;
 
  private:
-  void await(const Call& call, const std::vector<int>& ranks, std::uint32_t Seat::* counter) const;
+  void await(const Call& call, const std::vector<int>& ranks,
+             std::uint32_t RankSignals::* counter) const;
   void await_readers() const;
 
-  Board board_;
+  SignalPad pad_;
   Buffers buffers_;
   std::chrono::milliseconds timeout_;
-  Board::Words* words_;  ///< As the device addresses them.
+  SignalPad::Words* words_;  ///< As the device addresses them.
   std::vector<int> others_;
   std::vector<std::uint32_t*> arrivals_;  ///< Of the others.
   std::array<std::vector<std::byte*>, 2> tables_;
   std::size_t reserved_ = 0;
-  std::uint32_t round_ = kRoundZero;
+  std::uint32_t round_ = kFirstEpoch;
   bool in_call_ = false;
   std::uint64_t last_stream_ = 0;
   gpu::Event last_call_;
-  std::unique_ptr<Warden> warden_;
+  std::unique_ptr<PeerWatchdog> watchdog_;
 };
 
 /// Frees the buffers of destroyed links that no rank has mapped any more.

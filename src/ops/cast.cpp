@@ -1,0 +1,166 @@
+#include "fp8comm/cast.hpp"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "src/runtime/arguments.hpp"
+#include "src/runtime/gpu.hpp"
+#include "src/runtime/hash.hpp"
+#include "src/runtime/launch.hpp"
+#include "src/runtime/require.hpp"
+#include "src/runtime/rng.hpp"
+#include "src/runtime/workspace.hpp"
+
+namespace fp8comm {
+namespace {
+
+using detail::Piece;
+using detail::TensorChecker;
+
+Piece whole_piece(const ConstTensor& wide, const Recipe& recipe) {
+  const detail::Index extent = detail::extent_of(wide.shape);
+  Piece piece = detail::cast_piece(wide.data, wide.dtype, extent, {{}, extent}, recipe);
+  piece.amax_strides = detail::dense_strides(detail::group_counts(extent, recipe.scaling));
+  return piece;
+}
+
+Piece whole_piece(const ConstTensor& wide, const ConstScaledTensor& scaled) {
+  FP8COMM_REQUIRE(wide.shape == scaled.shape,
+                  "the wide tensor has shape {} and the scaled one {}; they must be equal",
+                  detail::describe(wide.shape), detail::describe(scaled.shape));
+  Piece piece = whole_piece(wide, scaled.recipe);
+  piece.codes = detail::mutable_bytes(scaled.data);
+  piece.scales = detail::mutable_bytes(scaled.scale);
+  return piece;
+}
+
+std::uint32_t* magnitudes(const void* data) {
+  return reinterpret_cast<std::uint32_t*>(detail::mutable_bytes(data));
+}
+
+std::size_t group_count(const Piece& piece) {
+  return detail::volume(detail::group_counts(piece.extent, piece.scaling));
+}
+
+bool has_large_groups(const Piece& piece) {
+  return detail::has_large_groups(piece.scaling, piece.extent[detail::kColumnAxis]);
+}
+
+/// Numbers the stochastic casts of one call: alike on every device at its nth use of a seed. Unless
+/// the call commits them, it gives the numbers back.
+class SeedUses {
+ public:
+  explicit SeedUses(Stream stream) : device_(stream.device) {}
+  SeedUses(const SeedUses&) = delete;
+  SeedUses& operator=(const SeedUses&) = delete;
+  ~SeedUses() {
+    if (taken_.empty()) return;
+    const std::scoped_lock lock(mutex());
+    for (std::uint64_t* count : taken_) --*count;
+  }
+
+  std::uint64_t take(std::uint64_t seed) {
+    static std::map<std::pair<int, std::uint64_t>, std::uint64_t> counts;
+    const std::scoped_lock lock(mutex());
+    return (*taken_.emplace_back(&counts[{device_, seed}]))++;
+  }
+
+  void commit() { taken_.clear(); }
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex shared;
+    return shared;
+  }
+
+  int device_;
+  std::vector<std::uint64_t*> taken_;
+};
+
+bool is_stochastic(const QuantizeItem& item) { return item.output.recipe.stochastic; }
+
+bool is_empty(const Piece& piece) { return detail::volume(piece.extent) == 0; }
+
+}  // namespace
+
+void amax(std::span<const AmaxItem> items, Stream stream) {
+  std::vector<Piece> pieces;
+  TensorChecker checker("amax", stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
+    const auto& [input, scaling, output] = items[i];
+    detail::require_wide(input.dtype, "input");
+    checker.add(input, TensorChecker::kRead, "input");
+    const Shape groups = scale_shape(input.shape, scaling);
+    if (numel(input.shape) == 0 && output == nullptr) return;
+    checker.add(ConstTensor{output, DType::f32, groups}, TensorChecker::kWrite, "output");
+    pieces.push_back(whole_piece(input, Recipe{scaling}));
+    pieces.back().amax = magnitudes(output);
+  });
+
+  const detail::gpu::DeviceGuard guard(stream);
+  for (const Piece& piece : pieces) {
+    if (has_large_groups(piece) || is_empty(piece)) {
+      detail::zero_bytes(piece.amax, group_count(piece) * sizeof(float), stream);
+    }
+  }
+  std::erase_if(pieces, is_empty);
+  detail::run_amax(std::move(pieces), stream);
+}
+
+void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* allocator) {
+  std::vector<Piece> pieces;
+  TensorChecker checker("quantize", stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
+    const auto& [input, output, amax] = items[i];
+    detail::require_wide(input.dtype, "input");
+    detail::require_valid(output.recipe, output.shape);
+    checker.add(input, TensorChecker::kRead, "input");
+    checker.add(output, TensorChecker::kWrite, "output");
+    if (amax != nullptr) {
+      checker.add(ConstTensor{amax, DType::f32, scale_shape(output.shape, output.recipe.scaling)},
+                  TensorChecker::kRead, "amax");
+    }
+    Piece piece = whole_piece(input, output);
+    piece.amax = magnitudes(amax);
+    if (piece.stochastic) piece.rng_offset = output.recipe.seed;  // Until the call is accepted.
+    if (piece.scales != nullptr && group_count(piece) > 0) pieces.push_back(piece);
+  });
+
+  const detail::gpu::DeviceGuard guard(stream);
+  const detail::Workspace table(allocator != nullptr ? *allocator : *detail::default_allocator(),
+                                detail::amax_bytes(pieces), stream);
+  const auto source = detail::rng_key_source.load();
+  const detail::RngKey key = source != nullptr && std::ranges::any_of(items, is_stochastic)
+                                 ? source(stream)
+                                 : detail::RngKey{};
+  SeedUses uses(stream);
+  std::uint64_t number = key.value;
+  for (Piece& piece : pieces) {
+    const std::uint64_t seed = piece.rng_offset;
+    if (piece.stochastic)
+      piece.rng_offset = detail::hash_of(seed, source != nullptr ? number++ : uses.take(seed));
+  }
+  detail::run_quantize(std::move(pieces), {.device_rng_offset = key.on_device.get()}, table.data(),
+                       stream);
+  uses.commit();
+}
+
+void dequantize(std::span<const DequantizeItem> items, Stream stream) {
+  std::vector<Piece> pieces;
+  TensorChecker checker("dequantize", stream);
+  checker.check_items(items.size(), [&](std::size_t i) {
+    const auto& [input, output] = items[i];
+    detail::require_wide(output.dtype, "output");
+    detail::require_valid(input.recipe, input.shape);
+    checker.add(input, TensorChecker::kRead, "input");
+    checker.add(output, TensorChecker::kWrite, "output");
+    pieces.push_back(whole_piece(output, input));
+  });
+
+  std::erase_if(pieces, is_empty);
+  const detail::gpu::DeviceGuard guard(stream);
+  detail::run_unpack(std::move(pieces), {}, stream);
+}
+
+}  // namespace fp8comm
