@@ -4,14 +4,11 @@ It runs within every `import torch`. So it stands apart from the package and loa
 build for another PyTorch fails only the programs that use it.
 """
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+from typing import Any
 
 
-def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":
-    from fp8comm._backend import create
+def _create(group: Any, options: object) -> Any:  # noqa: ANN401
+    from fp8comm._compat.backend import create
 
     return create(group, options)
 

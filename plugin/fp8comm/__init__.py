@@ -4,23 +4,23 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 
 import _fp8comm_entry
 from fp8comm import (
-    _compatibility,  # noqa: F401  # Must come before the extension loads.
-    _gradients,  # noqa: F401  # Registers the backward of the operators.
+    _extension,  # noqa: F401  # Must come before anything that imports fp8comm._C.
     ddp,
     fsdp,
     optim,
     tp,
 )
-from fp8comm._all_gather import all_gather
-from fp8comm._all_to_all import all_to_all
-from fp8comm._broadcast import broadcast
-from fp8comm._cat import cat
 from fp8comm._compress import compress
 from fp8comm._exact import exact
-from fp8comm._fill import fill_empty_
-from fp8comm._quantize import quantize
+from fp8comm._ops import autograd as _autograd  # noqa: F401  # Registers the operators' backward.
+from fp8comm._ops.all_gather import all_gather
+from fp8comm._ops.all_to_all import all_to_all
+from fp8comm._ops.broadcast import broadcast
+from fp8comm._ops.cat import cat
+from fp8comm._ops.fill import fill_empty_
+from fp8comm._ops.quantize import quantize
+from fp8comm._ops.reductions import all_reduce, reduce_scatter
 from fp8comm._recipe import Recipe
-from fp8comm._reductions import all_reduce, reduce_scatter
 from fp8comm._scaled_tensor import ScaledTensor
 from fp8comm._stats import stats
 

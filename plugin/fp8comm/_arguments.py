@@ -4,10 +4,10 @@ import operator
 from collections.abc import Sequence
 
 import torch
-from torch.autograd import forward_ad
 
 from fp8comm import _C
-from fp8comm._operators import is_stand_in, is_traced
+from fp8comm._compat.autograd import has_tangent
+from fp8comm._compat.tracing import is_stand_in, is_traced
 
 WIDE = (torch.float32, torch.bfloat16, torch.float16)
 FP8 = (
@@ -52,8 +52,7 @@ def check_plain(what: str, value: torch.Tensor) -> None:
         raise TypeError(f"{what} is {kind}; it takes a dense tensor")
     if not (_C.BUILT_WITH_CUDA if value.is_cuda else value.is_cpu):
         check_device(what, value.device)
-    # The level takes far less time to read than the tangent.
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+    if has_tangent(value):
         raise ValueError(
             f"{what} has a forward-mode tangent, which the result would not follow; detach() it, "
             "or differentiate in reverse mode"

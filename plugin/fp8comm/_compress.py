@@ -1,15 +1,14 @@
 """Sends the collectives of unmodified code in FP8."""
 
 import operator
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
-from torch._compile import _disable_dynamo
 
 from fp8comm import _C, _groups
-from fp8comm._backend import any_group_is_ours, backend_of
+from fp8comm._compat.process_groups import any_group_is_ours, backend_of
+from fp8comm._compat.tracing import disable_dynamo, is_dynamo_loaded
 from fp8comm._recipe import Recipe, as_recipe, native
 
 _COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
@@ -62,7 +61,7 @@ def _begin(
     return block
 
 
-_begin_untraced = _disable_dynamo(_begin)
+_begin_untraced = disable_dynamo(_begin)
 
 
 @contextmanager
@@ -84,7 +83,7 @@ def compress(
     min_bytes: a tensor of fewer bytes, with all ranks' parts, stays exact.
     """
     # Dynamo fails on a group's backends. Keeping it out would import it, which takes seconds.
-    begin = _begin_untraced if "torch._dynamo" in sys.modules else _begin
+    begin = _begin_untraced if is_dynamo_loaded() else _begin
     block = begin(recipe, collectives, group, min_bytes)
     try:
         yield

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _C
-from fp8comm._operators import current_backward
+from fp8comm._compat.autograd import current_backward
 
 
 class GradientRng:

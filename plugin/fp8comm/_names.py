@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from fp8comm._compat.modules import children
+
 Paths = dict[nn.Module, list[str]]
 
-_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
 # peft wraps the model, and each layer that it adapts. These methods return what was wrapped.
 _UNWRAPPING_METHODS = ("get_base_model", "get_base_layer")
 
@@ -24,13 +25,8 @@ def module_paths(model: nn.Module) -> Paths:
         if path in paths[module]:
             return
         paths[module].append(path)
-        wrappers = (
-            ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPERS
-        )
-        # named_children() would list a shared module under one name only.
-        for name, child in module._modules.items():
-            if child is not None:
-                visit(child, path if name in wrappers else join(path, name))
+        for name, child in children(module):
+            visit(child, join(path, name) if name else path)
         is_of_peft = any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
         for method in _UNWRAPPING_METHODS if is_of_peft else ():
             # Of the class, since wrappers forward the attributes that they lack.

@@ -15,6 +15,7 @@ from torch import nn
 
 from fp8comm import _names
 from fp8comm._arguments import WIDE
+from fp8comm._compat.modules import kernel_size
 
 EXEMPT, SUBCLASS, PINNED = "exempt", "subclass", "pinned"
 
@@ -82,8 +83,8 @@ def _is_operand(module: nn.Module, name: str, shape: torch.Size) -> bool:
     """Whether the module plainly multiplies by it."""
     if isinstance(module, nn.MultiheadAttention):
         return len(shape) == 2
-    if isinstance(module, nn.modules.conv._ConvNd):
-        return name == "weight" and shape[2:] == module.kernel_size
+    if (kernel := kernel_size(module)) is not None:
+        return name == "weight" and shape[2:] == kernel
     if len(shape) == 2:
         return name == "weight" and _linear_shape(module) in (shape, shape[::-1])
     counts = [n for key, n in vars(module).items() if "expert" in key and isinstance(n, int)]

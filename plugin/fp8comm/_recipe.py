@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fp8comm import _C
 from fp8comm._C import SCALE_GROUPS
-from fp8comm._operators import is_traced
+from fp8comm._compat.tracing import is_traced
 
 
 @dataclass(frozen=True)

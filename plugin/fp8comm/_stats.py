@@ -5,7 +5,7 @@ from typing import TypedDict
 import torch.distributed as dist
 
 from fp8comm import _C, _groups
-from fp8comm._backend import backend_of
+from fp8comm._compat.process_groups import backend_of
 
 
 class Stats(TypedDict):

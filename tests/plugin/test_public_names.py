@@ -14,7 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed.tensor.parallel import PrepareModuleInput
 
 import fp8comm
-from fp8comm._backend import backend_of
+from fp8comm._compat.process_groups import backend_of
 from samples import E4M3
 
 

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal import common_distributed
 
-from fp8comm._backend import backend_of
+from fp8comm._compat.process_groups import backend_of
 
 FORK = multiprocessing.get_context("fork")
 # The tests sleep more than they compute.

@@ -8,13 +8,13 @@
 namespace fp8comm::plugin {
 namespace {
 
-/// Calls a function of fp8comm._backend. A failure to connect leaves as a DistBackendError.
+/// Calls a function of fp8comm._compat.backend. A failure to connect leaves as a DistBackendError.
 template <typename Last>
 BackendPtr make_side(const char* function, const StorePtr& store, const Backend::Members& members,
                      const Last& last) {
   const py::gil_scoped_acquire gil;
   try {
-    const py::object make = py::module_::import("fp8comm._backend").attr(function);
+    const py::object make = py::module_::import("fp8comm._compat.backend").attr(function);
     return py::cast<BackendPtr>(make(store, members.rank, members.size, members.global_ranks,
                                      members.name, members.timeout, last));
   } catch (const py::error_already_set& error) {

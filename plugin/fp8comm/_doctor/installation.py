@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _built
-from fp8comm._compatibility import rebuild
 from fp8comm._doctor.report import Report
+from fp8comm._extension import rebuild
 
 Capability = tuple[int, int]
 

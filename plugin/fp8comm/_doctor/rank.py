@@ -7,12 +7,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore
 
 import fp8comm
 from fp8comm import _C
-
-_SCALINGS = ("tensor", "row", "block", "tile", "mx")
+from fp8comm._compat.process_groups import FileStore
 
 
 def _sample(seed: int) -> torch.Tensor:
@@ -32,7 +30,7 @@ def _require_bits(what: str, actual: torch.Tensor, x: torch.Tensor, scaling: str
 
 def _casts(device: torch.device) -> None:
     x = _sample(0)
-    for scaling in _SCALINGS:
+    for scaling in _C.SCALE_GROUPS:
         rounded = fp8comm.quantize(x.to(device), scaling).dequantize()
         _require_near(f"a cast with {scaling} scaling", rounded, x, 0.04)
         _require_bits("a cast", rounded, x, scaling)
@@ -45,7 +43,7 @@ def _collectives(device: torch.device, rank: int, transport: str) -> None:
     assert isinstance(group, dist.ProcessGroup)
     whole = _sample(0)
     shard = whole.chunk(2)[rank].to(device)
-    for scaling in _SCALINGS:
+    for scaling in _C.SCALE_GROUPS:
         _require_bits("a gather", fp8comm.all_gather(shard, scaling, group=group), whole, scaling)
     total = fp8comm.all_reduce(_sample(rank).to(device), group=group)
     _require_near("an all-reduce", total, _sample(0).float() + _sample(1).float(), 0.06)

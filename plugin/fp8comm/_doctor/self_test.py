@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from fp8comm._compatibility import rebuild
 from fp8comm._doctor.report import Report
+from fp8comm._extension import rebuild
 
 _RANKS = (0, 1)
 _RANK = ("-m", "fp8comm._doctor.rank")

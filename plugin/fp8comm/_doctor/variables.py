@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
 from fp8comm import _C
+from fp8comm._compat.process_groups import HashStore
 from fp8comm._doctor.report import Report
 
 PREFIX = "FP8COMM_"

@@ -19,7 +19,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from fp8comm import _groups
 from fp8comm._arguments import WIDE
-from fp8comm.ddp import _internals
+from fp8comm._compat import ddp
+from fp8comm._compat.autograd import after_backward, version_of
 
 
 class Earlier(NamedTuple):
@@ -73,13 +74,13 @@ class Accumulation:
         for parameter, (seen, version) in self._seen.items():
             gradient = seen()
             is_replaced = gradient is not parameter.grad
-            if gradient is None or is_replaced or _internals.version_of(gradient) != version:
+            if gradient is None or is_replaced or version_of(gradient) != version:
                 self._intact.discard(parameter)
                 self._sums.pop(parameter, None)
         self._seen.clear()
         # Under no_sync they outlast this backward too.
-        if (self._intact or self._sums) and not _internals.has_joined():
-            _internals.after_backward(self._note_versions)
+        if (self._intact or self._sums) and not ddp.has_joined():
+            after_backward(self._note_versions)
 
     @staticmethod
     def _before_adding(
@@ -102,7 +103,7 @@ class Accumulation:
         device = next(iter(self._places)).device
         norms = torch.zeros(len(self._places), device=device)
         # A rank that has run out of inputs sends zeros, whatever its gradients hold.
-        if found and not _internals.has_joined():
+        if found and not ddp.has_joined():
             measured = iter(torch._foreach_norm(list(found.values()), 2, torch.float32))
             zero = norms[0]
             norms = torch.stack([next(measured) if i in found else zero for i in range(len(norms))])
@@ -151,8 +152,8 @@ class Accumulation:
         self._seen.clear()
         self._intact.clear()
         self._sums.clear()
-        if rounds and not _internals.has_joined():
-            _internals.after_backward(self._note_averaged)
+        if rounds and not ddp.has_joined():
+            after_backward(self._note_averaged)
 
     def _note_averaged(self) -> None:
         self._intact = {p for p in self._places if p.grad is not None and not p.grad.is_sparse}
@@ -161,4 +162,4 @@ class Accumulation:
     def _note_versions(self) -> None:
         for parameter in (*self._intact, *self._sums):
             if (gradient := parameter.grad) is not None:
-                self._seen[parameter] = weakref.ref(gradient), _internals.version_of(gradient)
+                self._seen[parameter] = weakref.ref(gradient), version_of(gradient)

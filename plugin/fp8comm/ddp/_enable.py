@@ -7,15 +7,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _log, _names, _policy
 from fp8comm._arguments import check_device
+from fp8comm._compat import ddp
 from fp8comm._recipe import Recipe
 from fp8comm._routing import as_choice
-from fp8comm.ddp import _hook, _internals
+from fp8comm.ddp import _hook
 from fp8comm.ddp._plan import Plan
 
 
 def _candidates(wrapper: DistributedDataParallel) -> dict[torch.Tensor, _policy.Candidate]:
     """For each parameter that `wrapper` does not ignore."""
-    ignored = _internals.ignored_parameters(wrapper)
+    ignored = ddp.ignored_parameters(wrapper)
     holders: dict[torch.Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in wrapper.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -32,8 +33,8 @@ def _sparse(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
 
 def _check(wrapper: DistributedDataParallel) -> None:
     check_device("ddp.enable: model", torch.device(wrapper.device_type))
-    _internals.check_reducer(wrapper)
-    if _hook.installed(wrapper) is None and (other := _internals.hook_name(wrapper)):
+    ddp.check_reducer(wrapper)
+    if _hook.installed(wrapper) is None and (other := ddp.hook_name(wrapper)):
         raise ValueError(
             f"ddp.enable: model has the communication hook {other}, and DDP takes only one; "
             "leave out the register_comm_hook or the mixed_precision= that set it"

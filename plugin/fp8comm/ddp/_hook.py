@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import GradBucket
-from torch._compile import _disable_dynamo
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _groups
+from fp8comm._compat import ddp
+from fp8comm._compat.ddp import GradBucket
+from fp8comm._compat.tracing import disable_dynamo
 from fp8comm._compress import paused
 from fp8comm._stats import count_fallbacks
-from fp8comm.ddp import _internals
 from fp8comm.ddp._accumulation import Accumulation
 from fp8comm.ddp._plan import Plan
 
@@ -24,7 +24,7 @@ _exact_blocks: list[Collection[nn.Module]] = []
 
 
 def _active_ranks(group: dist.ProcessGroup, device: torch.device) -> torch.Tensor:
-    active = torch.full((), not _internals.has_joined(), dtype=torch.int32, device=device)
+    active = torch.full((), not ddp.has_joined(), dtype=torch.int32, device=device)
     with paused():
         dist.all_reduce(active, group=group)
     return active
@@ -53,7 +53,7 @@ class Hook:
         self.wrapper = weakref.ref(wrapper)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         # A rank that is alone rounds nothing.
-        parameters = _internals.bucketed_parameters(wrapper)
+        parameters = ddp.bucketed_parameters(wrapper)
         watched = parameters if wrapper.process_group.size() > 1 else []
         self._accumulations = {
             device: Accumulation(p for p in watched if p.device == device)
@@ -105,7 +105,7 @@ class Hook:
         wrapper, plan, parameters = self.wrapper(), self.plan, bucket.parameters()
         assert wrapper is not None
         group = wrapper.process_group
-        uneven = _internals.averages_over_active_ranks(wrapper)
+        uneven = ddp.averages_over_active_ranks(wrapper)
         is_exact = any(m in block for block in _exact_blocks for m in wrapper.modules())
         if not is_exact:
             count_fallbacks(group, (plan.reasons.get(parameter, "") for parameter in parameters))
@@ -120,13 +120,13 @@ class Hook:
         return averaged
 
 
-@_disable_dynamo
+@disable_dynamo
 def fp8comm_hook(hook: Hook, bucket: GradBucket) -> Future[torch.Tensor]:
     return hook.average(bucket)
 
 
 def installed(wrapper: DistributedDataParallel) -> Hook | None:
-    hooks = (state for state in _internals.hook_states(wrapper) if isinstance(state, Hook))
+    hooks = (state for state in ddp.hook_states(wrapper) if isinstance(state, Hook))
     return next((hook for hook in hooks if hook.wrapper() is wrapper), None)
 
 

@@ -7,12 +7,12 @@ import torch
 
 from fp8comm import _C, _routing
 from fp8comm._arguments import WIDE
+from fp8comm._compat import ddp
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import Section
 from fp8comm._policy import EXEMPT, Verdict
 from fp8comm._recipe import native
 from fp8comm._routing import Choice, Payload
-from fp8comm.ddp import _internals
 from fp8comm.ddp._accumulation import vote_bytes
 
 
@@ -59,7 +59,7 @@ class Plan:
         if choice:
             self._route(choice, verdicts, sparse, ranks)
             if choice.recipe.stochastic:
-                self.rng = GradientRng(_internals.tensor_parallel_groups(verdicts), ranks)
+                self.rng = GradientRng(ddp.tensor_parallel_groups(verdicts), ranks)
         # What a sparse gradient sends depends on the batch.
         left = [p for p in verdicts if p.requires_grad and p not in self.items and p not in sparse]
         self.section.add_bytes(_stock_bytes(left, ranks), _stock_bytes(left, ranks))

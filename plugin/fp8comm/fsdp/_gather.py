@@ -6,11 +6,13 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _C, _groups
+from fp8comm._compat.fsdp.gather_hook import Started
+from fp8comm._compat.fsdp.versions import check_hooks_run_eagerly
+from fp8comm._compat.torchao import is_wrapped, unwrap
+from fp8comm._compat.tracing import disable_functorch
 from fp8comm._routing import Choice
 from fp8comm._stats import count_fallbacks
-from fp8comm._torchao import is_wrapped, unwrap
-from fp8comm.fsdp import _torchao
-from fp8comm.fsdp._hooks import Started, check_hooks_run_eagerly
+from fp8comm.fsdp import _float8_linear
 from fp8comm.fsdp._unit import Unit
 from fp8comm.fsdp._weights import Weight, check_replaceable, weights_of
 
@@ -26,7 +28,7 @@ class WeightGather:
         self._generation: int | None = None
         self._staged = self._wrapped = self._by_peers = False
         self._outputs: list[torch.Tensor] = []
-        self._torchao_scales: _torchao.Scales | None = None
+        self._torchao_scales: _float8_linear.Scales | None = None
 
     def _adopt(self, shards: list[torch.Tensor], generation: int) -> None:
         unit, choice = self._unit, self._choice
@@ -64,7 +66,7 @@ class WeightGather:
         self, shards: list[torch.Tensor], generation: int, stream: torch.Stream | None
     ) -> Started:
         if generation != self._generation:
-            with torch._C._DisableFuncTorch():
+            with disable_functorch():
                 self._adopt(shards, generation)
         if self._by_peers and stream is None:
             # On the current stream it overlaps nothing, so it may as well decode as it reads.
@@ -88,7 +90,7 @@ class WeightGather:
         unit, kept = self._unit, self._choice.kept
         numbered = enumerate(self.weights)
         slots = {i: self._plan.scale_index(i) for i, w in numbered if w.payload.keep_fp8}
-        scales = _torchao.Scales(list(slots.values()), unit.group.device) if slots else None
+        scales = _float8_linear.Scales(list(slots.values()), unit.group.device) if slots else None
         self.forget_special()
         outputs = []
         for i, weight in enumerate(self.weights):
@@ -104,12 +106,12 @@ class WeightGather:
         """Returns the outputs, in a list that stays the same while they do."""
         if not self._outputs:
             # They last, and so must not take on the modes of whichever call comes first.
-            with torch.inference_mode(False), torch._C._DisableFuncTorch():
+            with torch.inference_mode(False), disable_functorch():
                 self._make_outputs()
         message = started if isinstance(started, _C.PendingWeights) else started(self._outputs)
         self._plan.finish(message, self._outputs)
         if self._torchao_scales is not None:
-            with torch._C._DisableFuncTorch():
+            with disable_functorch():
                 self._plan.write_scales(message, self._torchao_scales.values)
         return self._outputs
 

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from fp8comm import _C, _groups, _routing
 from fp8comm._arguments import WIDE
+from fp8comm._compat.fsdp.versions import check_hooks_run_eagerly
 from fp8comm._compress import is_compressed
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._recipe import native
 from fp8comm._routing import Choice, Payload, Route
 from fp8comm._stats import count_fallbacks
-from fp8comm.fsdp._hooks import check_hooks_run_eagerly
 from fp8comm.fsdp._unit import Member, Unit
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15

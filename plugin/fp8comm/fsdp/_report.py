@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import nn
 
 from fp8comm import _log
+from fp8comm._compat.fsdp.group import roots_of
 from fp8comm._policy import SUBCLASS
 from fp8comm._routing import ONE_RANK, Choice, ring_bytes
 from fp8comm.fsdp import _gradients, _weights
-from fp8comm.fsdp._internals import roots_of
 from fp8comm.fsdp._unit import Unit, class_name
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import nn
 
-from fp8comm.fsdp._internals import conflict
+from fp8comm._compat.fsdp.group import conflict
 
 # The directions that each takes over. Every other setter acts as it does without fp8comm.
 REFUSED = {

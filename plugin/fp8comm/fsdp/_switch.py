@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import nn
 
 from fp8comm import _groups
+from fp8comm._compat.fsdp.gather_hook import GatherHook, StockGatherHook
+from fp8comm._compat.fsdp.group import Group
+from fp8comm._compat.fsdp.scatter_hook import ScatterHook, StockScatterHook
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
 from fp8comm._routing import Choice
 from fp8comm._stats import count_fallbacks
-from fp8comm.fsdp import _hooks, _setters, _weights
+from fp8comm.fsdp import _setters, _weights
 from fp8comm.fsdp._gather import WeightGather
 from fp8comm.fsdp._gradients import GradientScatter
-from fp8comm.fsdp._internals import Group
 from fp8comm.fsdp._unit import Unit
 
 # Each lives as long as its FSDP2 group. The keys keep them in the same order on every rank.
@@ -79,15 +81,15 @@ class Hooks:
         # compress must not round, in FSDP2's own calls, what is to stay exact.
         is_shielded = in_exact or any(member.verdict.gradient == EXEMPT for member in unit.members)
         has_exact_gradient = any(member.verdict.gradient for member in unit.members)
-        _hooks.remove(group)
+        group.restore_methods(GatherHook.overrides + ScatterHook.overrides)
         if self.gather:
-            _hooks.GatherHook(group, self.gather, self._count_stock).install()
+            GatherHook(group, self.gather, self._count_stock).install()
         elif self.setting.weights or is_shielded:
-            _hooks.StockGatherHook(group, self._count_stock).install()
+            StockGatherHook(group, self._count_stock).install()
         if self._scatter:
-            _hooks.ScatterHook(group, self._scatter, has_exact_gradient).install()
+            ScatterHook(group, self._scatter, has_exact_gradient).install()
         elif is_shielded:
-            _hooks.StockScatterHook(group).install()
+            StockScatterHook(group).install()
 
 
 class Switch:

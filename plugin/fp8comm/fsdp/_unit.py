@@ -7,8 +7,9 @@ from itertools import islice
 from torch import nn
 
 from fp8comm import _names, _policy
+from fp8comm._compat.fsdp.group import Group, groups_of
+from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._routing import ring_bytes
-from fp8comm.fsdp._internals import Group, Parameter, groups_of
 
 
 @dataclass(frozen=True)

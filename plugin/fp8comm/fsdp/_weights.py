@@ -6,10 +6,10 @@ import torch
 
 from fp8comm import _routing
 from fp8comm._arguments import WIDE
+from fp8comm._compat.torchao import is_wrapped
 from fp8comm._policy import EXEMPT, SUBCLASS
 from fp8comm._routing import Choice, Payload, Route
-from fp8comm._torchao import is_wrapped
-from fp8comm.fsdp import _torchao
+from fp8comm.fsdp import _float8_linear
 from fp8comm.fsdp._unit import Member, Unit
 
 
@@ -47,7 +47,7 @@ def _describe(unit: Unit, member: Member, choice: Choice) -> Weight:
     source, dtype = parameter.master.dtype, parameter.unsharded_dtype
     # A module that multiplies in FP8 would round it anyway.
     keep_fp8 = (
-        _torchao.takes_codes(parameter, choice)
+        _float8_linear.takes_codes(parameter, choice)
         and member.verdict.weight != EXEMPT
         and source in WIDE
         and dtype in WIDE

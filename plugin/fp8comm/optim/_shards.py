@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from fp8comm._torchao import unwrap
+from fp8comm._compat.torchao import unwrap
 
 PLAIN = (nn.Parameter, torch.Tensor)
 

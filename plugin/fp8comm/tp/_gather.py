@@ -5,10 +5,13 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fp8comm import _groups, _torchao
-from fp8comm._all_gather import all_gather
+from fp8comm import _groups
 from fp8comm._arguments import check_plain
-from fp8comm._operators import define, group_named
+from fp8comm._compat import torchao
+from fp8comm._compat.dtensor import local_of
+from fp8comm._compat.process_groups import group_named
+from fp8comm._ops.all_gather import all_gather
+from fp8comm._ops.library import define
 from fp8comm._recipe import Recipe, native, recipe_named
 from fp8comm._scaled_tensor import wrap
 
@@ -81,7 +84,7 @@ class _Gather(torch.autograd.Function):
             whole = all_gather(local, recipe_named(name), dim=dim, sizes=sizes, group=group)
         else:
             codes, scale = _GATHER_FOR_TORCHAO(local, name, list(x.shape), dim, group.group_name)
-            whole = _torchao.operand(codes, scale, x.dtype, mm_config, "INPUT")
+            whole = torchao.operand(codes, scale, x.dtype, mm_config, "INPUT")
         return _like(x, whole, [Replicate()])
 
     @staticmethod
@@ -93,7 +96,7 @@ class _Gather(torch.autograd.Function):
 class _Decode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:  # noqa: ANN401
-        parts = _torchao.parts_of(_local(x) if isinstance(x, DTensor) else x)
+        parts = torchao.parts_of(_local(x) if isinstance(x, DTensor) else x)
         assert parts is not None
         codes, scale = parts
         values = wrap(codes, scale.reciprocal(), Recipe("tensor", codes.dtype)).dequantize(x.dtype)
@@ -118,7 +121,7 @@ def gather_exactly(x: DTensor) -> DTensor:
 
 def decoded(x: torch.Tensor) -> torch.Tensor:
     """`x` itself, unless it is a Float8Linear's operand."""
-    parts = _torchao.parts_of(x._local_tensor if isinstance(x, DTensor) else x)
+    parts = torchao.parts_of(local_of(x))
     return x if parts is None else _Decode.apply(x)
 
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
-from torch.distributed.tensor.parallel import PrepareModuleInput
 
-from fp8comm import _torchao
 from fp8comm._arguments import WIDE
+from fp8comm._compat import torchao
+from fp8comm._compat.tensor_parallel import InputStyle
 from fp8comm._recipe import Recipe, as_recipe, name_of
 from fp8comm.tp._gather import count_fallback, decoded, gather, gather_exactly
 from fp8comm.tp._suspension import Suspension, suspension_of
@@ -23,7 +23,7 @@ def _float8_linears(module: nn.Module, chosen: str | None) -> dict[str, Any]:
         raise ValueError(
             f"PrepareFp8Input: fwd_config_submodule_fqn is {chosen!r}, but {error}"
         ) from None
-    found = {n: m for n, m in root.named_modules(prefix=chosen or "") if _torchao.is_linear(m)}
+    found = {n: m for n, m in root.named_modules(prefix=chosen or "") if torchao.is_linear(m)}
     if chosen is not None and not found:
         raise ValueError(
             f"PrepareFp8Input: fwd_config_submodule_fqn is {chosen!r}, a {type(root).__name__}; "
@@ -38,7 +38,7 @@ def _mm_config(linears: dict[str, Any], recipe: Recipe) -> object:
     first = next(iter(linears))
     for name, linear in linears.items():
         casts = linear.config.cast_config_input, linear.config.cast_config_input_for_grad_weight
-        if not all(map(_torchao.has_one_scale, casts)):
+        if not all(map(torchao.has_one_scale, casts)):
             raise ValueError(
                 f"PrepareFp8Input: Float8Linear {name!r} does not cast its input with one scale, "
                 "and so cannot share a cast; use PrepareModuleInput"
@@ -87,7 +87,7 @@ def _decode_input(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch
     return tuple(decoded(x) for x in inputs)
 
 
-class PrepareFp8Input(PrepareModuleInput):
+class PrepareFp8Input(InputStyle):
     """PrepareModuleInput, whose gathers of fp32, bf16 and fp16 inputs travel in FP8.
 
     An input is cast and gathered once for all its consumers. torchao's Float8Linears get it in
@@ -131,7 +131,7 @@ class PrepareFp8Input(PrepareModuleInput):
         # Ordinary linears beside Float8Linears, which by default must not share their one scale.
         self._ordinary: list[nn.Linear] = []
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+    def _bound_to(self, module: nn.Module) -> InputStyle:
         # One plan may be applied to many modules, each with a config of its own.
         bound = copy.copy(self)
         linears = _float8_linears(module, self._chosen)
@@ -142,37 +142,30 @@ class PrepareFp8Input(PrepareModuleInput):
         bound._untrainable = _untrainable(linears, recipe)
         if linears:
             ordinary = [
-                m
-                for m in module.modules()
-                if isinstance(m, nn.Linear) and not _torchao.is_linear(m)
+                m for m in module.modules() if isinstance(m, nn.Linear) and not torchao.is_linear(m)
             ]
             for linear in ordinary:
                 linear.register_forward_pre_hook(_decode_input)
             bound._ordinary = ordinary if self._recipe is None else []
-        return PrepareModuleInput._apply(bound, module, device_mesh)
+        return bound
 
-    def _prepare_input_arg(
-        self,
-        input: Any,  # noqa: ANN401
-        mesh: DeviceMesh,
-        input_layout: Placement | None,
-        desired_layout: Placement | None,
-    ) -> Any:  # noqa: ANN401
-        if input_layout is None:
-            return input
-        if not isinstance(input, torch.Tensor):
+    def _prepare_one(
+        self, x: object, mesh: DeviceMesh, layout: Placement | None, desired: Placement | None
+    ) -> object:
+        if layout is None:
+            return x
+        if not isinstance(x, torch.Tensor):
             raise TypeError(
-                f"PrepareFp8Input: an input with a layout is a {type(input).__name__}; "
+                f"PrepareFp8Input: an input with a layout is a {type(x).__name__}; "
                 "it takes a tensor, or None as its layout"
             )
-        x = input
         if not isinstance(x, DTensor):
-            x = DTensor.from_local(x, mesh, (input_layout,), run_check=False)
-        if desired_layout is not None and desired_layout != input_layout:
-            x = self._move(x, desired_layout)
+            x = DTensor.from_local(x, mesh, (layout,), run_check=False)
+        if desired is not None and desired != layout:
+            x = self._redistribute(x, desired)
         return x.to_local() if self.use_local_output else x
 
-    def _move(self, x: DTensor, desired: Placement) -> DTensor:
+    def _redistribute(self, x: DTensor, desired: Placement) -> DTensor:
         if len(x.placements) != 1:
             raise ValueError(
                 f"PrepareFp8Input: an input is on a mesh of {len(x.placements)} dimensions; "

@@ -8,8 +8,9 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import WIDE, check_plain, check_tensor, check_wide
-from fp8comm._operators import Operator, define, group_named, needs_gradient
-from fp8comm._outputs import empty
+from fp8comm._compat.process_groups import group_named
+from fp8comm._ops.library import Operator, define, needs_gradient
+from fp8comm._ops.outputs import empty
 from fp8comm._recipe import Recipe, as_recipe, name_of, native, recipe_named
 from fp8comm._scaled_tensor import Parts, ScaledTensor, allocate, check_parts, wrap
 

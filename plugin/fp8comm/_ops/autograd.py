@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8comm._all_gather import ALL_GATHER
-from fp8comm._all_to_all import ALL_TO_ALL
-from fp8comm._operators import differentiate, group_named
+from fp8comm._compat.process_groups import group_named
+from fp8comm._ops.all_gather import ALL_GATHER
+from fp8comm._ops.all_to_all import ALL_TO_ALL
+from fp8comm._ops.library import differentiate
+from fp8comm._ops.reductions import REDUCE_SCATTER
 from fp8comm._recipe import recipe_named
-from fp8comm._reductions import REDUCE_SCATTER
 
 
 def _of_all_gather(

@@ -1,4 +1,4 @@
-"""Builds the two sides of backend "fp8", and finds it in a group, by c10d's private names."""
+"""Makes backend "fp8", and the Gloo and NCCL backends that it wraps."""
 
 import copy
 import os
@@ -154,17 +154,3 @@ def create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
         group.timeout,
         _nccl_side(group, options) if has_nccl else None,
     )
-
-
-def backend_of(group: dist.ProcessGroup) -> _C.Backend | None:
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend.
-        backend = getattr(backend, "wrapped_pg", backend)
-        if isinstance(backend, _C.Backend):
-            return backend
-    return None
-
-
-def any_group_is_ours() -> bool:
-    return any(backend_of(group) is not None for group in c10d._world.pg_map)

@@ -1,10 +1,13 @@
 """All that fp8comm knows of DDP's private names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket as GradBucket
 from torch.nn.parallel import DistributedDataParallel
+
+from fp8comm._compat.autograd import current_backward
 
 
 def ignored_parameters(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
@@ -55,19 +58,8 @@ def averages_over_active_ranks(wrapper: DistributedDataParallel) -> bool:
 
 def has_joined() -> bool:
     """Within a hook: a rank that has run out of inputs calls it outside any backward."""
-    return torch._C._current_graph_task_id() == -1
+    return current_backward() is None
 
 
 def bucketed_parameters(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
     return list(wrapper._module_parameters)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Within a hook: runs it once DDP has written the gradients, which it has yet to queue."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write in place."""
-    return tensor._version

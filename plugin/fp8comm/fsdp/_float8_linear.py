@@ -5,22 +5,22 @@ from typing import Any
 
 import torch
 
-from fp8comm import _torchao
+from fp8comm._compat import torchao
+from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._routing import Choice
-from fp8comm.fsdp._internals import Parameter
 
 # cuBLAS and compiled kernels expect each scale at a multiple of 16 bytes.
 _SCALE_STRIDE = 4
 
 
 def _multiplies_with(linear: Any, choice: Choice) -> bool:  # noqa: ANN401
-    if not _torchao.is_linear(linear):
+    if not torchao.is_linear(linear):
         return False
     config, recipe = linear.config, choice.kept
     if choice.is_auto and config.round_scales_to_power_of_2 != recipe.pow2:
         return False
     casts = (config.cast_config_weight, config.cast_config_weight_for_grad_input)
-    return all(_torchao.has_one_scale(cast) and cast.target_dtype == recipe.dtype for cast in casts)
+    return all(torchao.has_one_scale(cast) and cast.target_dtype == recipe.dtype for cast in casts)
 
 
 def takes_codes(parameter: Parameter, choice: Choice) -> bool:
@@ -44,4 +44,4 @@ class Scales:
 
     def weight(self, parameter: Parameter, slot: int, codes: torch.Tensor) -> torch.Tensor:
         scale, mm_config = self._table[slot, 0].detach(), parameter.holders[0][0].linear_mm_config
-        return _torchao.operand(codes, scale, parameter.unsharded_dtype, mm_config, "WEIGHT")
+        return torchao.operand(codes, scale, parameter.unsharded_dtype, mm_config, "WEIGHT")

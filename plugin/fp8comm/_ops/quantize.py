@@ -2,7 +2,8 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import check_tensor, check_wide
-from fp8comm._operators import define, is_traced
+from fp8comm._compat.tracing import is_traced
+from fp8comm._ops.library import define
 from fp8comm._recipe import Recipe, as_recipe, name_of, native, recipe_named, scale_shape
 from fp8comm._scaled_tensor import ScaledTensor, allocate, wrap
 

@@ -1,10 +1,4 @@
-"""What the torch.library operators share. All use of PyTorch's private names for them is here.
-
-A public function checks its arguments in code that Dynamo can trace. Then it calls its operator
-if a tracer or autograd must see the call, and otherwise the extension, which takes less time.
-Operators take a recipe and a group by name. They are told their result's shape, since a compiler's
-cache knows a graph by its arguments, and one name may stand for groups of any size.
-"""
+"""Makes AOTAutograd and Inductor keep each call of an ordered operator, once and in its place."""
 
 import importlib
 import sys
@@ -12,43 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch._C import _len_torch_dispatch_stack
-from torch._C._distributed_c10d import _resolve_process_group
 from torch._library.effects import EffectType
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointPolicy
 
 Operator = Callable[..., Any]
 
-_LIBRARY = torch.library.Library("fp8comm", "DEF")
 _ORDERED: set[Operator] = set()
 _INDUCTOR_KEEPS_ORDER = torch.__version__ >= "2.16"
-
-
-def is_traced() -> bool:
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
-
-
-def is_stand_in(tensor: torch.Tensor) -> bool:
-    """Whether a tracer has put it in the place of a plain tensor."""
-    return isinstance(tensor, (FakeTensor, FunctionalTensor)) and is_traced()
-
-
-def needs_gradient(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
-
-
-def current_backward() -> int | None:
-    """A number for the backward pass that this thread is running, if it is."""
-    task = torch._C._current_graph_task_id()
-    return None if task == -1 else task
-
-
-def group_named(name: Any) -> dist.ProcessGroup:  # noqa: ANN401
-    return _resolve_process_group(name)
 
 
 def _forbid_recomputation() -> None:
@@ -119,37 +83,13 @@ def _order_among_collectives() -> None:
     comms.decide_global_ordering_of_comms = chain_both
 
 
-def define(schema: str, kernel: Operator, fake: Operator, *, ordered: bool = False) -> Operator:
-    """ordered: compilers keep each call, in its place among all such. It may write no input."""
-    # Not custom_op, whose first call imports Dynamo, which takes seconds.
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    operator: Operator = getattr(torch.ops.fp8comm, name).default
-
-    def pin_and_fake(*arguments: object) -> object:
-        _forbid_recomputation()
-        _forbid_reordering(operator)
-        _order_among_collectives()
-        return fake(*arguments)
-
-    if ordered:
-        _ORDERED.add(operator)
-        _LIBRARY._register_effectful_op(f"fp8comm::{name}", EffectType.ORDERED)
-    torch.library.register_fake(f"fp8comm::{name}", pin_and_fake if ordered else fake, lib=_LIBRARY)
-    return operator
+def mark_ordered(library: torch.library.Library, name: str, operator: Operator) -> None:
+    _ORDERED.add(operator)
+    library._register_effectful_op(f"fp8comm::{name}", EffectType.ORDERED)
 
 
-def differentiate(operator: Any, gradient: Operator) -> None:  # noqa: ANN401
-    """For an operator of which only the first argument, x, has a gradient.
-
-    `gradient` takes that of the result, x's shape and dtype, and the other arguments.
-    """
-
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:  # noqa: ANN401
-        x, *ctx.others = inputs
-        ctx.shape, ctx.dtype = list(x.shape), x.dtype
-
-    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
-        return gradient(incoming, ctx.shape, ctx.dtype, *ctx.others), *[None] * len(ctx.others)
-
-    torch.library.register_autograd(operator, backward, setup_context=remember, lib=_LIBRARY)
+def patch_passes(operator: Operator) -> None:
+    """Call it whenever an ordered operator is traced, since only then is the compiler loaded."""
+    _forbid_recomputation()
+    _forbid_reordering(operator)
+    _order_among_collectives()

@@ -6,7 +6,9 @@ import torch.distributed as dist
 
 from fp8comm import _C, _groups
 from fp8comm._arguments import as_lengths
-from fp8comm._moves import (
+from fp8comm._compat.tracing import is_traced
+from fp8comm._ops.library import needs_gradient
+from fp8comm._ops.operands import (
     Destination,
     Source,
     call_move,
@@ -15,10 +17,9 @@ from fp8comm._moves import (
     result_dtype,
     source_of,
 )
-from fp8comm._operators import is_traced, needs_gradient
+from fp8comm._ops.work import Work, work_of_operator
 from fp8comm._recipe import Recipe
 from fp8comm._scaled_tensor import ScaledTensor
-from fp8comm._work import Work, work_of_operator
 
 
 def _whole_shape(shard: torch.Size, dim: int, lengths: list[int], ranks: int) -> list[int]:

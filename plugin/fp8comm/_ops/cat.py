@@ -6,8 +6,9 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import check_tensor
-from fp8comm._operators import define, is_traced
-from fp8comm._outputs import empty
+from fp8comm._compat.tracing import is_traced
+from fp8comm._ops.library import define
+from fp8comm._ops.outputs import empty
 from fp8comm._recipe import name_of, native, recipe_named
 from fp8comm._scaled_tensor import ScaledTensor, allocate, check_parts, wrap
 

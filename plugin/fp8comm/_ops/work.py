@@ -1,7 +1,7 @@
 import torch
 
 from fp8comm import _C
-from fp8comm._operators import is_traced
+from fp8comm._compat.tracing import is_traced
 
 
 class _Queued:

@@ -4,7 +4,8 @@ import torch
 
 from fp8comm import _C
 from fp8comm._arguments import FP8, WIDE, check_tensor
-from fp8comm._operators import define, is_traced
+from fp8comm._compat.tracing import is_traced
+from fp8comm._ops.library import define
 
 
 def _fill_float(tensor: torch.Tensor) -> None:

@@ -14,10 +14,12 @@ from fp8comm._arguments import (
     check_tensor,
     check_wide,
 )
-from fp8comm._operators import define, group_named, is_traced, needs_gradient
-from fp8comm._outputs import check_writable, empty, empty_like, overwrite
+from fp8comm._compat.process_groups import group_named
+from fp8comm._compat.tracing import is_traced
+from fp8comm._ops.library import define, needs_gradient
+from fp8comm._ops.outputs import check_writable, empty, empty_like, overwrite
+from fp8comm._ops.work import Work, work_of_operator
 from fp8comm._recipe import Recipe, as_recipe, name_of, native, recipe_named
-from fp8comm._work import Work, work_of_operator
 
 
 def _wire_recipe(operation: str, x: torch.Tensor, recipe: Recipe | str, op: str) -> Recipe | None:

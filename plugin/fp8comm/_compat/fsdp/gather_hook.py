@@ -1,26 +1,27 @@
-"""The methods of an FSDP2 group that fp8comm overrides, each on the group's own instance."""
+"""The hooks on an FSDP2 group's all-gather of weights."""
 
 from __future__ import annotations
 
 import copy
-import importlib
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from operator import attrgetter, is_
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.profiler import record_function
 from torch.utils._pytree import tree_leaves
 
 from fp8comm import _C
+from fp8comm._compat.fsdp.group import Group
+from fp8comm._compat.fsdp.hook import Hook, refuse_capture
+from fp8comm._compat.fsdp.parameter import Parameter
+from fp8comm._compat.fsdp.parameter_swap import ParameterSwap
 from fp8comm._compress import paused
-from fp8comm.fsdp._internals import Group, Parameter
 
 _NO_RANGE = nullcontext()
 _shard_of = attrgetter("_sharded_param_data")
@@ -45,19 +46,7 @@ class Gather(Protocol):
     def count_regather(self, group: dist.ProcessGroup) -> None: ...
 
 
-class Scatter(Protocol):
-    def run(
-        self,
-        output: torch.Tensor,
-        x: torch.Tensor,
-        group: dist.ProcessGroup,
-        present: list[int],
-        divisor: float,
-    ) -> bool: ...
-    def count_all_reduce(self, group: dist.ProcessGroup, present: list[int]) -> None: ...
-
-
-class _Pending:
+class _PendingGather:
     """A gather in flight. It stands in for FSDP2's AllGatherResult, and then its AllGatherState."""
 
     __slots__ = ("all_gather_output", "message", "purpose", "stock", "stream")
@@ -86,55 +75,6 @@ class _Pending:
         return self.stream.record_event()
 
     all_gather_event = event
-
-
-class _Swap:
-    """Registers a group's unsharded or sharded parameters, as FSDP2 does but in less time.
-
-    It serves one set of unsharded parameters, whose memory is `outputs`.
-    """
-
-    def __init__(self, group: Group, outputs: list[torch.Tensor]) -> None:
-        self.outputs, self._inner = outputs, group.inner
-        layouts = type(group.inner._sharded_state)
-        self._sharded, self._unsharded = layouts.SHARDED, layouts.UNSHARDED
-        self._rows = [
-            (inner, inner._unsharded_param, output.untyped_storage(), view.holders)
-            for inner, output, view in zip(
-                group.inner.fsdp_params, outputs, group.parameters, strict=True
-            )
-        ]
-        # A module with a __setattr__ of its own, such as an RNN, must be told of each swap.
-        self._is_plain = all(
-            type(module).__setattr__ is nn.Module.__setattr__
-            for view in group.parameters
-            for module, _ in view.holders
-        )
-
-    def to_unsharded(self) -> None:
-        if not self._is_plain:
-            self._inner._to_unsharded()
-            return
-        state = self._inner._sharded_state = self._unsharded
-        for inner, unsharded, _, holders in self._rows:
-            if inner.sharded_param.requires_grad is not unsharded.requires_grad:
-                unsharded.requires_grad_(not unsharded.requires_grad)
-            for module, name in holders:
-                module._parameters[name] = unsharded
-            inner.sharded_state = state
-
-    def to_sharded(self) -> bool:
-        """False, having done nothing, in the cases that it leaves to FSDP2."""
-        if not self._is_plain or self._inner._sharded_state is not self._unsharded:
-            return False
-        state = self._inner._sharded_state = self._sharded
-        for inner, _, storage, holders in self._rows:
-            for module, name in holders:
-                module._parameters[name] = inner.sharded_param
-            if not getattr(inner, "keep_unsharded_storage", False):
-                storage.resize_(0)
-            inner.sharded_state = state
-        return True
 
 
 class _ShardWatch:
@@ -166,45 +106,15 @@ def _range_for_modes(name: str) -> AbstractContextManager[object]:
     return record_function(name) if torch._C._len_torch_dispatch_stack() else _NO_RANGE
 
 
-def _refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NotImplementedError(
-            "fsdp.enable: the stream is capturing a CUDA graph, which cannot hold a unit's "
-            "collectives; capture only what runs between FSDP2's hooks"
-        )
-
-
-def check_hooks_run_eagerly() -> None:
-    """Older versions can trace their hooks, and then manage the unsharded memory differently."""
-    common = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_common")
-    if getattr(common, "compiled_autograd_enabled", bool)():
-        raise NotImplementedError(
-            "fsdp.enable: compiled autograd traces FSDP2's hooks, and cannot trace fp8comm's; "
-            "compile the blocks only, or enable with weights=None and grads=None"
-        )
-
-
-class _Hook:
-    overrides: ClassVar[tuple[str, ...]]
-
-    def __init__(self, group: Group) -> None:
-        self._group, self._inner, self._stock = group, group.inner, type(group.inner)
-
-    def install(self) -> None:
-        for name in self.overrides:
-            if hasattr(self._stock, name):
-                setattr(self._inner, name, getattr(self, name))
-
-    def _is_dry_run(self) -> bool:
-        """Under FakeTensorMode there is no memory to cast, so FSDP2 runs as it would alone."""
-        return type(self._inner.fsdp_params[0]._sharded_param_data) is FakeTensor
+class _UnshardHook(Hook):
+    """What both hooks use of FSDP2's own gather."""
 
     def _unshard_as_stock(self, inner: Any, async_op: bool, count: Count) -> None:  # noqa: ANN401
         if inner._all_gather_result is not None:
             return
         with paused():
             self._stock.unshard(inner, async_op)
-        if inner._all_gather_result is not None and not self._is_dry_run():
+        if inner._all_gather_result is not None and not self._is_fake():
             count(inner._all_gather_process_group)
 
     def _wait_as_stock(self, inner: Any) -> None:  # noqa: ANN401
@@ -213,7 +123,7 @@ class _Hook:
             self._stock.wait_for_unshard(inner)
 
 
-class StockGatherHook(_Hook):
+class StockGatherHook(_UnshardHook):
     """Leaves the gather to FSDP2, but counts its weights and keeps compress away from them."""
 
     overrides = ("unshard", "wait_for_unshard")
@@ -229,7 +139,7 @@ class StockGatherHook(_Hook):
         self._wait_as_stock(self._inner)
 
 
-class GatherHook(_Hook):
+class GatherHook(_UnshardHook):
     overrides = ("lazy_init", "unshard", "wait_for_unshard", "post_forward", "_to_sharded")
 
     def __init__(self, group: Group, gather: Gather, count: Count) -> None:
@@ -244,8 +154,8 @@ class GatherHook(_Hook):
         self._sharded = type(inner._sharded_state).SHARDED
         self._default_comm = inner._all_gather_comm
         self._watch = _ShardWatch(inner)
-        self._settled: tuple[object, object] = (None, None)
-        self._swap: _Swap | None = None
+        self._initialized_for: tuple[object, object] = (None, None)
+        self._swap: ParameterSwap | None = None
         self._unsharded_by_this_forward = False
         # A method given to register_fsdp_forward_method may call forward.
         self._nested_forwards = 0
@@ -255,13 +165,13 @@ class GatherHook(_Hook):
     def lazy_init(self) -> None:
         """FSDPModule.unshard repeats it each time, though it depends on nothing but these."""
         status = list(map(_status_of, self._inner.fsdp_params))
-        if self._settled != (self._watch.look()[1], status):
+        if self._initialized_for != (self._watch.look()[1], status):
             self._stock.lazy_init(self._inner)
-            self._settled = (self._watch.look()[1], status)
+            self._initialized_for = (self._watch.look()[1], status)
 
     def unshard(self, async_op: bool = False) -> None:
         inner = self._inner
-        _refuse_capture(inner.device)
+        refuse_capture(inner.device)
         state = inner._training_state
         in_backward = torch._C._current_graph_task_id() != -1
         if (pending := inner._all_gather_result) is not None:
@@ -272,7 +182,7 @@ class GatherHook(_Hook):
             if (event := pending.event) is not None:
                 inner.device_handle.current_stream().wait_event(event)
             inner._all_gather_result = pending = None
-        if inner._sharded_state is not self._sharded or self._is_dry_run():
+        if inner._sharded_state is not self._sharded or self._is_fake():
             self._nested_forwards += self._unsharded_by_this_forward and state is self._forward
             # This does nothing if the group is unsharded.
             self._unshard_as_stock(inner, async_op, self._gather.count_regather)
@@ -289,7 +199,7 @@ class GatherHook(_Hook):
             message = self._gather.start(shards, generation, stream)
         # An exception can leave the state behind, and a checkpoint runs forwards inside backward.
         purpose = state if in_backward == (state is self._pre_backward) else None
-        pending = _Pending(message, purpose, stream, inner._all_gather_output)
+        pending = _PendingGather(message, purpose, stream, inner._all_gather_output)
         if self._subclasses:
             view = self._view_of_subclasses(None)
             self._unshard_as_stock(view, async_op, self._count)
@@ -318,14 +228,14 @@ class GatherHook(_Hook):
     def wait_for_unshard(self) -> None:
         inner = self._inner
         pending = inner._all_gather_result
-        if not isinstance(pending, _Pending):
+        if not isinstance(pending, _PendingGather):
             self._stock.wait_for_unshard(inner)
             return
         context = inner.comm_ctx
         in_forward = inner._training_state is self._forward
         if in_forward and (previous := context.all_gather_state) is not None:
             # Our messages order their own stream when they are dropped.
-            if not isinstance(previous, _Pending):
+            if not isinstance(previous, _PendingGather):
                 context.all_gather_copy_in_stream.wait_event(previous.event)
                 context.all_gather_stream.wait_event(previous.event)
             context.all_gather_state = previous = None
@@ -342,7 +252,7 @@ class GatherHook(_Hook):
             inner._to_unsharded()
             return
         if self._swap is None or self._swap.outputs is not outputs:
-            self._swap = _Swap(self._group, outputs)
+            self._swap = ParameterSwap(self._group, outputs)
         self._swap.to_unsharded()
         if in_forward and pending.stream is not None:
             # Dropping it now would make the next unit's gather wait for this decode.
@@ -377,92 +287,3 @@ class GatherHook(_Hook):
     def _to_sharded(self) -> None:
         if self._swap is None or not self._swap.to_sharded():
             self._stock._to_sharded(self._inner)
-
-
-class StockScatterHook(_Hook):
-    """Leaves the reductions to FSDP2, but keeps compress away from them."""
-
-    overrides = ("post_backward",)
-
-    def post_backward(self, *unused: object) -> None:
-        with paused():
-            self._stock.post_backward(self._inner, *unused)
-
-
-class ScatterHook(_Hook):
-    """It is the group's ReduceScatter for the length of each post_backward."""
-
-    overrides = ("post_backward", "_take_unsharded_grads_to_reduce")
-
-    def __init__(self, group: Group, scatter: Scatter, has_exact_gradient: bool) -> None:
-        """has_exact_gradient: HSDP's all-reduce holds one, so compress must leave that alone."""
-        super().__init__(group)
-        inner = group.inner
-        self._scatter, self._has_exact_gradient = scatter, has_exact_gradient
-        self._indices = {parameter: i for i, parameter in enumerate(inner.fsdp_params)}
-        self._default_comm = inner._reduce_scatter_comm
-        self._present: list[int] = []
-        self._is_told = hasattr(inner, "_take_unsharded_grads_to_reduce")
-        self.allocate = self._default_comm.allocate
-
-    def _take_unsharded_grads_to_reduce(self) -> object:
-        taken = self._stock._take_unsharded_grads_to_reduce(self._inner)
-        self._present = [self._indices[parameter] for parameter in taken[0]]
-        return taken
-
-    def _foresee(self) -> list[int]:
-        """The parameters whose gradients post_backward is about to reduce, in its order."""
-        inner, views = self._inner, self._group.parameters
-        zero_filled = getattr(inner, "reduce_scatter_unused_params", False)
-
-        def is_present(i: int) -> bool:
-            unsharded = getattr(inner.fsdp_params[i], "_unsharded_param", None)
-            return unsharded is not None and (
-                views[i].has_unreduced_gradient or (zero_filled and unsharded.requires_grad)
-            )
-
-        order = getattr(inner, "_reduce_scatter_param_indices", range(len(views)))
-        return list(filter(is_present, order))
-
-    def post_backward(self, *unused: object) -> None:
-        inner = self._inner
-        if self._is_dry_run():
-            self._stock.post_backward(inner, *unused)
-            return
-        _refuse_capture(inner.device)
-        outer_comm = inner._reduce_scatter_comm
-        if outer_comm is not self._default_comm:
-            self._group.check_setters(weights=False, grads=True)
-        self._present = self._foresee() if inner.reduce_grads and not self._is_told else []
-        inner._reduce_scatter_comm = self
-        with paused(self._has_exact_gradient):
-            try:
-                self._stock.post_backward(inner, *unused)
-            finally:
-                inner._reduce_scatter_comm = outer_comm
-            if self._present and inner.all_reduce_grads and (replicas := self._group.replica_group):
-                self._scatter.count_all_reduce(replicas, self._present)
-
-    def __call__(
-        self,
-        output_tensor: torch.Tensor,
-        input_tensor: torch.Tensor,
-        group: dist.ProcessGroup,
-        op: object,
-        async_op: bool = False,
-    ) -> object:
-        if op == dist.ReduceOp.SUM:
-            divisor = 1
-        elif op == dist.ReduceOp.AVG:
-            divisor = group.size()
-        else:
-            divisor = self._inner.gradient_divide_factor
-        if self._scatter.run(output_tensor, input_tensor, group, self._present, divisor):
-            return None
-        with paused():
-            return self._default_comm(output_tensor, input_tensor, group, op, async_op)
-
-
-def remove(group: Group) -> None:
-    for name in GatherHook.overrides + ScatterHook.overrides:
-        vars(group.inner).pop(name, None)

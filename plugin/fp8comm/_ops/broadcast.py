@@ -6,12 +6,14 @@ from torch.autograd.graph import increment_version
 
 from fp8comm import _C, _groups
 from fp8comm._arguments import check_tensor
-from fp8comm._moves import Source, source_named, source_of
-from fp8comm._operators import define, group_named, is_traced
-from fp8comm._outputs import check_writable, empty_like, overwrite
+from fp8comm._compat.process_groups import group_named
+from fp8comm._compat.tracing import is_traced
+from fp8comm._ops.library import define
+from fp8comm._ops.operands import Source, source_named, source_of
+from fp8comm._ops.outputs import check_writable, empty_like, overwrite
+from fp8comm._ops.work import Work, work_of_operator
 from fp8comm._recipe import Recipe, name_of
 from fp8comm._scaled_tensor import ScaledTensor
-from fp8comm._work import Work, work_of_operator
 
 Filled = TypeVar("Filled", bound=torch.Tensor | ScaledTensor)
 

@@ -1,0 +1,160 @@
+"""A view of one of FSDP2's parameter groups, and the search for them in a model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.autograd.graph import increment_version
+
+from fp8comm._compat.fsdp.parameter import Parameter
+from fp8comm._compat.fsdp.versions import first_attribute, require_attributes
+
+_GROUP_NAMES = """
+    _all_gather_comm _all_gather_output _all_gather_process_group _all_gather_result
+    _reduce_scatter_comm _sharded_state _to_sharded _to_unsharded _training_state all_reduce_grads
+    comm_ctx device device_handle fsdp_params gradient_divide_factor lazy_init
+    modules post_backward post_forward post_forward_mesh_info reduce_grads unshard unshard_async_op
+    unshard_in_backward wait_for_unshard
+"""
+
+# The setter that puts each of FSDP2's own collectives in place, by the start of its class's name.
+_INSTALLED_BY = {
+    "ProcessGroupAlloc": "set_allocate_memory_from_process_group_for_comm",
+    "SymmMem": "set_symm_mem_for_comm",
+}
+
+
+class Group:
+    """One of FSDP2's parameter groups: a unit."""
+
+    def __init__(self, inner: Any) -> None:  # noqa: ANN401
+        require_attributes(inner, _GROUP_NAMES)
+        self.inner = inner
+        self.parameters = [Parameter(parameter) for parameter in inner.fsdp_params]
+        self.modules: Sequence[nn.Module] = inner.modules
+        self.device: torch.device = inner.device
+        self.process_group: dist.ProcessGroup = inner.mesh_info.shard_process_group
+        replicas = getattr(inner.mesh_info, "replicate_process_group", None)
+        self.replica_group: dist.ProcessGroup | None = (
+            replicas if replicas is not None and replicas.size() > 1 else None
+        )
+
+    @property
+    def replica(self) -> int:
+        return self.replica_group.rank() if self.replica_group else 0
+
+    @property
+    def reshards_to_fewer_ranks(self) -> bool:
+        return self.inner.post_forward_mesh_info not in (None, self.inner.mesh_info)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.inner._training_state.name != "IDLE")
+
+    @property
+    def attachment(self) -> Any:  # noqa: ANN401
+        """What fp8comm keeps for as long as FSDP2 keeps the group, or None."""
+        return vars(self.inner).get("_fp8comm")
+
+    @attachment.setter
+    def attachment(self, value: object) -> None:
+        self.inner._fp8comm = value
+
+    def ranks_of_backward_gather(self, roots: Collection[nn.Module]) -> int:
+        """One if backward gathers nothing. `roots` are those that a first forward will find."""
+        mesh = self.inner.post_forward_mesh_info
+        state = _state_of(self.modules[0])
+        will_be_root = state._is_root is None and self.modules[0] in roots
+        stays_unsharded = mesh is None or (will_be_root and state._auto_reshard_after_forward)
+        return 1 if stays_unsharded or not self.inner.unshard_in_backward else mesh.shard_mesh_size
+
+    @property
+    def is_told_to_stay_unsharded(self) -> bool:
+        """After forward. A root also stays so, but by FSDP2's own choice."""
+        state = _state_of(self.modules[0])
+        by_choice = state._is_root and state._auto_reshard_after_forward
+        return self.inner.post_forward_mesh_info is None and not by_choice
+
+    def end_failed_forward(self) -> None:
+        """FSDP2 is left in a forward that raised. Call it only where none is running."""
+        states = type(self.inner._training_state)
+        if self.inner._training_state is states.FORWARD:
+            state = _state_of(self.modules[0])
+            self.inner._training_state = state._training_state = states.IDLE
+            state._state_ctx.iter_forward_root = None
+
+    def check_setters(self, weights: bool, grads: bool) -> None:
+        """Raises if a setter has replaced the collective of a direction that is asked for."""
+        inner = self.inner
+        for asked, direction, comm, custom in (
+            (weights, "weights", inner._all_gather_comm, "set_custom_all_gather"),
+            (grads, "grads", inner._reduce_scatter_comm, "set_custom_reduce_scatter"),
+        ):
+            kind = type(comm)
+            builtin = kind.__name__ if kind.__module__.startswith("torch.") else ""
+            if asked and not builtin.startswith("Default"):
+                known = (name for start, name in _INSTALLED_BY.items() if builtin.startswith(start))
+                raise conflict(next(known, custom), direction)
+
+    def restore_methods(self, names: Iterable[str]) -> None:
+        """Removes any hooks' overrides of them."""
+        for name in names:
+            vars(self.inner).pop(name, None)
+
+    def reshard(self) -> None:
+        self.inner.wait_for_unshard()
+        self.inner._to_sharded()
+
+    def _unsharded_tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(tensor for p in self.parameters for tensor in p.unsharded_tensors)
+
+    def invalidate_saved(self) -> None:
+        """Makes autograd refuse a backward that needs the weights of a forward before now."""
+        increment_version(self._unsharded_tensors())
+
+    def keeping_saved_valid(self) -> AbstractContextManager[None]:
+        """At its end, undoes invalidate_saved() for the forwards from before its start."""
+        return _unsafe_preserve_version_counter(self._unsharded_tensors())
+
+
+def conflict(setter: str, direction: str) -> ValueError:
+    return ValueError(
+        f"fsdp.enable: {setter} cannot be combined with FP8 {direction}, which travel in "
+        f"fp8comm's own buffers and collectives; leave it out, or enable with {direction}=None"
+    )
+
+
+def _state_of(module: nn.Module) -> Any:  # noqa: ANN401
+    return first_attribute(module, "_get_fsdp_state")()
+
+
+def roots_of(model: nn.Module) -> set[nn.Module]:
+    """The outermost modules in it that were given to fully_shard."""
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(model, FSDPModule):
+        return {model}
+    return {root for child in model.children() for root in roots_of(child)}
+
+
+def groups_of(modules: Iterable[nn.Module]) -> list[Group]:
+    """The groups that shard parameters, each once. Those of replicate() shard none."""
+    from torch.distributed.fsdp import FSDPModule
+
+    found: dict[Any, None] = {}
+    for module in modules:
+        if isinstance(module, FSDPModule):
+            inners = first_attribute(_state_of(module), "_fsdp_param_groups", "_fsdp_param_group")
+            for inner in inners if isinstance(inners, list) else [inners]:
+                if (
+                    inner is not None
+                    and first_attribute(inner, "mesh_info").shard_mesh_dim is not None
+                ):
+                    found[inner] = None
+    return [Group(inner) for inner in found]

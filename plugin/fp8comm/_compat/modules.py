@@ -1,0 +1,21 @@
+"""The structure of an nn.Module."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """With their names. That of what a checkpoint, compile or DDP wrapper holds is empty."""
+    wrapped = ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPERS
+    # named_children() would list a shared module under one name only.
+    for name, child in module._modules.items():
+        if child is not None:
+            yield "" if name in wrapped else name, child
+
+
+def kernel_size(module: nn.Module) -> tuple[int, ...] | None:
+    """None unless it is a convolution."""
+    return module.kernel_size if isinstance(module, nn.modules.conv._ConvNd) else None

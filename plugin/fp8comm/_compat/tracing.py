@@ -1,0 +1,31 @@
+"""Tells whether a tracer or a dispatch mode is watching, and keeps them out where they must be."""
+
+import sys
+
+import torch
+from torch._C import _DisableFuncTorch, _len_torch_dispatch_stack
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
+
+# Unlike torch.compiler.disable, this decorator imports Dynamo only at the function's first call.
+disable_dynamo = _disable_dynamo
+disable_functorch = _DisableFuncTorch
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def is_traced() -> bool:
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
+
+
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """Whether a tracer has put it in the place of a plain tensor."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor)) and is_traced()

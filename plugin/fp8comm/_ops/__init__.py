@@ -1,0 +1,1 @@
+"""The public functions on tensors, one to a file, and their torch.library operators."""
