@@ -4,7 +4,6 @@ Python_add_library(
   fp8comm_plugin MODULE WITH_SOABI
   csrc/backend/backend.cpp
   csrc/backend/compression.cpp
-  csrc/backend/core_side.cpp
   csrc/backend/data_movement.cpp
   csrc/backend/done_work.cpp
   csrc/backend/recipe_choice.cpp
@@ -13,6 +12,7 @@ Python_add_library(
   csrc/backend/retyped_work.cpp
   csrc/backend/routing.cpp
   csrc/backend/run_request.cpp
+  csrc/backend/side_communicator.cpp
   csrc/backend/tensor_lists.cpp
   csrc/bindings/bind_backend.cpp
   csrc/bindings/bind_copies.cpp

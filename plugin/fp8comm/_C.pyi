@@ -42,10 +42,8 @@ class Work:
     def wait(self) -> None: ...
 
 class Communicator:
-    def __init__(self, group: c10d.ProcessGroup, /) -> None: ...
+    def __init__(self, group: c10d.ProcessGroup, *, shares: bool = True) -> None: ...
     def stats(self) -> Stats: ...
-    @property
-    def wants_peer_memory(self) -> bool: ...
     def count_unquantized(self, size: int, scatters: bool, /) -> None: ...
     def count_fallbacks(self, reason: str, tensors: int, /) -> None: ...
     def all_gather(
@@ -129,11 +127,15 @@ class WeightGather:
     def __init__(
         self,
         communicator: Communicator,
+        device: torch.device,
         unit: str,
         parameters: Sequence[Parameter],
         recipe: Recipe,
-        kept: Recipe | None = None,
+        kept: Recipe | None,
+        /,
     ) -> None: ...
+    @property
+    def wants_peer_memory(self) -> bool: ...
     def start(
         self,
         shards: Sequence[torch.Tensor],
@@ -149,6 +151,7 @@ class GradientScatter:
     def __init__(
         self,
         communicator: Communicator,
+        device: torch.device,
         unit: str,
         parameters: Sequence[Parameter],
         recipe: Recipe,

@@ -1,5 +1,6 @@
 """Inputs and comparisons that the tests share."""
 
+import functools
 import math
 import os
 from collections import Counter
@@ -109,12 +110,17 @@ def temporary(group):
 def afresh(group, **environment):
     """Yields `group` with a new communicator, which reads `environment` and has made no call.
 
-    A new group would do as well, but NCCL takes a second to connect one.
+    It is not the one of backend "fp8", which later tests need as it is. A new group would do as
+    well, but NCCL takes a second to connect one.
     """
     known = fp8comm._groups.communicators
     before = known.pop(group, None)
     try:
-        with mock.patch.dict(os.environ, environment):
+        apart = functools.partial(fp8comm._C.Communicator, shares=False)
+        with (
+            mock.patch.dict(os.environ, environment),
+            mock.patch.object(fp8comm._C, "Communicator", apart),
+        ):
             yield group
     finally:
         known.pop(group, None)

@@ -82,6 +82,23 @@ def test_compress(group, device):
         assert_same(x, expected)
 
 
+@pytest.mark.ranks(4)
+def test_the_backend_the_functions_and_fsdp_share_one_groups_buffers(group):
+    def segments():
+        return set(re.findall(r"fp8comm-[0-9a-f]{16}", Path("/proc/self/maps").read_text()))
+
+    x, before = normal(group, "cpu"), segments()
+    with mock.patch.dict(os.environ, PEER), temporary(dist.new_group()) as new:
+        with fp8comm.compress(min_bytes=0):
+            dist.all_reduce(compressed := x.clone(), group=new)
+        of_the_backend = segments() - before
+        direct = fp8comm.all_reduce(x.clone(), group=new)
+        Pair(Net(), line(new, "cpu")).enable("block", "block").train().check()
+        of_all = segments() - before
+    assert_same(direct, compressed)
+    assert of_all == of_the_backend != set()
+
+
 @pytest.mark.ranks(2)
 def test_a_missing_rank_meets_the_groups_present_timeout(group, device):
     x = normal(group, device)

@@ -34,7 +34,7 @@ Backend::Backend(StorePtr store, const Members& members, Makers make, BackendPtr
 
 // A parent's weak pointer delays the destructor, and must not keep threads and sockets.
 void Backend::release_resources() {
-  cores_.clear();
+  communicators_.clear();
   cpu_.reset();
   cpu_pairs_.reset();
   cuda_.reset();
@@ -95,26 +95,27 @@ const BackendPtr& Backend::nccl_on([[maybe_unused]] at::Device device) {
   return nccl();
 }
 
-const BackendPtr& Backend::side_for(const at::Tensor& tensor, Among among) {
+const BackendPtr& Backend::side_for(at::Device device, Among among) {
   describe_sides();
-  if (tensor.is_cpu()) return among == Among::two_ranks ? cpu_pairs_ : gloo();
-  TORCH_CHECK_VALUE(tensor.is_cuda() && cuda_, "backend \"fp8\": a tensor is on ", tensor.device(),
+  if (device.is_cpu()) return among == Among::two_ranks ? cpu_pairs_ : gloo();
+  TORCH_CHECK_VALUE(device.is_cuda() && cuda_, "backend \"fp8\": a tensor is on ", device,
                     "; this group takes ", cuda_ ? "cpu and cuda" : "only cpu, as it has no NCCL");
-  return nccl_on(tensor.device());
+  return nccl_on(device);
 }
 
-CoreSide& Backend::core_for(const at::Tensor& tensor, Among among) {
-  const BackendPtr& side = side_for(tensor, among);
-  const std::lock_guard lock(cores_mutex_);
-  if (const auto known = cores_.find(side.get()); known != cores_.end()) return *known->second;
-  const auto connect = [this, name = c10::str("votes/", tensor.device().type())] {
+std::shared_ptr<SideCommunicator> Backend::communicator_of(const BackendPtr& side,
+                                                           at::DeviceType device) {
+  const std::lock_guard lock(communicators_mutex_);
+  if (const auto known = communicators_.find(side.get()); known != communicators_.end())
+    return known->second;
+  const auto connect = [this, name = c10::str("votes/", device)] {
     const Members all = members_as(getGroupUid() + "/" + name);
-    BackendPtr voters = make_.gloo(under(name, store_), all, false);
-    voters->setGroupUid(all.name);
-    return voters;
+    BackendPtr channel = make_.gloo(under(name, store_), all, false);
+    channel->setGroupUid(all.name);
+    return channel;
   };
-  return *cores_.emplace(side.get(), std::make_shared<CoreSide>(side, nodes_, aborted_, connect))
-              .first->second;
+  auto made = std::make_shared<SideCommunicator>(side, nodes_, aborted_, connect);
+  return communicators_[side.get()] = std::move(made);
 }
 
 std::vector<BackendPtr> Backend::sides() const {
@@ -125,9 +126,9 @@ std::vector<BackendPtr> Backend::sides() const {
 
 std::vector<BackendPtr> Backend::connections() const {
   std::vector<BackendPtr> all = sides();
-  const std::lock_guard lock(cores_mutex_);
-  for (const auto& [type, core] : cores_) {
-    if (BackendPtr voters = core->voters()) all.push_back(std::move(voters));
+  const std::lock_guard lock(communicators_mutex_);
+  for (const auto& [type, core] : communicators_) {
+    if (BackendPtr host_channel = core->host_channel()) all.push_back(std::move(host_channel));
   }
   return all;
 }
@@ -138,8 +139,8 @@ std::optional<at::Device> Backend::bound_gpu() const {
 
 Stats Backend::stats() const {
   Stats total;
-  const std::lock_guard lock(cores_mutex_);
-  for (const auto& [type, core] : cores_) total += core->stats();
+  const std::lock_guard lock(communicators_mutex_);
+  for (const auto& [type, core] : communicators_) total += core->stats();
   return total;
 }
 

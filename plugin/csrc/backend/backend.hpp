@@ -11,7 +11,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "plugin/csrc/backend/core_side.hpp"
+#include "plugin/csrc/backend/side_communicator.hpp"
 #include "plugin/csrc/transport/coalescing.hpp"
 #include "plugin/csrc/transport/joint_work.hpp"
 
@@ -53,6 +53,14 @@ class Backend final : public c10d::Backend {
   const BackendPtr& primary() { return cuda_ ? nccl() : cpu_; }
   const std::vector<std::uint64_t>& nodes() const { return nodes_; }
   AbortFlag abort_flag() const { return aborted_; }
+  /// That of the side which serves `device`. The first time on the CPU it may connect Gloo.
+  std::shared_ptr<SideCommunicator> communicator_of(at::Device device) {
+    return communicator_of(side_for(device, Among::all_ranks), device.type());
+  }
+  /// That of primary(). It connects nothing.
+  std::shared_ptr<SideCommunicator> primary_communicator() {
+    return communicator_of(primary(), cuda_ ? at::kCUDA : at::kCPU);
+  }
   /// Of both sides.
   Stats stats() const;
 
@@ -176,7 +184,7 @@ class Backend final : public c10d::Backend {
  private:
   /// Those that exist so far.
   std::vector<BackendPtr> sides() const;
-  /// With the connections of CoreSide::poll().
+  /// With the connections of SideCommunicator::max_among_ranks().
   std::vector<BackendPtr> connections() const;
   void describe_sides();
   std::optional<at::Device> bound_gpu() const;
@@ -190,13 +198,16 @@ class Backend final : public c10d::Backend {
   const BackendPtr& nccl_on(at::Device device);
 
   enum class Among : std::uint8_t { all_ranks, two_ranks };
-  const BackendPtr& side_for(const at::Tensor& tensor, Among among);
-  CoreSide& core_for(const at::Tensor& tensor, Among among = Among::all_ranks);
+  const BackendPtr& side_for(at::Device device, Among among);
+  std::shared_ptr<SideCommunicator> communicator_of(const BackendPtr& side, at::DeviceType device);
+  SideCommunicator& communicator_for(const at::Tensor& tensor, Among among = Among::all_ranks) {
+    return *communicator_of(side_for(tensor.device(), among), tensor.device().type());
+  }
 
   /// Runs `call` on the side that serves the device of `tensor`.
   template <typename Call>
   WorkPtr pass(const at::Tensor& tensor, Call call, Among among = Among::all_ranks) {
-    c10d::Backend& side = *side_for(tensor, among);
+    c10d::Backend& side = *side_for(tensor.device(), among);
     Coalescing* block = coalescing_of(*this);
     if (block == nullptr) return call(side);
     if (tensor.is_cpu()) return block->on_cpu.emplace_back(call(side));
@@ -218,7 +229,7 @@ class Backend final : public c10d::Backend {
   /// `own` are tensors that every rank gives. `call` has one-byte floats as bytes.
   template <typename Call>
   WorkPtr move_by(const Tensors& own, const Tensors& outputs,
-                  c10::function_ref<std::vector<Sent>()> sent, Call call,
+                  c10::function_ref<std::vector<SentBytes>()> sent, Call call,
                   Among among = Among::all_ranks);
   template <typename Call>
   WorkPtr gather_by(const Tensors& inputs, const Tensors& outputs,
@@ -256,8 +267,8 @@ class Backend final : public c10d::Backend {
   c10::weak_intrusive_ptr<c10d::Backend> last_child_{BackendPtr()};
 
   /// By side, from their first use.
-  std::map<const c10d::Backend*, std::shared_ptr<CoreSide>> cores_;
-  mutable std::mutex cores_mutex_;
+  std::map<const c10d::Backend*, std::shared_ptr<SideCommunicator>> communicators_;
+  mutable std::mutex communicators_mutex_;
 };
 
 }  // namespace fp8comm::plugin

@@ -11,7 +11,7 @@ namespace fp8comm::plugin {
 namespace {
 
 /// All the one-byte floats in one message.
-std::vector<Sent> to_one(const Tensors& tensors, std::int64_t peer) {
+std::vector<SentBytes> to_one(const Tensors& tensors, std::int64_t peer) {
   std::int64_t bytes = 0;
   for (const at::Tensor& tensor : tensors) {
     if (is_byte_float(tensor.scalar_type())) bytes += tensor.numel();
@@ -19,8 +19,8 @@ std::vector<Sent> to_one(const Tensors& tensors, std::int64_t peer) {
   return {{bytes, static_cast<int>(peer)}};
 }
 
-std::vector<Sent> to_each(const std::vector<std::int64_t>& counts) {
-  std::vector<Sent> messages;
+std::vector<SentBytes> to_each(const std::vector<std::int64_t>& counts) {
+  std::vector<SentBytes> messages;
   messages.reserve(counts.size());
   for (int peer = 0; peer < std::ssize(counts); ++peer) messages.push_back({counts[peer], peer});
   return messages;
@@ -54,11 +54,11 @@ WorkPtr alltoall_in_one_buffer(c10d::Backend& gloo, const Tensors& outputs, cons
                                const c10d::AllToAllOptions& options) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   at::Tensor input = joined(inputs);
-  at::Tensor output = room_for(outputs);
+  at::Tensor output = result_buffer_for(outputs);
   std::vector<std::int64_t> sent = element_counts(inputs);
   std::vector<std::int64_t> received = element_counts(outputs);
   gloo.alltoall_base(output, input, received, sent, options)->wait();
-  hand_out(output, outputs);
+  copy_result(output, outputs);
   return done_work(c10d::OpType::ALLTOALL, outputs);
 }
 #endif
@@ -67,10 +67,10 @@ WorkPtr alltoall_in_one_buffer(c10d::Backend& gloo, const Tensors& outputs, cons
 
 template <typename Call>
 WorkPtr Backend::move_by(const Tensors& own, const Tensors& outputs,
-                         c10::function_ref<std::vector<Sent>()> sent, Call call, Among among) {
+                         c10::function_ref<std::vector<SentBytes>()> sent, Call call, Among among) {
   const auto is_fp8 = [](const at::Tensor& tensor) { return is_byte_float(tensor.scalar_type()); };
   if (std::ranges::none_of(own, is_fp8)) return pass(first(own), call, among);
-  CoreSide& core = core_for(own[0], among);
+  SideCommunicator& core = communicator_for(own[0], among);
   WorkPtr work = pass(own[0], call, among);
   core.count(sent());
   return retype(std::move(work), outputs);
@@ -81,7 +81,7 @@ WorkPtr Backend::gather_by(const Tensors& inputs, const Tensors& outputs,
                            c10::function_ref<Request()> describe, Call call) {
   const auto exactly = [&] {
     return move_by(
-        inputs, outputs, [&] { return to_one(inputs, Sent::kToAll); }, call);
+        inputs, outputs, [&] { return to_one(inputs, SentBytes::kToAll); }, call);
   };
   return is_compressing() ? route(describe(), exactly) : exactly();
 }
@@ -143,7 +143,8 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   auto bytes = as_bytes(tensors);
   const auto sent = [&] {
-    return options.rootRank == getRank() ? to_one(tensors, Sent::kToAll) : std::vector<Sent>();
+    return options.rootRank == getRank() ? to_one(tensors, SentBytes::kToAll)
+                                         : std::vector<SentBytes>();
   };
   return move_by(tensors, tensors, sent,
                  [&](auto& side) { return side.broadcast(bytes, options); });
@@ -237,7 +238,7 @@ WorkPtr Backend::transfer_by(const Tensors& tensors, std::optional<int> destinat
   auto bytes = as_bytes(tensors);
   WorkPtr work = move_by(
       tensors, tensors,
-      [&] { return destination ? to_one(tensors, *destination) : std::vector<Sent>(); },
+      [&] { return destination ? to_one(tensors, *destination) : std::vector<SentBytes>(); },
       [&](auto& side) { return call(side, bytes); }, Among::two_ranks);
   // Gloo's handle takes one wait, which is endCoalescing()'s. NCCL returns none here either.
   return coalescing_of(*this) != nullptr && tensors.front().is_cpu() ? nullptr : work;

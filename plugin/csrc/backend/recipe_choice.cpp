@@ -45,7 +45,8 @@ std::string_view obstacle(const Request& request, const Item& item) {
 }
 
 /// Sets the item's row, and returns the elements of the whole tensor.
-std::int64_t measure(Request& request, Item& item, const Recipe& recipe, int size, Poll poll) {
+std::int64_t measure(Request& request, Item& item, const Recipe& recipe, int size,
+                     MaxAmongRanks max_among_ranks) {
   switch (request.collective) {
     case Collective::reduce_scatter:
       item.row = common_row(request.listed ? item.inputs : item.outputs);
@@ -65,7 +66,8 @@ std::int64_t measure(Request& request, Item& item, const Recipe& recipe, int siz
     return std::ranges::count(counts, request.sent[0]) == size;
   };
   const bool uneven = !is_even(request.sent) || !is_even(request.received);
-  const std::vector<std::int64_t> most = poll({total_count(item.inputs), uneven, row, -row});
+  const std::vector<std::int64_t> most =
+      max_among_ranks({total_count(item.inputs), uneven, row, -row});
   // Only then can the core send it in chunks.
   if (most[1] == 0) request.sent = request.received = {};
   if (most[2] != -most[3]) item.row.clear();
@@ -75,7 +77,7 @@ std::int64_t measure(Request& request, Item& item, const Recipe& recipe, int siz
 }  // namespace
 
 std::vector<std::string_view> choose_recipes(Request& request, const Compression& block, int size,
-                                             Poll poll) {
+                                             MaxAmongRanks max_among_ranks) {
   std::vector<std::string_view> fallbacks;
   for (Item& item : request.items) {
     if (is_byte_float(first(item.inputs).scalar_type())) continue;
@@ -83,7 +85,7 @@ std::vector<std::string_view> choose_recipes(Request& request, const Compression
       fallbacks.push_back(reason);
       continue;
     }
-    const std::int64_t count = measure(request, item, block.recipe, size, poll);
+    const std::int64_t count = measure(request, item, block.recipe, size, max_among_ranks);
     Recipe recipe = block.recipe;
     // A bucket of gradients is one long row, which one scale would ruin.
     if (item.row.empty() && follows_rows(recipe)) recipe.scaling = Scaling::block;

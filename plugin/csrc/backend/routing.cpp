@@ -1,4 +1,4 @@
-// What the moves and the reductions share, and the calls that have no tensors.
+// Chooses between the core and a side for each call, and holds the calls that have no tensors.
 
 #include <algorithm>
 #include <utility>
@@ -15,14 +15,16 @@ WorkPtr Backend::route(Request request, c10::function_ref<WorkPtr()> exactly) {
   std::vector<std::string_view> fallbacks;
   const auto block = getSize() > 1 ? compression_of(*this, name_of(request.collective)) : nullptr;
   if (block) {
-    const auto poll = [&](const auto& values) { return core_for(sample).poll(values); };
-    fallbacks = choose_recipes(request, *block, getSize(), poll);
+    const auto max_among_ranks = [&](const auto& values) {
+      return communicator_for(sample).max_among_ranks(values);
+    };
+    fallbacks = choose_recipes(request, *block, getSize(), max_among_ranks);
   }
   const bool taken = std::ranges::any_of(
       request.items, [&](const Item& item) { return request.needs_core(item); });
   if (!taken && fallbacks.empty()) return exactly();
 
-  CoreSide& core = core_for(sample);
+  SideCommunicator& core = communicator_for(sample);
   WorkPtr work = taken ? core.run(std::move(request)) : exactly();
   core.count_fallbacks(fallbacks);
   Coalescing* coalescing = coalescing_of(*this);

@@ -35,7 +35,7 @@ class Staged {
   Staged(const Request& request, const Item& item, int rank)
       : item_(&item),
         input_(premultiplied(joined(item.inputs), request.op)),
-        output_(room_for(item.outputs)),
+        output_(result_buffer_for(item.outputs)),
         dtype_(item.recipe || request.reduces() ? dtype_of(item.inputs[0].scalar_type())
                                                 : DType::u8),
         row_bytes_(numel(item.row) * static_cast<std::int64_t>(size_of(dtype_))) {
@@ -55,7 +55,7 @@ class Staged {
     return parts.size() > 1 ? lengths(element_counts(parts)) : std::vector<std::int64_t>();
   }
 
-  void finish() const { hand_out(output_, item_->outputs); }
+  void finish() const { copy_result(output_, item_->outputs); }
 
  private:
   [[nodiscard]] Tensor rows_of(const at::Tensor& vector) const {

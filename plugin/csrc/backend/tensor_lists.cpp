@@ -49,12 +49,12 @@ at::Tensor joined(const Tensors& parts) {
   return vectors.size() == 1 ? vectors[0] : at::cat(vectors);
 }
 
-at::Tensor room_for(const Tensors& parts) {
+at::Tensor result_buffer_for(const Tensors& parts) {
   if (is_one_array(parts)) return joined(parts);
   return as_bytes(parts[0]).new_empty(c10::sum_integers(element_counts(parts)));
 }
 
-void hand_out(const at::Tensor& room, const Tensors& parts) {
+void copy_result(const at::Tensor& room, const Tensors& parts) {
   if (is_one_array(parts)) return;
   const Tensors pieces = room.split_with_sizes(element_counts(parts));
   for (std::size_t i = 0; i < parts.size(); ++i) {

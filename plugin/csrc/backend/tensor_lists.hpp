@@ -40,8 +40,8 @@ void check_same_format(const char* operation, std::span<const at::Tensor> output
 /// The elements of the parts in order, as a contiguous vector. A view where it can be.
 at::Tensor joined(const Tensors& parts);
 /// The same, for a result: nothing is copied.
-at::Tensor room_for(const Tensors& parts);
-/// Copies what room_for() gave into the parts, unless it is their own memory.
-void hand_out(const at::Tensor& room, const Tensors& parts);
+at::Tensor result_buffer_for(const Tensors& parts);
+/// Copies what result_buffer_for() gave into the parts, unless it is their own memory.
+void copy_result(const at::Tensor& room, const Tensors& parts);
 
 }  // namespace fp8comm::plugin

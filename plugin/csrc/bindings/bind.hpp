@@ -14,7 +14,7 @@ void bind_core(py::module_& module);
 /// Concatenation and the fill.
 void bind_copies(py::module_& module);
 
-/// The data moves of FSDP2.
+/// The collectives of an FSDP2 unit, and the planning that DDP shares with it.
 void bind_fsdp(py::module_& module);
 
 /// The step of AdamW.

@@ -58,6 +58,10 @@ void bind_backend(py::module_& module) {
   module.def("make_backend", &make_backend, WithoutGil());
   module.def("convert_backend_to", &convert_to);
 
+  module.def("pause_compression", &pause_compression);
+  module.def("is_compressed", [](const Backend& backend, std::string_view collective) {
+    return compression_of(backend, collective) != nullptr;
+  });
   py::class_<Compression, std::shared_ptr<Compression>>(module, "Compression")
       .def(py::init<Recipe, decltype(Compression::collectives), std::size_t,
                     decltype(Compression::backends)>())

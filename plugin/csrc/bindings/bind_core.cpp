@@ -92,7 +92,7 @@ void bind_core(py::module_& module) {
       .def_readonly("internode_bytes", &Stats::internode_bytes)
       .def_readonly("peer_collectives", &Stats::peer_collectives)
       .def_readonly("fallbacks", &Stats::fallbacks);
-  module.def("process_stats", &Account::totals, WithoutGil());
+  module.def("process_stats", &StatsSource::totals, WithoutGil());
 
   py::class_<Completion>(module, "Work")
       .def("is_completed", &Completion::is_completed)
@@ -100,21 +100,19 @@ void bind_core(py::module_& module) {
 
   py::class_<GroupCommunicator, std::shared_ptr<GroupCommunicator>>(
       module, "Communicator", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](c10::intrusive_ptr<c10d::ProcessGroup> group) {
-        const py::gil_scoped_release release;
-        return std::make_shared<GroupCommunicator>(std::move(group));
-      }))
+      .def(py::init([](GroupPtr group, bool shares) {
+             const py::gil_scoped_release release;
+             return std::make_shared<GroupCommunicator>(std::move(group), shares);
+           }),
+           py::arg("group"), py::kw_only(), py::arg("shares") = true)
       .def("stats", &GroupCommunicator::stats)
-      .def_property_readonly(
-          "wants_peer_memory",
-          [](GroupCommunicator& self) { return *bridge::options_of(self.core()).peer_memory; })
       .def("count_unquantized",
            [](GroupCommunicator& self, std::size_t bytes, bool scatters) {
-             bridge::count_unquantized(self.core(), bytes, scatters);
+             bridge::count_unquantized(self.any_core(), bytes, scatters);
            })
       .def("count_fallbacks",
            [](GroupCommunicator& self, std::string_view reason, std::size_t tensors) {
-             bridge::count_fallbacks(self.core(), reason, tensors);
+             bridge::count_fallbacks(self.any_core(), reason, tensors);
            })
       .def("all_gather", &GroupCommunicator::all_gather, WithoutGil())
       .def("all_gather_codes", &GroupCommunicator::all_gather_codes, WithoutGil())

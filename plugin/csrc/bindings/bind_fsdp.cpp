@@ -1,5 +1,3 @@
-#include "plugin/csrc/backend/backend.hpp"
-#include "plugin/csrc/backend/compression.hpp"
 #include "plugin/csrc/bindings/bind.hpp"
 #include "plugin/csrc/fsdp/unit_collectives.hpp"
 #include "src/bridge/communicator.hpp"
@@ -9,12 +7,12 @@ namespace {
 
 using Parameters = std::vector<FsdpParameter>;
 
-/// What enable asks before anything is sent.
+/// The questions that fsdp.enable and ddp.enable ask before anything is sent.
 void bind_planning(py::module_& module) {
   module.def("fallback_reason", [](Shape shape, at::ScalarType from, at::ScalarType to,
                                    std::string_view exemption, const Recipe& recipe) {
     return std::string(bridge::fallback_reason(
-        {std::move(shape), carrier_of(from), carrier_of(to), exemption}, recipe));
+        {std::move(shape), wire_dtype_of(from), wire_dtype_of(to), exemption}, recipe));
   });
   module.def("unshard_bytes", [](const Parameters& parameters, int ranks, const Recipe& recipe,
                                  const std::optional<Recipe>& kept) {
@@ -45,24 +43,20 @@ void bind_fsdp(py::module_& module) {
            py::arg("amax_peers") = py::tuple());
   bind_planning(module);
 
-  module.def("pause_compression", &pause_compression);
-  module.def("is_compressed", [](const Backend& backend, std::string_view collective) {
-    return compression_of(backend, collective) != nullptr;
-  });
-
   const py::class_<bridge::PendingWeights> pending_class(module, "PendingWeights");
   py::class_<WeightGather>(module, "WeightGather", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init<SharedCommunicator, std::string, Parameters, const Recipe&,
+      .def(py::init<SharedCommunicator, at::Device, std::string, Parameters, const Recipe&,
                     const std::optional<Recipe>&>(),
-           py::arg("communicator"), py::arg("unit"), py::arg("parameters"), py::arg("recipe"),
-           py::arg("kept") = py::none())
+           WithoutGil())
+      .def_property_readonly("wants_peer_memory", &WeightGather::wants_peer_memory)
       .def("start", &WeightGather::start, WithoutGil())
       .def("finish", &WeightGather::finish, WithoutGil())
       .def("write_scales", &WeightGather::write_scales, WithoutGil())
       .def("scale_index", &WeightGather::scale_index);
 
   py::class_<GradientScatter>(module, "GradientScatter", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init<SharedCommunicator, std::string, Parameters, const Recipe&>())
+      .def(py::init<SharedCommunicator, at::Device, std::string, Parameters, const Recipe&>(),
+           WithoutGil())
       .def("run", &GradientScatter::run, WithoutGil());
 }
 

@@ -34,7 +34,7 @@ std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& paramete
   return cores;
 }
 
-DType carrier_of(at::ScalarType dtype) {
+DType wire_dtype_of(at::ScalarType dtype) {
   if (is_wide(dtype)) return dtype_of(dtype);
   const std::size_t width = c10::elementSize(dtype);
   return width == 8 ? DType::i64 : width == 4 ? DType::i32 : DType::u8;
@@ -46,8 +46,8 @@ FsdpParameter::FsdpParameter(std::string name, Shape shape, int dim, at::ScalarT
     : core{.name = std::move(name),
            .shape = std::move(shape),
            .dim = dim,
-           .shard_dtype = carrier_of(shard_type),
-           .dtype = carrier_of(whole_type),
+           .shard_dtype = wire_dtype_of(shard_type),
+           .dtype = wire_dtype_of(whole_type),
            .exempt = !exemption.empty(),
            .keep_fp8 = keep_fp8,
            .exempt_reason = exemption},
@@ -58,12 +58,19 @@ FsdpParameter::FsdpParameter(std::string name, Shape shape, int dim, at::ScalarT
     core.dim = static_cast<int>(c10::maybe_wrap_dim(dim, std::ssize(core.shape)));
     core.shape.push_back(static_cast<std::int64_t>(width));
   }
-  for (const SharedCommunicator& peer : peers) core.amax_peers.push_back(&peer->core());
 }
 
-UnitCollective::UnitCollective(SharedCommunicator communicator, std::string unit,
+UnitCollective::UnitCollective(SharedCommunicator communicator, at::Device device, std::string unit,
                                std::vector<FsdpParameter> parameters)
-    : owner_(std::move(communicator)), unit_(std::move(unit)), parameters_(std::move(parameters)) {}
+    : owner_(std::move(communicator)),
+      communicator_(owner_->core(device)),
+      unit_(std::move(unit)),
+      parameters_(std::move(parameters)) {
+  for (FsdpParameter& parameter : parameters_) {
+    for (const SharedCommunicator& peer : parameter.peers)
+      parameter.core.amax_peers.push_back(&peer->core(device));
+  }
+}
 
 void* UnitCollective::address(const at::Tensor& tensor, std::size_t bytes, at::Device device,
                               std::string_view what) const {
@@ -74,18 +81,18 @@ void* UnitCollective::address(const at::Tensor& tensor, std::size_t bytes, at::D
   return address_of(tensor);
 }
 
-WeightGather::WeightGather(SharedCommunicator communicator, std::string unit,
+WeightGather::WeightGather(SharedCommunicator communicator, at::Device device, std::string unit,
                            std::vector<FsdpParameter> parameters, const Recipe& recipe,
                            const std::optional<Recipe>& kept)
-    : UnitCollective(std::move(communicator), std::move(unit), std::move(parameters)),
+    : UnitCollective(std::move(communicator), device, std::move(unit), std::move(parameters)),
       kept_(kept.value_or(recipe)),
-      gather_(owner_->core(), unit_, cores_of(parameters_), {recipe, kept_}) {
+      gather_(communicator_, unit_, cores_of(parameters_), {recipe, kept_}) {
   for (const FsdpParameter& parameter : parameters_) {
-    // Two such types may have one carrier.
+    // The core cannot check this, since one integer may stand in for both types.
     TORCH_CHECK_VALUE(parameter.shard_dtype == parameter.dtype || is_wide(parameter.dtype),
                       "unit '", unit_, "': ", parameter.core.name, " cannot be cast from ",
                       parameter.shard_dtype, " to ", parameter.dtype);
-    shard_bytes_.push_back(numel(fsdp::shard_shape(parameter.core, owner_->core())) *
+    shard_bytes_.push_back(numel(fsdp::shard_shape(parameter.core, communicator_)) *
                            size_of(parameter.core.shard_dtype));
   }
 }

@@ -16,9 +16,9 @@ namespace fp8comm::plugin {
 
 using SharedCommunicator = std::shared_ptr<GroupCommunicator>;
 
-/// A type that cannot be cast only moves, so any of the core's with its width will do. Where
-/// there is none it is bytes, along one more dimension.
-DType carrier_of(at::ScalarType dtype);
+/// The dtype that the core is told. One that the kernels cannot cast is only copied, so an integer
+/// of the same width stands in for it. If there is none, u8 does, with one more dimension.
+DType wire_dtype_of(at::ScalarType dtype);
 
 struct FsdpParameter {
   /// `exemption` is the reason to keep it exact, or empty.
@@ -29,7 +29,7 @@ struct FsdpParameter {
   fsdp::Parameter core;
   at::ScalarType shard_dtype;
   at::ScalarType dtype;
-  std::vector<SharedCommunicator> peers;  ///< Keeps those of `core` alive.
+  std::vector<SharedCommunicator> peers;  ///< The owners of `core`'s amax_peers.
 };
 
 std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& parameters);
@@ -37,7 +37,7 @@ std::vector<fsdp::Parameter> cores_of(const std::vector<FsdpParameter>& paramete
 /// What both collectives hold.
 class UnitCollective {
  protected:
-  UnitCollective(SharedCommunicator communicator, std::string unit,
+  UnitCollective(SharedCommunicator communicator, at::Device device, std::string unit,
                  std::vector<FsdpParameter> parameters);
 
   /// The start of a dense tensor that holds `bytes` or more on `device`.
@@ -45,6 +45,7 @@ class UnitCollective {
                               std::string_view what) const;
 
   SharedCommunicator owner_;
+  Communicator& communicator_;
   std::string unit_;
   std::vector<FsdpParameter> parameters_;
 };
@@ -52,7 +53,7 @@ class UnitCollective {
 class WeightGather : UnitCollective {
  public:
   /// `kept` is the recipe of the parameters with keep_fp8, if they have their own.
-  WeightGather(SharedCommunicator communicator, std::string unit,
+  WeightGather(SharedCommunicator communicator, at::Device device, std::string unit,
                std::vector<FsdpParameter> parameters, const Recipe& recipe,
                const std::optional<Recipe>& kept);
 
@@ -71,6 +72,10 @@ class WeightGather : UnitCollective {
   void write_scales(const bridge::PendingWeights& pending, const at::Tensor& scales) const;
   [[nodiscard]] std::int64_t scale_index(std::size_t i) const { return gather_.amax_index(i); }
 
+  [[nodiscard]] bool wants_peer_memory() const {
+    return *bridge::options_of(communicator_).peer_memory;
+  }
+
  private:
   void require_one_each(const std::vector<at::Tensor>& tensors, std::string_view what) const;
   [[nodiscard]] std::vector<void*> wholes_in(const std::vector<at::Tensor>& outputs,
@@ -83,10 +88,10 @@ class WeightGather : UnitCollective {
 
 class GradientScatter : UnitCollective {
  public:
-  GradientScatter(SharedCommunicator communicator, std::string unit,
+  GradientScatter(SharedCommunicator communicator, at::Device device, std::string unit,
                   std::vector<FsdpParameter> parameters, const Recipe& recipe)
-      : UnitCollective(std::move(communicator), std::move(unit), std::move(parameters)),
-        scatter_(owner_->core(), unit_, cores_of(parameters_), recipe) {}
+      : UnitCollective(std::move(communicator), device, std::move(unit), std::move(parameters)),
+        scatter_(communicator_, unit_, cores_of(parameters_), recipe) {}
 
   /// Collective, on the current stream. `x` has a row for each rank, which like `output` holds the
   /// padded shards of the parameters numbered in `present`.

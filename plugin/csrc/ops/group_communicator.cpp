@@ -20,8 +20,31 @@ void lend_all(const Operand& operand, c10::Stream side) {
 
 }  // namespace
 
-GroupCommunicator::GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group)
-    : communicator_(communicator_on(std::move(group))) {}
+GroupCommunicator::GroupCommunicator(GroupPtr group, bool shares)
+    : group_(std::make_shared<const GroupPtr>(std::move(group))) {
+  const std::vector<at::Device> devices = (*group_)->getDeviceTypes();
+  for (const at::Device device : devices) {
+    auto* ours = dynamic_cast<Backend*>((*group_)->getBackend(device.type()).get());
+    if (ours != nullptr && shares) shared_[device.type()] = {ours};
+  }
+  if (shared_.empty() || shared_.size() < devices.size()) {
+    own_ = communicator_on(*group_);
+    return;
+  }
+  primary_ = shared_.begin()->second.backend->primary_communicator();
+  primary_->attach(group_);
+}
+
+Communicator& GroupCommunicator::core(at::Device device) {
+  const auto found = shared_.find(device.type());
+  if (found == shared_.end()) return any_core();
+  auto& [backend, side] = found->second;
+  if (!side) {
+    side = backend->communicator_of(device);
+    side->attach(group_);
+  }
+  return side->core();
+}
 
 c10::Stream GroupCommunicator::side_stream(at::Device device) {
   const auto known = side_streams_.find(device.index());
@@ -43,7 +66,7 @@ Completion GroupCommunicator::run(const Operand* output, const Operand& x, bool 
     stream_guard.reset_stream(side);
   }
   const Operand dense = contiguous(x);
-  Completion completion(collective(dense, current_stream(device)), device);
+  Completion completion(collective(core(device), dense, current_stream(device)), device);
   if (output == &x && copy_back(x, dense) && async_op) completion.extend();
   return completion;
 }
@@ -51,14 +74,14 @@ Completion GroupCommunicator::run(const Operand* output, const Operand& x, bool 
 Completion GroupCommunicator::all_gather(const Operand& whole, const Operand& x,
                                          const std::optional<Recipe>& recipe, int dim,
                                          const Sizes& sizes, bool overflows, bool async_op) {
-  return run(&whole, x, async_op, [&](const Operand& shard, Stream stream) {
+  return run(&whole, x, async_op, [&](Communicator& on, const Operand& shard, Stream stream) {
     const GatherItem item{view_as<decltype(GatherItem::shard)>(shard),
                           view_as<decltype(GatherItem::whole)>(whole),
                           recipe,
                           dim,
                           sizes,
                           overflows};
-    return communicator_.all_gather(item, stream);
+    return on.all_gather(item, stream);
   });
 }
 
@@ -70,17 +93,17 @@ void GroupCommunicator::all_gather_codes(const Scaled& whole, const at::Tensor& 
   const c10::DeviceGuard guard(x.device());
   const at::Tensor amax = scale.new_empty({});
   const GatherItem item{ConstTensor(view_of(x)), view_of(whole), std::nullopt, dim, sizes};
-  bridge::all_gather_with_amax(communicator_, item, amax.data_ptr<float>(),
+  bridge::all_gather_with_amax(core(x.device()), item, amax.data_ptr<float>(),
                                current_stream(x.device()));
   write_encoding_scales(scale, amax, recipe);
 }
 
 Completion GroupCommunicator::broadcast(const Operand& x, const std::optional<Recipe>& recipe,
                                         int root, bool async_op) {
-  const Operand* output = root == communicator_.rank() ? nullptr : &x;
-  return run(output, x, async_op, [&](const Operand& dense, Stream stream) {
+  const Operand* output = root == any_core().rank() ? nullptr : &x;
+  return run(output, x, async_op, [&](Communicator& on, const Operand& dense, Stream stream) {
     const BroadcastItem item{view_as<decltype(BroadcastItem::tensor)>(dense), recipe};
-    return communicator_.broadcast(item, root, stream);
+    return on.broadcast(item, root, stream);
   });
 }
 
@@ -88,14 +111,14 @@ Completion GroupCommunicator::all_to_all(const Operand& output, const Operand& x
                                          const std::optional<Recipe>& recipe,
                                          const Sizes& output_sizes, const Sizes& input_sizes,
                                          bool overflows, bool async_op) {
-  return run(&output, x, async_op, [&](const Operand& input, Stream stream) {
+  return run(&output, x, async_op, [&](Communicator& on, const Operand& input, Stream stream) {
     const AllToAllItem item{view_as<decltype(AllToAllItem::input)>(input),
                             view_as<decltype(AllToAllItem::output)>(output),
                             recipe,
                             input_sizes,
                             output_sizes,
                             overflows};
-    return communicator_.all_to_all(item, stream);
+    return on.all_to_all(item, stream);
   });
 }
 
@@ -104,19 +127,18 @@ Completion GroupCommunicator::reduce_scatter(const at::Tensor& output, const at:
                                              std::string_view op, const Sizes& sizes,
                                              bool async_op) {
   const Operand written(output);
-  return run(&written, x, async_op, [&](const Operand& input, Stream stream) {
+  return run(&written, x, async_op, [&](Communicator& on, const Operand& input, Stream stream) {
     const ReduceItem item{view_of(std::get<at::Tensor>(input)), view_of(output), recipe, sizes};
-    return communicator_.reduce_scatter(item, bridge::parse_reduce_op(op), stream);
+    return on.reduce_scatter(item, bridge::parse_reduce_op(op), stream);
   });
 }
 
 Completion GroupCommunicator::all_reduce(const at::Tensor& x, const std::optional<Recipe>& recipe,
                                          std::string_view op, bool async_op) {
   const Operand both(x);
-  return run(&both, both, async_op, [&](const Operand& dense, Stream stream) {
+  return run(&both, both, async_op, [&](Communicator& on, const Operand& dense, Stream stream) {
     const Tensor view = view_of(std::get<at::Tensor>(dense));
-    return communicator_.all_reduce(ReduceItem{view, view, recipe, {}}, bridge::parse_reduce_op(op),
-                                    stream);
+    return on.all_reduce(ReduceItem{view, view, recipe, {}}, bridge::parse_reduce_op(op), stream);
   });
 }
 
@@ -135,7 +157,7 @@ Completion GroupCommunicator::all_reduce_list(const std::vector<at::Tensor>& ten
     items.push_back({view, view, recipes[i], {}});
   }
   const c10::DeviceGuard guard(device);
-  return {communicator_.all_reduce(items, bridge::parse_reduce_op(op), current_stream(device)),
+  return {core(device).all_reduce(items, bridge::parse_reduce_op(op), current_stream(device)),
           device};
 }
 
@@ -144,7 +166,7 @@ void GroupCommunicator::all_reduce_max(const at::Tensor& values) {
                     "all_reduce_max: it takes contiguous int32s");
   const c10::DeviceGuard guard(values.device());
   const std::span int32s(static_cast<std::int32_t*>(address_of(values)), values.numel());
-  bridge::all_reduce_max(communicator_, int32s, current_stream(values.device()));
+  bridge::all_reduce_max(core(values.device()), int32s, current_stream(values.device()));
 }
 
 }  // namespace fp8comm::plugin

@@ -3,10 +3,9 @@
 #include <map>
 #include <optional>
 #include <string_view>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
-#include "fp8comm/communicator.hpp"
+#include "plugin/csrc/backend/backend.hpp"
 #include "plugin/csrc/ops/completion.hpp"
 #include "plugin/csrc/ops/operand.hpp"
 #include "plugin/csrc/ops/stats_source.hpp"
@@ -22,11 +21,16 @@ class GroupCommunicator {
  public:
   using Sizes = std::vector<std::int64_t>;
 
-  /// Collective.
-  explicit GroupCommunicator(c10::intrusive_ptr<c10d::ProcessGroup> group);
+  /// Collective. Where `group` has backend "fp8", it uses the backend's own core communicators,
+  /// unless it is told not to share them. For other backends it makes one.
+  GroupCommunicator(GroupPtr group, bool shares);
 
-  [[nodiscard]] Communicator& core() { return communicator_; }
-  [[nodiscard]] Stats stats() const { return communicator_.stats(); }
+  /// For tensors on `device`. The first call for the CPU may connect Gloo, and is then collective.
+  [[nodiscard]] Communicator& core(at::Device device);
+  /// For counters and settings. It connects nothing.
+  [[nodiscard]] Communicator& any_core() { return own_ ? *own_ : primary_->core(); }
+  /// Without those of shared communicators, which the backend reports.
+  [[nodiscard]] Stats stats() const { return own_ ? own_->stats() : Stats(); }
 
   Completion all_gather(const Operand& whole, const Operand& x, const std::optional<Recipe>& recipe,
                         int dim, const Sizes& sizes, bool overflows, bool async_op);
@@ -51,16 +55,26 @@ class GroupCommunicator {
   void all_reduce_max(const at::Tensor& values);
 
  private:
-  /// Runs `collective(contiguous x, stream)`, which writes to `output` if there is one. An output
-  /// that is `x` itself gets what was written to the contiguous x.
+  /// Runs `collective(core, contiguous x, stream)`, which writes to `output` if there is one. An
+  /// output that is `x` itself gets what was written to the contiguous x.
   template <typename Collective>
   Completion run(const Operand* output, const Operand& x, bool async_op, Collective collective);
 
   c10::Stream side_stream(at::Device device);
 
-  Communicator communicator_;
+  /// One type of device that backend "fp8" serves. `side` is null until the first use.
+  struct Shared {
+    Backend* backend;
+    std::shared_ptr<SideCommunicator> side;
+  };
+
+  std::shared_ptr<const GroupPtr> group_;
+  std::map<at::DeviceType, Shared> shared_;
+  // Exactly one of these two is set.
+  std::optional<Communicator> own_;
+  std::shared_ptr<SideCommunicator> primary_;
   std::map<c10::DeviceIndex, c10::Stream> side_streams_;
-  Account account_{[this] { return stats(); }};
+  StatsSource stats_source_{[this] { return stats(); }};
 };
 
 }  // namespace fp8comm::plugin

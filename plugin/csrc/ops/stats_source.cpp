@@ -7,15 +7,15 @@
 namespace fp8comm::plugin {
 namespace {
 
-struct Ledger {
+struct Registry {
   std::mutex mutex;
-  std::set<const Account*> open;
+  std::set<const StatsSource*> open;
   Stats closed;
 };
 
-Ledger& ledger() {
+Registry& registry() {
   // Never destroyed, since PyTorch's own statics can keep a backend until after ours have gone.
-  static auto* const instance = new Ledger;
+  static auto* const instance = new Registry;
   return *instance;
 }
 
@@ -31,21 +31,21 @@ Stats& operator+=(Stats& total, const Stats& part) {
   return total;
 }
 
-Account::Account(std::function<Stats()> read) : read_(std::move(read)) {
-  const std::lock_guard lock(ledger().mutex);
-  ledger().open.insert(this);
+StatsSource::StatsSource(std::function<Stats()> read) : read_(std::move(read)) {
+  const std::lock_guard lock(registry().mutex);
+  registry().open.insert(this);
 }
 
-Account::~Account() {
-  const std::lock_guard lock(ledger().mutex);
-  ledger().closed += read_();
-  ledger().open.erase(this);
+StatsSource::~StatsSource() {
+  const std::lock_guard lock(registry().mutex);
+  registry().closed += read_();
+  registry().open.erase(this);
 }
 
-Stats Account::totals() {
-  const std::lock_guard lock(ledger().mutex);
-  Stats total = ledger().closed;
-  for (const Account* account : ledger().open) total += account->read_();
+Stats StatsSource::totals() {
+  const std::lock_guard lock(registry().mutex);
+  Stats total = registry().closed;
+  for (const StatsSource* source : registry().open) total += source->read_();
   return total;
 }
 

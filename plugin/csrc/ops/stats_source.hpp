@@ -8,16 +8,17 @@ namespace fp8comm::plugin {
 
 Stats& operator+=(Stats& total, const Stats& part);
 
-/// Enters a source of counts in the totals of this process, where its last reading outlives it.
+/// Adds some counters to the totals of this process. Their last values stay in the totals after it
+/// is destroyed.
 /// Declare it after the members that `read` uses.
-class Account {
+class StatsSource {
  public:
-  explicit Account(std::function<Stats()> read);
-  Account(const Account&) = delete;
-  Account& operator=(const Account&) = delete;
-  ~Account();
+  explicit StatsSource(std::function<Stats()> read);
+  StatsSource(const StatsSource&) = delete;
+  StatsSource& operator=(const StatsSource&) = delete;
+  ~StatsSource();
 
-  /// The sum of every account there has been.
+  /// The sum of all sources, live and destroyed.
   static Stats totals();
 
  private:

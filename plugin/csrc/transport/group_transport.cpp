@@ -71,7 +71,7 @@ std::vector<std::int64_t> sizes_between(std::span<const std::size_t> offsets) {
 thread_local bool sends_own_traffic = false;
 
 template <typename Step>
-auto on_behalf_of(const Call& call, Step step) {
+auto as_own_traffic(const Call& call, Step step) {
   const auto restore = c10::make_scope_exit(
       [before = std::exchange(sends_own_traffic, true)] { sends_own_traffic = before; });
   try {
@@ -91,7 +91,7 @@ auto on_behalf_of(const Call& call, Step step) {
 Join join_for(const Call& call, WorkPtr work, Buffers buffers) {
   const bool is_pending = work && call.overlap;
   Join join = [call, work = std::move(work), buffers = std::move(buffers)] {
-    if (work) on_behalf_of(call, [&] { work->wait(); });
+    if (work) as_own_traffic(call, [&] { work->wait(); });
     buffers.copy_back();
   };
   if (is_pending) return join;
@@ -150,15 +150,7 @@ bool is_new_nccl(const c10d::Backend& side) {
   return name == "nccl2" || name == "nccl-lazy";
 }
 
-// A group and a backend have the same collectives, and differ only in these.
-
-c10d::Backend& backend_for(c10d::ProcessGroup& group, at::DeviceType device) {
-  return *group.getBackend(device);
-}
-c10d::Backend& backend_for(c10d::Backend& side, at::DeviceType /*device*/) { return side; }
-
-BackendPtr watched_backend(const BackendPtr& side) { return if_watched(side); }
-BackendPtr watched_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+BackendPtr watched_backend(const GroupPtr& group) {
   const std::vector<at::Device> devices = group->getDeviceTypes();
   if (std::ranges::find(devices, at::Device(at::kCUDA)) == devices.end()) return nullptr;
   return if_watched(group->getBackend(at::kCUDA));
@@ -171,23 +163,24 @@ void require_device(c10d::ProcessGroup& group, const Call& call) {
   throw Unsupported(c10::str(call.operation, ": x is on ", kind, "; the group's backend takes ",
                              c10::Join(" and ", devices)));
 }
-void require_device(c10d::Backend& /*side*/, const Call& /*call*/) {}
 
-template <typename Group>
+/// Each transfer goes to the group that `group` returns at the time or, if that is null, to `side`.
 class GroupTransport final : public bridge::Transport {
  public:
-  GroupTransport(c10::intrusive_ptr<Group> group, std::vector<std::uint64_t> nodes,
+  GroupTransport(CurrentGroup group, BackendPtr side, std::vector<std::uint64_t> nodes,
                  AbortFlag aborted)
       : group_(std::move(group)),
+        side_(std::move(side)),
+        rank_(side_ ? side_->getRank() : group_()->getRank()),
         nodes_(std::move(nodes)),
         aborted_(std::move(aborted)),
-        watched_(watched_backend(group_)) {}
+        watched_(side_ ? if_watched(side_) : watched_backend(group_())) {}
 
-  int rank() const override { return group_->getRank(); }
+  int rank() const override { return rank_; }
   const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
 
   void accept(const Call& call) const override {
-    require_device(*group_, call);
+    if (const GroupPtr group = group_()) require_device(*group, call);
     if (!call.stream.is_cuda() || !is_coalescing()) return;
     throw Unsupported(c10::str(call.operation, ": NCCL is coalescing calls on this thread; ",
                                "make the call outside _coalescing_manager"));
@@ -199,7 +192,7 @@ class GroupTransport final : public bridge::Transport {
   }
 
   std::optional<std::chrono::milliseconds> owners_timeout(Stream stream) const override {
-    return timeout_of(backend_for(*group_, device_of(stream).type()));
+    return timeout_of(backend_for(device_of(stream).type()));
   }
 
   AbortFlag abort_flag() const override { return aborted_; }
@@ -219,11 +212,13 @@ class GroupTransport final : public bridge::Transport {
     c10d::AllgatherOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
 #ifdef FP8COMM_C10D_HAS_all_gather_single
-    const auto start = [&] { return group_->all_gather_single(output, input, options); };
+    const auto start = [&](auto& target) {
+      return target.all_gather_single(output, input, options);
+    };
 #else
-    const auto start = [&] { return group_->_allgather_base(output, input, options); };
+    const auto start = [&](auto& target) { return target._allgather_base(output, input, options); };
 #endif
-    return join_for(call, on_behalf_of(call, start), buffers);
+    return join_for(call, issue(call, start), buffers);
   }
 
   // A broadcast from each rank, which NCCL fuses into one kernel. Gloo has no uneven gather.
@@ -235,14 +230,14 @@ class GroupTransport final : public bridge::Transport {
       parts.push_back(buffers.output(buffer + offsets[root], offsets[root + 1] - offsets[root]));
     const auto start = [&] {
       const at::DeviceType device = device_of(call.stream).type();
-      const c10d::Backend& side = side_of(backend_for(*group_, device), device);
+      const c10d::Backend& side = side_of(backend_for(device), device);
       if (is_old_nccl(side)) return broadcast_coalesced(parts);
       // The new backend fuses only the broadcasts of a list. It takes a list whose first two
       // tensors are empty for one whose tensors are all the same.
       if (is_new_nccl(side) && offsets[2] > offsets[0]) return gather_list(call, parts);
       return join_works(broadcast_each(parts));
     };
-    return join_for(call, on_behalf_of(call, start), buffers);
+    return join_for(call, as_own_traffic(call, start), buffers);
   }
 
   void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
@@ -251,9 +246,9 @@ class GroupTransport final : public bridge::Transport {
     c10d::AllreduceOptions options;
     options.reduceOp = c10d::ReduceOp::MAX;
     options.asyncOp = needs_wait(call);
-    on_behalf_of(call, [&] {
-      if (const WorkPtr work = group_->allreduce(tensors, options)) work->wait();
-    });
+    const WorkPtr work =
+        issue(call, [&](auto& target) { return target.allreduce(tensors, options); });
+    if (work) as_own_traffic(call, [&] { work->wait(); });
     buffers.copy_back();
   }
 
@@ -270,14 +265,14 @@ class GroupTransport final : public bridge::Transport {
     std::vector output_sizes = sizes_between(receive_offsets);
     c10d::AllToAllOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
-    const auto start = [&] {
+    const auto start = [&](auto& target) {
 #ifdef FP8COMM_C10D_HAS_all_to_all_single
-      return group_->all_to_all_single(output, input, output_sizes, input_sizes, options);
+      return target.all_to_all_single(output, input, output_sizes, input_sizes, options);
 #else
-      return group_->alltoall_base(output, input, output_sizes, input_sizes, options);
+      return target.alltoall_base(output, input, output_sizes, input_sizes, options);
 #endif
     };
-    return join_for(call, on_behalf_of(call, start), buffers);
+    return join_for(call, issue(call, start), buffers);
   }
 
   Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
@@ -287,12 +282,29 @@ class GroupTransport final : public bridge::Transport {
     c10d::BroadcastOptions options;
     options.rootRank = root;
     options.asyncOp = call.overlap || needs_wait(call);
-    const auto start = [&] { return group_->broadcast(tensors, options); };
-    return join_for(call, on_behalf_of(call, start), buffers);
+    const auto start = [&](auto& target) { return target.broadcast(tensors, options); };
+    return join_for(call, issue(call, start), buffers);
   }
 
  private:
-  c10d::Backend& cuda_backend() const { return backend_for(*group_, at::kCUDA); }
+  /// A group and a backend have the same collectives, but no common base.
+  template <typename Start>
+  WorkPtr on_target(Start start) const {
+    const GroupPtr group = group_();
+    return group ? start(*group) : start(*side_);
+  }
+
+  template <typename Start>
+  WorkPtr issue(const Call& call, Start start) const {
+    return as_own_traffic(call, [&] { return on_target(start); });
+  }
+
+  c10d::Backend& backend_for(at::DeviceType device) const {
+    const GroupPtr group = group_();
+    return group ? *group->getBackend(device) : *side_;
+  }
+
+  c10d::Backend& cuda_backend() const { return backend_for(at::kCUDA); }
 
   Buffers buffers_for(const Call& call) const {
     return {call.stream, call.stream.is_cuda() && cuda_backend().getBackendName() == "gloo"};
@@ -307,7 +319,7 @@ class GroupTransport final : public bridge::Transport {
       options.rootRank = root;
       // NCCL's watchdog follows a fused call only on NCCL's own stream.
       options.asyncOp = true;
-      works.push_back(group_->broadcast(part, options));
+      works.push_back(on_target([&](auto& target) { return target.broadcast(part, options); }));
     }
     return works;
   }
@@ -329,7 +341,7 @@ class GroupTransport final : public bridge::Transport {
     Tensors input{parts[rank()]};
     c10d::AllgatherOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
-    return group_->allgather(outputs, input, options);
+    return on_target([&](auto& target) { return target.allgather(outputs, input, options); });
   }
 
   /// Whether the transfer would have no timeout without a work to wait for.
@@ -337,7 +349,9 @@ class GroupTransport final : public bridge::Transport {
     return waits_block_ && call.stream.is_cuda() && !bridge::is_capturing(call.stream);
   }
 
-  c10::intrusive_ptr<Group> group_;
+  CurrentGroup group_;
+  BackendPtr side_;
+  int rank_;
   std::vector<std::uint64_t> nodes_;
   AbortFlag aborted_;
   BackendPtr watched_;
@@ -380,15 +394,15 @@ std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group, std::chrono::mill
   // A dispatch mode must not see calls that only a group's first use makes.
   const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
   const c10::DeviceGuard guard(*device);
-  GroupTransport<c10d::Backend> transport(group.getBackend(device->type()),
-                                          std::vector<std::uint64_t>(group.getSize()), nullptr);
+  GroupTransport transport([] { return GroupPtr(); }, group.getBackend(device->type()),
+                           std::vector<std::uint64_t>(group.getSize()), nullptr);
   return bridge::share(transport, {"meeting at the group's first use", 0, current_stream(*device)},
                        bridge::node_id());
 }
 
 }  // namespace
 
-Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
+Communicator communicator_on(const GroupPtr& group) {
   const BackendPtr first = group->getBackend(group->getDeviceTypes().at(0).type());
   const Options options = torch_options(*first);
   std::vector<std::uint64_t> nodes(group->getSize());
@@ -400,16 +414,17 @@ Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group) {
     // PyTorch's stand-in for a job that is not there has no other ranks to ask.
     nodes = nodes_of(*group, options.timeout);
   }
-  return bridge::make_communicator(std::make_unique<GroupTransport<c10d::ProcessGroup>>(
-                                       std::move(group), std::move(nodes), std::move(aborted)),
-                                   options);
+  auto transport = std::make_unique<GroupTransport>([group] { return group; }, nullptr,
+                                                    std::move(nodes), std::move(aborted));
+  return bridge::make_communicator(std::move(transport), options);
 }
 
-Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted) {
+Communicator communicator_on(BackendPtr side, CurrentGroup group, std::vector<std::uint64_t> nodes,
+                             AbortFlag aborted) {
   const Options options = torch_options(*side);
-  return bridge::make_communicator(std::make_unique<GroupTransport<c10d::Backend>>(
-                                       std::move(side), std::move(nodes), std::move(aborted)),
-                                   options);
+  auto transport = std::make_unique<GroupTransport>(std::move(group), std::move(side),
+                                                    std::move(nodes), std::move(aborted));
+  return bridge::make_communicator(std::move(transport), options);
 }
 
 bool is_own_traffic() { return sends_own_traffic; }

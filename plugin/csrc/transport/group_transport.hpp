@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
@@ -13,15 +14,20 @@
 namespace fp8comm::plugin {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+using CurrentGroup = std::function<GroupPtr()>;
 
 /// Of backend "fp8". c10d has no way to ask a backend whether it has been aborted.
 using bridge::AbortFlag;
 
 /// Collective. On any process group.
-Communicator communicator_on(c10::intrusive_ptr<c10d::ProcessGroup> group);
+Communicator communicator_on(const GroupPtr& group);
 
-/// Not collective. On one side of backend "fp8", for tensors of that side's device.
-Communicator communicator_on(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted);
+/// Not collective. On one side of backend "fp8", for tensors of that side's device. While
+/// `group` returns the side's process group, transfers go through that, where dispatch modes and
+/// the flight recorder see them. While it returns null they go straight to the side.
+Communicator communicator_on(BackendPtr side, CurrentGroup group, std::vector<std::uint64_t> nodes,
+                             AbortFlag aborted);
 
 /// Whether the c10d call that this thread is in carries one of the core's own messages.
 bool is_own_traffic();

@@ -39,8 +39,10 @@ class WeightGather:
             communicator = _groups.communicator(unit.group.process_group)
             parameters = [w.payload.native(w.member.name, self._peers(w)) for w in weights]
             recipes = choice.for_gather(weight.payload for weight in weights)
-            self._plan = _C.WeightGather(communicator, unit.name, parameters, *recipes)
-            self._by_peers = communicator.wants_peer_memory
+            self._plan = _C.WeightGather(
+                communicator, unit.group.device, unit.name, parameters, *recipes
+            )
+            self._by_peers = self._plan.wants_peer_memory
             self.quantized = sum(weight.payload.is_quantized for weight in weights)
             self.weights, self._outputs = weights, []
         self._wrapped = any(map(is_wrapped, shards))

@@ -74,7 +74,11 @@ class GradientScatter:
             named = zip(self._payloads, unit.members, strict=True)
             parameters = [payload.native(member.name) for payload, member in named]
             self._plan = _C.GradientScatter(
-                _groups.communicator(group), unit.name, parameters, native(self._recipe)
+                _groups.communicator(group),
+                unit.group.device,
+                unit.name,
+                parameters,
+                native(self._recipe),
             )
         self._planned_for = group, dtype
 

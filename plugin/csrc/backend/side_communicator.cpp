@@ -1,9 +1,10 @@
-#include "plugin/csrc/backend/core_side.hpp"
+#include "plugin/csrc/backend/side_communicator.hpp"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include <array>
 #include <utility>
@@ -54,13 +55,25 @@ void lend_all(const Request& request, c10::Stream side) {
 
 }  // namespace
 
-CoreSide::CoreSide(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted,
-                   std::function<BackendPtr()> connect)
+SideCommunicator::SideCommunicator(BackendPtr side, std::vector<std::uint64_t> nodes,
+                                   AbortFlag aborted, std::function<BackendPtr()> connect)
     : side_(std::move(side)), connect_(std::move(connect)), core_(with_torch_errors([&] {
-        return communicator_on(side_, std::move(nodes), std::move(aborted));
+        return communicator_on(
+            side_, [this] { return current_group(); }, std::move(nodes), std::move(aborted));
       })) {}
 
-WorkPtr CoreSide::run(Request request) {
+void SideCommunicator::attach(std::weak_ptr<const GroupPtr> group) {
+  const std::lock_guard lock(launch_mutex_);
+  group_ = std::move(group);
+}
+
+// The backend's own calls have already passed through the process group.
+GroupPtr SideCommunicator::current_group() const {
+  const auto group = is_launching_ ? nullptr : group_.lock();
+  return group ? *group : GroupPtr();
+}
+
+WorkPtr SideCommunicator::run(Request request) {
   request.check(core_.rank(), core_.size());
   const at::Device device = request.sample().device();
   if (device.is_cpu() || !is_coalescing()) return launch(request);
@@ -72,7 +85,7 @@ WorkPtr CoreSide::run(Request request) {
   return nullptr;
 }
 
-WorkPtr CoreSide::launch(const Request& request) {
+WorkPtr SideCommunicator::launch(const Request& request) {
   const at::Device device = request.sample().device();
   const auto run_here = [&] { with_torch_errors([&] { run_request(request, core_, *side_); }); };
   const c10d::OpType type = op_type_of(request.collective);
@@ -82,6 +95,8 @@ WorkPtr CoreSide::launch(const Request& request) {
   }
 
   const std::lock_guard lock(launch_mutex_);
+  is_launching_ = true;
+  const auto launched = c10::make_scope_exit([this] { is_launching_ = false; });
   const c10::DeviceGuard device_guard(device);
   if (device.is_cpu() || !request.async_op) {
     run_here();
@@ -104,19 +119,20 @@ WorkPtr CoreSide::launch(const Request& request) {
 
 /// NCCL drops an empty broadcast, but PyTorch still has NCCL's stream follow the current one, and
 /// gives a handle with a future and a timeout.
-WorkPtr CoreSide::mark_nccl_stream(at::Device device) {
+WorkPtr SideCommunicator::mark_nccl_stream(at::Device device) {
   Tensors nothing{at::empty({0}, at::dtype(at::kByte).device(device))};
   c10d::BroadcastOptions options;
   options.asyncOp = true;
   return side_->broadcast(nothing, options);
 }
 
-std::vector<std::int64_t> CoreSide::poll(const std::vector<std::int64_t>& values) {
-  BackendPtr gloo = voters();
+std::vector<std::int64_t> SideCommunicator::max_among_ranks(
+    const std::vector<std::int64_t>& values) {
+  BackendPtr gloo = host_channel();
   if (!gloo) {
     gloo = connect_();
     const std::lock_guard lock(mutex_);
-    voters_ = gloo;
+    host_channel_ = gloo;
   }
   // Gloo's all-to-all takes one step, where its all-reduce goes twice round a ring.
   at::Tensor own = borrow(values.data(), values.size(), at::kLong, Stream::host())
@@ -129,39 +145,39 @@ std::vector<std::int64_t> CoreSide::poll(const std::vector<std::int64_t>& values
   return {most.const_data_ptr<std::int64_t>(), most.const_data_ptr<std::int64_t>() + most.numel()};
 }
 
-BackendPtr CoreSide::voters() const {
+BackendPtr SideCommunicator::host_channel() const {
   const std::lock_guard lock(mutex_);
-  return voters_;
+  return host_channel_;
 }
 
-void CoreSide::count(std::span<const Sent> messages) {
+void SideCommunicator::count(std::span<const SentBytes> messages) {
   if (core_.size() == 1) return;
   const auto is_remote = [&](int peer) {
     return core_.node_of(peer) != core_.node_of(core_.rank());
   };
   const std::lock_guard lock(mutex_);
-  ++passed_.collectives;
+  ++passed_through_.collectives;
   for (const auto [bytes, peer] : messages) {
     if (peer == core_.rank()) continue;
-    passed_.original_bytes += bytes;
-    passed_.wire_bytes += bytes;
-    bool leaves = peer != Sent::kToAll && is_remote(peer);
-    for (int rank = 0; peer == Sent::kToAll && !leaves && rank < core_.size(); ++rank) {
+    passed_through_.original_bytes += bytes;
+    passed_through_.wire_bytes += bytes;
+    bool leaves = peer != SentBytes::kToAll && is_remote(peer);
+    for (int rank = 0; peer == SentBytes::kToAll && !leaves && rank < core_.size(); ++rank) {
       leaves = is_remote(rank);
     }
-    if (leaves) passed_.internode_bytes += bytes;
+    if (leaves) passed_through_.internode_bytes += bytes;
   }
 }
 
-void CoreSide::count_fallbacks(std::span<const std::string_view> reasons) {
+void SideCommunicator::count_fallbacks(std::span<const std::string_view> reasons) {
   const std::lock_guard lock(mutex_);
-  for (const std::string_view reason : reasons) ++passed_.fallbacks[std::string(reason)];
+  for (const std::string_view reason : reasons) ++passed_through_.fallbacks[std::string(reason)];
 }
 
-Stats CoreSide::stats() const {
+Stats SideCommunicator::stats() const {
   Stats total = core_.stats();
   const std::lock_guard lock(mutex_);
-  return total += passed_;
+  return total += passed_through_;
 }
 
 }  // namespace fp8comm::plugin
