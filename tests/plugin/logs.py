@@ -22,10 +22,34 @@ def logged():
         logging.root.removeHandler(handler)
 
 
+def _numbers(text):
+    return [int(n.replace(",", "")) for n in re.findall(r"(?<= )\d+(?:,\d+)*(?![\d.])", text)]
+
+
 def promised_bytes(message):
-    """Those of a step with FP8, and without."""
-    found = re.search(r"sends ([\d,]+) bytes a step in place of ([\d,]+),", message)
-    return [int(figure.replace(",", "")) for figure in found.groups()]
+    """Those of a step with FP8, and without. None if the first line promises no change."""
+    return _numbers(message.splitlines()[0].rpartition(":")[2]) or None
+
+
+def section(message, title):
+    """The first line about one kind of traffic, without its title."""
+    return re.search(f"^  {title}:(.*)", message, re.MULTILINE)[1]
+
+
+def figures(message, title):
+    """The count of quantized tensors and the bytes with and without FP8, or else only the bytes."""
+    return _numbers(section(message, title))
+
+
+def unquantized(message):
+    """For each kind of traffic and each reason, the count of tensors and the names shown."""
+    sections = {}
+    for line in message.splitlines():
+        if title := re.match(r"  (\S[^:]*):", line):
+            reasons = sections[title[1]] = {}
+        elif found := re.match(r"    (\d+) .*\((\w+)\): (.*)", line):
+            reasons[found[2]] = int(found[1]), found[3].split(", ")
+    return sections
 
 
 class Wire(TorchDispatchMode):

@@ -17,7 +17,7 @@ import fp8comm
 from fp8comm.fsdp import enable
 from fsdp_models import Net, grid, initialized, line
 from fsdp_pair import BF16, FP32_REDUCE
-from logs import Wire, logged, promised_bytes
+from logs import Wire, figures, logged, promised_bytes, section, unquantized
 from samples import E5M2, counted, fallbacks
 
 
@@ -98,10 +98,14 @@ def test_shards_of_two_columns_cost_more_in_fp8(group):
         assert sent_by(step) == stock
     named = log_of(model, weights="block", grads="block")
     assert promised_bytes(named) == [sent_by(step), stock]
-    assert "% MORE\n" in named
+    assert promised_bytes(named)[0] > stock
+    assert "saved" not in named
     assert counted == {"no_gain": 4}
-    assert by_default.startswith("fp8comm.fsdp: Linear, 1 unit: nothing will be compressed")
-    assert "1 unquantized (no_gain): weight" in by_default
+    assert promised_bytes(by_default) is None
+    assert unquantized(by_default) == {
+        "weights": {"no_gain": (1, ["weight"])},
+        "grads": {"no_gain": (1, ["weight"])},
+    }
 
 
 @pytest.mark.ranks(4)
@@ -112,35 +116,31 @@ def test_replicas_of_one_rank_each_round_nothing(group):
     sent = [sent_by(lambda m=model: m(*m.batch(0)).backward()) for model in (ours, stock)]
     assert torch.equal(*losses)
     assert sent[0] == sent[1]
-    first, *rest = message.splitlines()
-    assert first.endswith(
-        "nothing will be compressed, since what could be is spread over only one rank"
-    )
-    assert f"  HSDP's all-reduce: left to PyTorch; {sent[0]:,} bytes" in rest
+    assert promised_bytes(message) is None
+    assert "one_rank" in unquantized(message)["grads"]
+    assert figures(message, "HSDP's all-reduce") == [sent[0]]
     assert "saved" not in message
 
 
 @pytest.mark.ranks(2)
-def test_the_lines_of_fsdp(group):
+def test_it_counts_and_names_the_tensors_of_each_direction(group):
     model = sharded(line(group, "cpu"))
     with logged() as messages:
         enable(model, grads=fp8comm.Recipe("mx", E5M2, stochastic=True), exempt=["*.1.down.*"])
     if dist.get_rank() != 0:
         assert not messages
         return
-    lines = [line.partition(";")[0] for line in messages[0].splitlines()]
-    names = "blocks.0.norm.weight, blocks.0.norm.bias, blocks.0.up.bias, ..."
-    vectors = f"    6 unquantized (vector): {names}"
-    assert lines[0].startswith("fp8comm.fsdp: Net, 3 units: a rank sends ")
-    assert lines[1:] == [
-        "  weights: 3 tensors as block e4m3fn",
-        "    2 unquantized (embedding): embedding.weight, head.weight",
-        vectors,
-        "    1 unquantized (exempt): blocks.1.down.weight",
-        "  grads: 5 tensors as mx e5m2 stochastic",
-        vectors,
-        "    1 unquantized (exempt): blocks.1.down.weight",
-    ]
+    [message] = messages
+    assert {"Net,", "3"} <= set(message.splitlines()[0].split())
+    assert [figures(message, title)[0] for title in ("weights", "grads")] == [3, 5]
+    assert "block e4m3fn" in section(message, "weights")
+    assert "mx e5m2 stochastic" in section(message, "grads")
+    vectors = ["blocks.0.norm.weight", "blocks.0.norm.bias", "blocks.0.up.bias", "..."]
+    in_both = {"vector": (6, vectors), "exempt": (1, ["blocks.1.down.weight"])}
+    assert unquantized(message) == {
+        "weights": in_both | {"embedding": (2, ["embedding.weight", "head.weight"])},
+        "grads": in_both,
+    }
 
 
 @pytest.mark.ranks(2)
@@ -158,15 +158,13 @@ def test_ddp(group):
     message = log_of(model, fp8comm.ddp.enable, exempt=["1.*"])
     # The padding depends on the buckets, which DDP makes later.
     assert promised_bytes(message) == [pytest.approx(sent_by(step), rel=0.02), stock]
-    assert [line.partition(";")[0] for line in message.splitlines()[1:]] == [
-        "  grads: 1 tensor as block e4m3fn",
-        "    1 unquantized (vector): 0.bias",
-        "    1 unquantized (exempt): 1.weight",
-    ]
-    assert log_of(model, fp8comm.ddp.enable, grads=None).splitlines() == [
-        "fp8comm.ddp: Sequential: nothing will be compressed, since no recipe is given",
-        f"  grads: left to PyTorch; {stock:,} bytes",
-    ]
+    assert figures(message, "grads") == [1, *promised_bytes(message)]
+    assert unquantized(message) == {
+        "grads": {"vector": (1, ["0.bias"]), "exempt": (1, ["1.weight"])}
+    }
+    switched_off = log_of(model, fp8comm.ddp.enable, grads=None)
+    assert promised_bytes(switched_off) is None
+    assert figures(switched_off, "grads") == [stock]
 
 
 @pytest.mark.ranks(1)
@@ -181,4 +179,4 @@ def test_it_shows_by_default_and_can_be_silenced(group):
         finally:
             logger.setLevel(logging.INFO)
     assert shown.getvalue().count("fp8comm.fsdp: ") == 1
-    assert "weights: left to PyTorch" in shown.getvalue()
+    assert unquantized(shown.getvalue())["weights"] == {}
