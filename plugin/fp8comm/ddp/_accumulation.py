@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from fp8comm import _groups
 from fp8comm._arguments import WIDE
-from fp8comm._compat import ddp
+from fp8comm._compat import ddp, foreach
 from fp8comm._compat.autograd import after_backward, version_of
 
 
@@ -104,7 +104,7 @@ class Accumulation:
         norms = torch.zeros(len(self._places), device=device)
         # A rank that has run out of inputs sends zeros, whatever its gradients hold.
         if found and not ddp.has_joined():
-            measured = iter(torch._foreach_norm(list(found.values()), 2, torch.float32))
+            measured = iter(foreach.norm(list(found.values()), 2, torch.float32))
             zero = norms[0]
             norms = torch.stack([next(measured) if i in found else zero for i in range(len(norms))])
         bits = norms.view(torch.int32)
@@ -143,9 +143,9 @@ class Accumulation:
         unusable = ~self._agreed
         for each, place in zip(sums, places, strict=True):
             each.masked_fill_(unusable[place], 0)
-        torch._foreach_sub_(gradients, sums)
+        foreach.sub_(gradients, sums)
         yield
-        torch._foreach_add_(gradients, sums)
+        foreach.add_(gradients, sums)
 
     def end_backward(self, rounds: bool) -> None:
         """After the last bucket. rounds: whether the next backward is expected to round."""

@@ -3,13 +3,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
+from fp8comm._compat.dtensor import unwrapped_local
+from fp8comm._compat.tracing import disable_dynamo, is_fake
 from fp8comm.optim import _options, _state
 from fp8comm.optim._launch import Launch, refuse_capture
 from fp8comm.optim._moments import Moments
-from fp8comm.optim._shards import check_wrapper, is_fake, local
+from fp8comm.optim._shards import check_wrapper
 from fp8comm.optim._state import STEP, State, moments_of
 
 _Group = dict[str, Any]
@@ -29,7 +30,7 @@ def _sizes(groups: Sequence[_Group]) -> list[int]:
 def _adopt(group: _Group, parameter: torch.Tensor, state: State) -> Moments:
     """For a state that was assigned, as by offloading or by ZeroRedundancyOptimizer's resume."""
     _options.check_format("AdamW", group)
-    shard = local(parameter)
+    shard = unwrapped_local(parameter)
     refuse_capture(shard.device, is_fake(shard))
     what = f"AdamW: the state assigned to a parameter of shape {list(parameter.shape)}"
     return _state.adopt(what, parameter, state, group["amsgrad"])
@@ -108,7 +109,7 @@ class AdamW(torch.optim.AdamW):
         self._update()
         return loss
 
-    @_disable_dynamo
+    @disable_dynamo
     @torch.no_grad()
     def _update(self) -> None:
         launches: list[Launch] = []

@@ -7,9 +7,11 @@ import torch
 from torch.autograd.graph import increment_version
 
 from fp8comm import _C
+from fp8comm._compat.dtensor import PLAIN, unwrapped_local
+from fp8comm._compat.tracing import is_fake
 from fp8comm.optim import _options
 from fp8comm.optim._moments import Moments, Operands
-from fp8comm.optim._shards import PLAIN, dense, is_fake, is_wrapper, local, local_gradient
+from fp8comm.optim._shards import dense, is_wrapper, local_gradient
 
 
 def refuse_capture(device: torch.device, fake: bool) -> None:
@@ -51,7 +53,7 @@ class Launch:
         shard = parameter
         if type(parameter) not in PLAIN or type(gradient) not in PLAIN:
             self._subclassed.append(parameter)
-            shard, gradient = local(parameter), local_gradient(parameter, gradient)
+            shard, gradient = unwrapped_local(parameter), local_gradient(parameter, gradient)
             if type(shard) not in PLAIN or type(gradient) not in PLAIN:
                 if is_fake(gradient) and not self._is_fake:
                     raise TypeError(

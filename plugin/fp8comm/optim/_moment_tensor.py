@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8comm._compat.subclasses import make_wrapper, tree_leaves, tree_map_only, written_arguments
 from fp8comm.optim._moments import MOMENT, Moments, wide_dtype
 
 # Takes the wide tensor, and gives a view of it.
@@ -16,18 +16,6 @@ def _meta(moments: Moments, key: str) -> torch.Tensor:
     """Stands in for the wide tensor, to find where a view lies."""
     dtype = wide_dtype(key, moments.shape)
     return torch.empty_strided(moments.shape, moments.strides, dtype=dtype, device="meta")
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:  # noqa: ANN401
-    """The arguments that an operator writes."""
-    # The schemas of collectives do not say.
-    if func.namespace == "c10d":
-        return tree_leaves((args, kwargs))
-    formals = func._schema.arguments
-    given = {formal.name: value for formal, value in zip(formals, args, strict=False)} | kwargs
-    return tree_leaves(
-        [given.get(x.name) for x in formals if x.alias_info and x.alias_info.is_write]
-    )
 
 
 class MomentTensor(torch.Tensor):
@@ -44,12 +32,14 @@ class MomentTensor(torch.Tensor):
     def __new__(
         cls: type["MomentTensor"], moments: Moments, key: str, view: _View | None = None
     ) -> "MomentTensor":
-        make, dtype = torch.Tensor._make_wrapper_subclass, wide_dtype(key, moments.shape)
+        dtype = wide_dtype(key, moments.shape)
         if view is None:
-            return make(cls, moments.shape, moments.strides, dtype=dtype, device=moments.device)
+            return make_wrapper(
+                cls, moments.shape, moments.strides, dtype=dtype, device=moments.device
+            )
         like = view(_meta(moments, key))
         place = like.shape, like.stride(), like.storage_offset()
-        return make(cls, *place, dtype=like.dtype, device=moments.device)
+        return make_wrapper(cls, *place, dtype=like.dtype, device=moments.device)
 
     def __init__(self, moments: Moments, key: str, view: _View | None = None) -> None:
         self.key, self._view = key, view
@@ -62,7 +52,7 @@ class MomentTensor(torch.Tensor):
     def _of(self, wide: torch.Tensor) -> torch.Tensor:
         return wide if self._view is None else self._view(wide)
 
-    def _values(self) -> torch.Tensor:
+    def _decoded(self) -> torch.Tensor:
         return self._of(self._moments.read(self.key))
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:  # noqa: ANN401
@@ -100,10 +90,10 @@ class MomentTensor(torch.Tensor):
                 return result
             return args[0]._viewed(func, args[1:], kwargs)
 
-        written = [x for x in _written(func, args, kwargs) if isinstance(x, cls)]
+        written = [x for x in written_arguments(func, args, kwargs) if isinstance(x, cls)]
         for tensor in written:
             tensor._moments.widen()
-        values = {id(x): x._values() for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
+        values = {id(x): x._decoded() for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
         args, kwargs = tree_map_only(cls, lambda x: values[id(x)], (args, kwargs))
         returned = {id(values[id(x)]): x for x in written}
         return tree_map_only(torch.Tensor, lambda x: returned.get(id(x), x), func(*args, **kwargs))
@@ -123,16 +113,16 @@ class MomentTensor(torch.Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # noqa: ANN401
-        return self._values().__reduce_ex__(protocol)
+        return self._decoded().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"MomentTensor({self._values()})"
+        return f"MomentTensor({self._decoded()})"
 
     def tolist(self) -> Any:  # noqa: ANN401
-        return self._values().tolist()
+        return self._decoded().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:  # noqa: ANN401
-        array = self._values().numpy(force=force)
+        array = self._decoded().numpy(force=force)
         array.flags.writeable = False
         return array
 

@@ -1,15 +1,16 @@
 """The memory of one parameter's moments on this rank."""
 
-from typing import Any
-
 import torch
 
 from fp8comm import _C
-from fp8comm.optim._shards import inner, is_fake, is_wrapper, placed_as
+from fp8comm._compat.autograd import version_of
+from fp8comm._compat.dtensor import local_of, set_local
+from fp8comm._compat.tracing import is_fake
+from fp8comm.optim._shards import is_wrapper, placed_as
 
 MOMENT, SQUARE, MAX_SQUARE = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
-_BLOCK = 128
+_, _BLOCK, _ = _C.SCALE_GROUPS["block"]
 
 
 def wide_dtype(key: str, shape: torch.Size) -> torch.dtype:
@@ -42,7 +43,7 @@ Operands = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor |
 class _Loan:
     """A moment's memory as state dicts hold it. It notices what is written through them."""
 
-    __slots__ = ("_placed", "_shard", "_version")
+    __slots__ = ("_accepted_version", "_placed", "_shard")
 
     def __init__(self, parameter: torch.Tensor, shard: torch.Tensor) -> None:
         # `data` has a version of its own, and a DTensor counts its writes apart from its shard's.
@@ -52,16 +53,16 @@ class _Loan:
 
     def tensor(self) -> torch.Tensor:
         """A new object with the same versions, so that its holder may rebind it."""
-        tensor: Any = self._placed.detach()
-        if inner(tensor) is not tensor:
-            tensor._local_tensor = self._shard.detach()
-        return tensor  # type: ignore[no-any-return]
+        tensor = self._placed.detach()
+        if local_of(tensor) is not tensor:
+            set_local(tensor, self._shard.detach())
+        return tensor
 
     def was_written(self) -> bool:
-        return self._placed._version + self._shard._version != self._version
+        return version_of(self._placed) + version_of(self._shard) != self._accepted_version
 
     def accept_writes(self) -> None:
-        self._version = self._placed._version + self._shard._version
+        self._accepted_version = version_of(self._placed) + version_of(self._shard)
 
 
 class Moments:

@@ -3,12 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 
-from fp8comm._compat.torchao import unwrap
-
-PLAIN = (nn.Parameter, torch.Tensor)
+from fp8comm._compat.dtensor import set_local, unwrapped_local
+from fp8comm._compat.tracing import is_fake
 
 
 def placements(tensor: torch.Tensor) -> object:
@@ -16,42 +13,21 @@ def placements(tensor: torch.Tensor) -> object:
     return getattr(tensor, "placements", None)
 
 
-def inner(tensor: Any) -> Any:  # noqa: ANN401
-    """What a DTensor holds, or else the argument."""
-    # to_local() takes longer than all the rest of a step's work on a parameter.
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    if type(shard) in PLAIN:
-        return shard
-    # The result of a functional collective.
-    if hasattr(shard, "trigger_wait"):
-        shard = shard.trigger_wait()
-    return unwrap(shard)
-
-
 def local_gradient(parameter: Any, gradient: Any) -> torch.Tensor:  # noqa: ANN401
     """Collective where they are placed differently, as for a norm under sequence parallelism."""
     wanted = placements(parameter)
     if wanted is not None and placements(gradient) != wanted:
         gradient = gradient.redistribute(placements=wanted)
-    return local(gradient)
+    return unwrapped_local(gradient)
 
 
 def placed_as(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """`shard`, within a DTensor if the parameter is one."""
     if placements(parameter) is None:
         return shard
-    # from_local() would move an offloaded shard to the mesh's device.
-    whole: Any = torch.empty_like(parameter.detach(), dtype=shard.dtype)
-    whole._local_tensor = shard
-    return whole  # type: ignore[no-any-return]
-
-
-def is_fake(shard: object) -> bool:
-    return isinstance(shard, FakeTensor)
+    whole = torch.empty_like(parameter.detach(), dtype=shard.dtype)
+    set_local(whole, shard)
+    return whole
 
 
 def is_wrapper(shard: torch.Tensor) -> bool:
@@ -72,7 +48,7 @@ def dense(shard: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def check_wrapper(parameter: torch.Tensor) -> None:
     """A step copies a wrapper subclass's values out, and the new ones in."""
-    shard: Any = local(parameter)
+    shard: Any = unwrapped_local(parameter)
     if not is_wrapper(shard):
         return
     what = f"AdamW: a parameter of shape {list(parameter.shape)} is a {type(shard).__name__}"

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from fp8comm._arguments import check_plain, check_wide
+from fp8comm._compat.dtensor import local_of, unwrapped_local
+from fp8comm._compat.tracing import is_fake
 from fp8comm.optim._moment_tensor import MomentTensor
 from fp8comm.optim._moments import MAX_SQUARE, MOMENT, SQUARE, Moments, wide_dtype
-from fp8comm.optim._shards import dense, inner, is_fake, is_wrapper, local, placed_as, placements
+from fp8comm.optim._shards import dense, is_wrapper, placed_as, placements
 
 State = dict[str, Any]
 
@@ -20,7 +22,7 @@ _MOST_FP32_STEPS = 2**24
 
 
 def _zeros(parameter: torch.Tensor, amsgrad: bool) -> Moments:
-    shard = local(parameter)
+    shard = unwrapped_local(parameter)
     what = f"a parameter of shape {list(parameter.shape)}"
     if not is_fake(shard):
         plain = torch.empty(0, device=shard.device) if is_wrapper(shard) else shard
@@ -46,7 +48,7 @@ def moments_of(state: State) -> Moments | None:
     try:
         first, second = state[MOMENT], state[SQUARE]
         if type(first) is not MomentTensor:
-            first, second = inner(first), inner(second)
+            first, second = local_of(first), local_of(second)
         moments: Moments | None = first.whole
         if moments is None or moments is not second.whole:
             return None
@@ -55,7 +57,7 @@ def moments_of(state: State) -> Moments | None:
         if type(step := state[STEP]) is not torch.Tensor and not is_fake(step):
             return None
         if moments.has_max or MAX_SQUARE in state:
-            largest = inner(state[MAX_SQUARE])
+            largest = local_of(state[MAX_SQUARE])
             return moments if largest.whole is moments and largest.key == MAX_SQUARE else None
     except (AttributeError, KeyError):
         return None
@@ -66,9 +68,9 @@ def adopt(what: str, parameter: torch.Tensor, state: State, amsgrad: bool) -> Mo
     """Copies the entries that were assigned. Moments that were not stay, and so does their step."""
     own = {key: state[key] for key in (STEP, *_MOMENTS) if key in state}
     fresh = restored(what, parameter, own, amsgrad or MAX_SQUARE in state)
-    moments: Moments = inner(fresh[MOMENT]).whole
+    moments: Moments = local_of(fresh[MOMENT]).whole
     for key in moments.held:
-        old, new = inner(state[key]), inner(fresh[key])
+        old, new = local_of(state[key]), local_of(fresh[key])
         is_own = isinstance(old, MomentTensor) and old.whole is not None and old.key == key
         if is_own and (old.device, old.stride()) == (new.device, new.stride()):
             old.attach(moments)
@@ -81,11 +83,11 @@ def adopt(what: str, parameter: torch.Tensor, state: State, amsgrad: bool) -> Mo
 
 def is_offloaded(parameter: torch.Tensor, state: State) -> bool:
     """Whether plain copies on another device stand in for the moments."""
-    shards = {key: inner(state[key]) for key in _MOMENTS if key in state}
+    shards = {key: local_of(state[key]) for key in _MOMENTS if key in state}
     return all(
         isinstance(x, torch.Tensor)
         and not is_wrapper(x)
-        and x.device != local(parameter).device
+        and x.device != unwrapped_local(parameter).device
         and x.dtype == wide_dtype(key, parameter.shape)
         for key, x in shards.items()
     )
@@ -102,7 +104,7 @@ def _describe(tensor: torch.Tensor) -> str:
         return f"a plain tensor of shape {list(tensor.shape)}"
     return (
         f"a DTensor of shape {list(tensor.shape)}, placed as {placements(tensor)}, "
-        f"with a shard of {list(local(tensor).shape)}"
+        f"with a shard of {list(unwrapped_local(tensor).shape)}"
     )
 
 
@@ -113,14 +115,14 @@ def _shard(what: str, given: Mapping[str, Any], key: str, parameter: torch.Tenso
         raise TypeError(
             f"{what} has {kind} as {key!r}; it takes a tensor of 16-bit or wider floats"
         )
-    found, wanted = ((t.shape, placements(t), local(t).shape) for t in (value, parameter))
+    found, wanted = ((t.shape, placements(t), unwrapped_local(t).shape) for t in (value, parameter))
     if found != wanted:
         hint = "; torch.distributed.checkpoint reshards" if value.shape == parameter.shape else ""
         raise ValueError(
             f"{what} has as {key!r} {_describe(value)}, "
             f"but the parameter is {_describe(parameter)}{hint}"
         )
-    shard = local(value).detach()
+    shard = unwrapped_local(value).detach()
     return dense(shard) if is_wrapper(shard) else shard
 
 
