@@ -7,7 +7,7 @@ import torch
 
 from fp8comm import _C
 from fp8comm._compat.autograd import has_tangent
-from fp8comm._compat.tracing import is_stand_in, is_traced
+from fp8comm._compat.tracing import is_traced, is_traced_tensor
 
 WIDE = (torch.float32, torch.bfloat16, torch.float16)
 FP8 = (
@@ -26,7 +26,7 @@ def _check_class(what: str, value: object) -> None:
     name = type(value).__name__
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{what} is a {name}; it takes a torch.Tensor")
-    if type(value) is torch.nn.Parameter or is_stand_in(value):
+    if type(value) is torch.nn.Parameter or is_traced_tensor(value):
         return
     # Such a subclass has no memory of its own for the kernels to read.
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from fp8comm._recipe import Recipe
-from fp8comm._routing import ONE_RANK, Choice
+from fp8comm._routing import ONE_RANK, RecipeChoice
 
 _NAMES_SHOWN = 3
 
@@ -33,7 +33,7 @@ class Section:
 
     title: str
     # None if it is left to PyTorch.
-    choice: Choice | None = None
+    choice: RecipeChoice | None = None
     sent_bytes: int = 0
     stock_bytes: int = 0
     # By the reason why they stay exact, which is "" for those that do not.

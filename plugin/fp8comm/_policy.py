@@ -1,4 +1,4 @@
-"""Which parameters of a model stay exact, because of their place in it.
+"""Which parameters of a model stay exact, because of their role in it.
 
 It reads only classes, declared sizes, whole shapes and dtypes. So every rank decides alike, also on
 the meta device. _routing.py then applies the rules that depend on the tensor alone.
@@ -21,12 +21,13 @@ EXEMPT, SUBCLASS, PINNED = "exempt", "subclass", "pinned"
 
 # Parameters that together hold less than this share of the model are not worth rounding.
 _NEGLIGIBLE = 0.01
-# By these, transformers and timm name a model's head, and the count of its outputs.
+# The methods by which transformers and timm name a model's head, and the attributes that hold
+# the count of its outputs.
 _HEAD_METHODS = ("get_output_embeddings", "get_classifier")
 _OUTPUT_COUNTS = ("vocab_size", "num_labels")
 
 
-class Place(NamedTuple):
+class Role(NamedTuple):
     """What the structure of a model says of one parameter, whatever the user's patterns do."""
 
     kinds: frozenset[str] = frozenset()
@@ -40,13 +41,14 @@ class Candidate:
     # Each module that holds it, with its name there. There are several if it is tied.
     holders: Sequence[tuple[nn.Module, str]]
     shape: torch.Size
-    # That in which its modules compute.
+    # The dtype in which its modules compute.
     dtype: torch.dtype
     trainable: bool
     # Whether it is a tensor subclass that only its own code can gather.
     is_subclass: bool = False
-    # From the last call. A part of a model cannot tell that it is the head, or small, or pinned.
-    earlier: Place = field(default_factory=Place)
+    # From an earlier call of enable, which may have seen more of the model. A submodule alone
+    # cannot tell that it is the head, or small, or pinned.
+    earlier: Role = field(default_factory=Role)
 
     @property
     def is_matrix(self) -> bool:
@@ -61,12 +63,12 @@ class Candidate:
 
 
 class Verdict(NamedTuple):
-    """The reason to keep each direction exact, or "" if there is none."""
+    """Why a parameter's weight and its gradient stay exact, or "" if they are quantized."""
 
     name: str
     weight: str
     gradient: str
-    place: Place
+    role: Role
 
 
 def _linear_shape(module: nn.Module) -> tuple[object, object]:
@@ -180,19 +182,19 @@ def decide(
 
     def verdict(candidate: Candidate) -> Verdict:
         aliases, earlier = names[candidate], candidate.earlier
-        place = Place(frozenset(kind for kind in kinds if candidate in kinds[kind]), model_size)
+        role = Role(frozenset(kind for kind in kinds if candidate in kinds[kind]), model_size)
         if earlier.model_size > model_size:
-            place = Place(place.kinds | earlier.kinds, earlier.model_size)
+            role = Role(role.kinds | earlier.kinds, earlier.model_size)
         weight = gradient = ""
         if not exempted.isdisjoint(aliases):
             weight = gradient = EXEMPT
         elif included.isdisjoint(aliases):
             weight = next(
-                (kind for kind in kinds if kind in place.kinds and candidate.is_matrix), ""
+                (kind for kind in kinds if kind in role.kinds and candidate.is_matrix), ""
             )
-            gradient = PINNED if PINNED in place.kinds else ""
+            gradient = PINNED if PINNED in role.kinds else ""
         if candidate.is_subclass:
             weight = SUBCLASS
-        return Verdict(aliases[0], weight, gradient, place)
+        return Verdict(aliases[0], weight, gradient, role)
 
     return list(map(verdict, candidates))

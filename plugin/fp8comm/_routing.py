@@ -17,22 +17,22 @@ NO_GAIN, ONE_RANK = "no_gain", "one_rank"
 
 
 @dataclass(frozen=True)
-class Choice:
+class RecipeChoice:
     """What enable was asked for in one direction."""
 
     recipe: Recipe
     # For the weights that their modules multiply in FP8.
     kept: Recipe
-    # If so, nothing is rounded unless that saves bytes among these very ranks.
+    # With "auto", a tensor is quantized only if that saves bytes in a group of this size.
     is_auto: bool = False
 
     def for_gather(self, payloads: Iterable["Payload"]) -> tuple[_C.Recipe, _C.Recipe | None]:
-        """Without the second recipe if nothing is kept, since it can cost a table of magnitudes."""
+        """The two recipes. `kept` is None if no payload needs it, since it costs an all-reduce."""
         keeps = any(payload.keep_fp8 for payload in payloads)
         return native(self.recipe), native(self.kept) if keeps else None
 
 
-def as_choice(operation: str, direction: str, given: Recipe | str | None) -> Choice | None:
+def as_choice(operation: str, direction: str, given: Recipe | str | None) -> RecipeChoice | None:
     if not isinstance(given, Recipe | str | None):
         raise TypeError(
             f"{operation}: {direction} is {given!r}; "
@@ -41,12 +41,12 @@ def as_choice(operation: str, direction: str, given: Recipe | str | None) -> Cho
     if given is None:
         return None
     if given == "auto":
-        return Choice(Recipe("block"), Recipe("tensor"), is_auto=True)
+        return RecipeChoice(Recipe("block"), Recipe("tensor"), is_auto=True)
     try:
         recipe = as_recipe(operation, given)
     except ValueError as error:
         raise ValueError(f"{operation}: {direction}: {error}, or auto") from None
-    return Choice(recipe, recipe)
+    return RecipeChoice(recipe, recipe)
 
 
 class Payload(NamedTuple):
@@ -79,23 +79,23 @@ class Payload(NamedTuple):
 
 # The bytes that a rank sends in one collective, on average and counted once for each receiver.
 # They are cached, since the blocks of a model are alike and a plan grows with the ranks.
-Traffic = Callable[[tuple[Payload, ...], int, Choice], int]
+Traffic = Callable[[tuple[Payload, ...], int, RecipeChoice], int]
 
 
 @lru_cache
-def gather_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
+def gather_bytes(payloads: tuple[Payload, ...], ranks: int, choice: RecipeChoice) -> int:
     described = [payload.native() for payload in payloads]
     return _C.unshard_bytes(described, ranks, *choice.for_gather(payloads)) // ranks
 
 
 @lru_cache
-def reduce_scatter_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
+def reduce_scatter_bytes(payloads: tuple[Payload, ...], ranks: int, choice: RecipeChoice) -> int:
     described = [payload.native() for payload in payloads]
     return _C.reduce_scatter_bytes(described, ranks, native(choice.recipe)) // ranks
 
 
 @lru_cache
-def all_reduce_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Choice) -> int:
+def all_reduce_bytes(payloads: tuple[Payload, ...], ranks: int, choice: RecipeChoice) -> int:
     described = [(payload.shape, payload.dtype, payload.reason) for payload in payloads]
     return _C.all_reduce_bytes(described, ranks, native(choice.recipe)) // ranks
 
@@ -105,8 +105,8 @@ def ring_bytes(whole_bytes: int, ranks: int) -> int:
     return whole_bytes * (ranks - 1) // ranks
 
 
-def routed(payload: Payload, ranks: int, choice: Choice, traffic: Traffic) -> Payload:
-    """With its final reason. It is empty for a tensor without elements."""
+def routed(payload: Payload, ranks: int, choice: RecipeChoice, traffic: Traffic) -> Payload:
+    """The payload with its final `reason`, which is "" for a tensor without elements."""
     reason = ""
     if 0 not in payload.shape and not payload.keep_fp8:
         reason = _C.fallback_reason(
@@ -133,9 +133,16 @@ class Route(NamedTuple):
 
 
 def route(
-    payloads: Sequence[Payload], ranks: int, choice: Choice, traffic: Traffic, stock_bytes: int
+    payloads: Sequence[Payload],
+    ranks: int,
+    choice: RecipeChoice,
+    traffic: Traffic,
+    stock_bytes: int,
 ) -> Route:
-    """Of payloads that are routed(). Headers and padding can outweigh what a few of them save."""
+    """Chooses fp8comm's collective or PyTorch's, for payloads that routed() has returned.
+
+    Headers and padding can outweigh what a few quantized tensors save.
+    """
     sent_bytes = traffic(tuple(payloads), ranks, choice)
     if not choice.is_auto or sent_bytes < stock_bytes:
         return Route([payload.reason for payload in payloads], sent_bytes, stock_bytes, False)

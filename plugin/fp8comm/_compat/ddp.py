@@ -1,4 +1,4 @@
-"""All that fp8comm knows of DDP's private names."""
+"""The private state of DistributedDataParallel."""
 
 from collections.abc import Iterable
 
@@ -41,7 +41,7 @@ def check_reducer(wrapper: DistributedDataParallel) -> None:
 
 
 def hook_name(wrapper: DistributedDataParallel) -> str | None:
-    """Of the communication hook, which may be one of those written in C++."""
+    """The name of the communication hook, which may be one of those written in C++."""
     name: str | None = wrapper._get_ddp_logging_data().get("comm_hook")
     return name
 
@@ -57,7 +57,7 @@ def averages_over_active_ranks(wrapper: DistributedDataParallel) -> bool:
 
 
 def has_joined() -> bool:
-    """Within a hook: a rank that has run out of inputs calls it outside any backward."""
+    """Within a hook: whether this rank has run out of inputs. It is then outside any backward."""
     return current_backward() is None
 
 

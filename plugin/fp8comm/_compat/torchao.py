@@ -25,7 +25,7 @@ def unwrap(weight: Any) -> torch.Tensor:  # noqa: ANN401
 
 
 def has_one_scale(cast: Any) -> bool:  # noqa: ANN401
-    """Of a CastConfig."""
+    """Whether a CastConfig takes one dynamic scale for the whole tensor."""
     return (cast.scaling_type.name, cast.scaling_granularity.name) == ("DYNAMIC", "TENSORWISE")
 
 

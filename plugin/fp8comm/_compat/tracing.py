@@ -26,6 +26,6 @@ def is_traced() -> bool:
     return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
 
 
-def is_stand_in(tensor: torch.Tensor) -> bool:
-    """Whether a tracer has put it in the place of a plain tensor."""
+def is_traced_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is a tracer's substitute for a plain tensor."""
     return isinstance(tensor, (FakeTensor, FunctionalTensor)) and is_traced()

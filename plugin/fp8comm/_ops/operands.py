@@ -1,4 +1,4 @@
-"""The two ends of the collectives that move data, and their operators."""
+"""The inputs and outputs of all_gather, all_to_all and broadcast, and their operators."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,12 +28,12 @@ class Source(NamedTuple):
     @property
     def operand(self) -> Operand:
         if self.recipe is None:
-            return _nameable(self.data)
+            return _with_known_dtype(self.data)
         return self.data if self.scale is None else (self.data, self.scale, native(self.recipe))
 
     @property
     def round_trip(self) -> _C.Recipe | None:
-        """What quantizes it for the wire, on its way to a plain tensor."""
+        """The recipe to quantize it with, if it is wide and is to arrive as a plain tensor."""
         return None if self.recipe is None or self.scale is not None else native(self.recipe)
 
 
@@ -43,7 +43,7 @@ class Destination(NamedTuple):
     round_trip: _C.Recipe | None
 
 
-def _nameable(x: torch.Tensor) -> torch.Tensor:
+def _with_known_dtype(x: torch.Tensor) -> torch.Tensor:
     # Floats keep their dtype, so that FP8COMM_CHECK can tell two formats apart.
     return x if x.dtype.is_floating_point else x.view(torch.uint8)
 
@@ -63,14 +63,14 @@ def source_of(operation: str, x: Result, recipe: Recipe | str) -> Source:
 
 
 def source_named(data: torch.Tensor, scale: torch.Tensor | None, recipe: str | None) -> Source:
-    """From an operator's first three arguments."""
+    """Makes a Source of an operator's first three arguments."""
     return Source(data, scale, None if recipe is None else recipe_named(recipe))
 
 
 def result_dtype(
     operation: str, source: Source, out_dtype: torch.dtype | None, keep_fp8: bool
 ) -> torch.dtype | None:
-    """None for a ScaledTensor."""
+    """None if the result is a ScaledTensor."""
     data = source.data
     if keep_fp8 and out_dtype is not None:
         raise ValueError(f"{operation}: out_dtype is {out_dtype}; with keep_fp8 it takes None")
@@ -100,7 +100,7 @@ def destination_for(source: Source, shape: Sequence[int], dtype: torch.dtype | N
         scaled = allocate(source.data, shape, source.recipe)
         return Destination(scaled, (scaled.data, scaled.scale, native(source.recipe)), None)
     result = empty(source.data, shape, dtype)
-    return Destination(result, _nameable(result), source.round_trip)
+    return Destination(result, _with_known_dtype(result), source.round_trip)
 
 
 def _operate(

@@ -41,7 +41,7 @@ def _wire_recipe(operation: str, x: torch.Tensor, recipe: Recipe | str, op: str)
 
 
 def _native(recipe: Recipe | str | None) -> _C.Recipe | None:
-    """A str is an operator's argument."""
+    """An operator gives the recipe by its name."""
     if recipe is None:
         return None
     return native(recipe_named(recipe) if isinstance(recipe, str) else recipe)

@@ -4,8 +4,8 @@ from fp8comm import _C
 from fp8comm._compat.tracing import is_traced
 
 
-class _Queued:
-    """What the current stream of a GPU holds by now."""
+class _StreamEvent:
+    """An event behind all that is queued on a GPU's current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -23,7 +23,7 @@ class Work:
 
     __slots__ = ("_work",)
 
-    def __init__(self, work: _C.Work | _Queued | None) -> None:
+    def __init__(self, work: _C.Work | _StreamEvent | None) -> None:
         self._work = work
 
     def wait(self) -> bool:
@@ -38,4 +38,4 @@ class Work:
 
 def work_of_operator(x: torch.Tensor) -> Work:
     """An operator runs on the current stream, and a traced one leaves nothing to wait for."""
-    return Work(_Queued(x.device) if x.is_cuda and not is_traced() else None)
+    return Work(_StreamEvent(x.device) if x.is_cuda and not is_traced() else None)

@@ -23,8 +23,8 @@ from fp8comm._compat import ddp, foreach
 from fp8comm._compat.autograd import after_backward, version_of
 
 
-class Earlier(NamedTuple):
-    """For the gradients of one bucket that have an earlier sum."""
+class EarlierSums(NamedTuple):
+    """The gradients of one bucket that hold a sum from earlier micro-batches, and those sums."""
 
     gradients: list[torch.Tensor]
     sums: list[torch.Tensor]
@@ -39,18 +39,18 @@ def _is_watched(parameter: torch.Tensor) -> bool:
 
 
 def vote_bytes(parameters: Iterable[torch.Tensor]) -> int:
-    """Of the tensor that the ranks all-reduce in each backward."""
+    """The size of the vote: the norms that the ranks all-reduce to compare their sums."""
     return 2 * torch.int32.itemsize * sum(map(_is_watched, parameters))
 
 
 def _copy_of(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """In the order of the parameter's memory, as a bucket holds it."""
+    """A copy in the parameter's memory order, as a bucket holds it."""
     ordered = gradient.detach().permute(parameter.dim_order())
     return ordered.clone(memory_format=torch.contiguous_format).view(parameter.shape)
 
 
 class Accumulation:
-    """For the parameters of one device."""
+    """Tracks the earlier sums of the parameters on one device."""
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         self._places = {p: i for i, p in enumerate(filter(_is_watched, parameters))}
@@ -68,7 +68,7 @@ class Accumulation:
             get_gradient_edge(parameter).node.register_prehook(hook)
 
     def _forget_edited(self) -> None:
-        """For all at once, since the views of a bucket share one version."""
+        """Drops the sums that the program wrote to. A bucket's views share one version."""
         if not self._seen:
             return
         for parameter, (seen, version) in self._seen.items():
@@ -111,12 +111,12 @@ class Accumulation:
         return torch.stack([bits, -bits])
 
     @torch.no_grad()
-    def prepare(self, bucket: int, gradients: Mapping[torch.Tensor, torch.Tensor]) -> Earlier:
+    def prepare(self, bucket: int, gradients: Mapping[torch.Tensor, torch.Tensor]) -> EarlierSums:
         """On backward's stream. `gradients` are the bucket's views, by parameter."""
         self._forget_edited()
         is_first = self._last_bucket is None or bucket <= self._last_bucket
         self._last_bucket = bucket
-        earlier = Earlier([], [], [], self._vote() if is_first and self._places else None)
+        earlier = EarlierSums([], [], [], self._vote() if is_first and self._places else None)
         for parameter, gradient in gradients.items():
             if (found := self._earlier_sum(parameter)) is None:
                 continue
@@ -127,7 +127,7 @@ class Accumulation:
         return earlier
 
     @contextmanager
-    def without(self, earlier: Earlier, group: dist.ProcessGroup) -> Iterator[None]:
+    def without(self, earlier: EarlierSums, group: dist.ProcessGroup) -> Iterator[None]:
         """Collective. Within it, the gradients lack the earlier sums on which the ranks agree."""
         gradients, sums, places, vote = earlier
         for tensor in sums if vote is None else [*sums, vote]:

@@ -33,7 +33,7 @@ def _active_ranks(group: dist.ProcessGroup, device: torch.device) -> torch.Tenso
 def _average_as_ddp(
     buffer: torch.Tensor, group: dist.ProcessGroup, uneven: bool
 ) -> Future[torch.Tensor]:
-    """With the same roundings."""
+    """Averages a bucket with the same roundings as DDP's own all-reduce."""
     if uneven:
         buffer.div_(_active_ranks(group, buffer.device))
     elif buffer.is_sparse:
@@ -136,7 +136,7 @@ def install(wrapper: DistributedDataParallel, plan: Plan) -> None:
 
 @contextmanager
 def suspended(modules: Collection[nn.Module]) -> Iterator[None]:
-    """For every wrapper in `modules`, or around one of them."""
+    """Suspends every wrapper in `modules`, or around one of them."""
     _exact_blocks.append(modules)
     try:
         yield

@@ -12,18 +12,18 @@ from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import Section
 from fp8comm._policy import EXEMPT, Verdict
 from fp8comm._recipe import native
-from fp8comm._routing import Choice, Payload
+from fp8comm._routing import Payload, RecipeChoice
 from fp8comm.ddp._accumulation import vote_bytes
 
 
 class Item(NamedTuple):
     recipe: _C.Recipe | None
-    # Where its scale groups need another shape than the parameter's.
+    # Set if its scale groups need another shape than the parameter's.
     shape: tuple[int, ...] | None
 
 
 def _grouped_shape(parameter: torch.Tensor, uses_rows: bool) -> tuple[int, ...]:
-    """That over which an all-reduce forms its scale groups."""
+    """The shape over which an all-reduce forms its scale groups."""
     if parameter.dim() < 2:
         return (parameter.numel(),)
     if not uses_rows:
@@ -39,18 +39,18 @@ def _stock_bytes(parameters: Collection[torch.Tensor], ranks: int) -> int:
 
 
 class Plan:
-    """It goes by parameter, since DDP deals them into new buckets after the first step."""
+    """Keyed by parameter and not by bucket, since DDP rebuilds its buckets after the first step."""
 
     def __init__(
         self,
-        choice: Choice | None,
+        choice: RecipeChoice | None,
         verdicts: Mapping[torch.Tensor, Verdict],
         sparse: Collection[torch.Tensor],
         ranks: int,
     ) -> None:
         """verdicts: also of frozen parameters, since DDP may have a place for them in a bucket."""
         self.exempt = {p for p, verdict in verdicts.items() if verdict.gradient == EXEMPT}
-        # Those that are missing are left to PyTorch.
+        # A parameter without an item is left to PyTorch.
         self.items: dict[torch.Tensor, Item] = {}
         # Why each gradient stays exact though it was asked for in FP8, or "".
         self.reasons: dict[torch.Tensor, str] = {}
@@ -66,7 +66,7 @@ class Plan:
 
     def _route(
         self,
-        choice: Choice,
+        choice: RecipeChoice,
         verdicts: Mapping[torch.Tensor, Verdict],
         sparse: Collection[torch.Tensor],
         ranks: int,

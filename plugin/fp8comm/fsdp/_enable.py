@@ -8,13 +8,13 @@ from fp8comm._log import log
 from fp8comm._recipe import Recipe
 from fp8comm._routing import as_choice
 from fp8comm.fsdp._report import report
-from fp8comm.fsdp._switch import Hooks, Setting, Switch
+from fp8comm.fsdp._switch import Hooks, HookSwitch, Setting
 from fp8comm.fsdp._unit import Unit, units_of
 
 
 def _checked_hooks(setting: Setting) -> Hooks:
     unit, hooks = setting.unit, Hooks(setting)
-    Switch.of(unit).check("fsdp.enable", hooks)
+    HookSwitch.of(unit).check("fsdp.enable", hooks)
     if setting.weights or setting.grads:
         check_device(f"fsdp.enable: {unit.name}", unit.group.device)
     unit.group.check_setters(weights=setting.weights is not None, grads=setting.grads is not None)
@@ -62,5 +62,5 @@ def enable(
     rng = _gradient_rng(units) if for_grads and for_grads.recipe.stochastic else None
     checked = [_checked_hooks(Setting(unit, for_weights, for_grads, rng)) for unit in units]
     for unit, hooks in zip(units, checked, strict=True):
-        Switch.of(unit).set(hooks)
+        HookSwitch.of(unit).set(hooks)
     log(lambda: report(model, units, for_weights, for_grads))

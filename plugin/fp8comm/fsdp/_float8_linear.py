@@ -7,13 +7,13 @@ import torch
 
 from fp8comm._compat import torchao
 from fp8comm._compat.fsdp.parameter import Parameter
-from fp8comm._routing import Choice
+from fp8comm._routing import RecipeChoice
 
 # cuBLAS and compiled kernels expect each scale at a multiple of 16 bytes.
 _SCALE_STRIDE = 4
 
 
-def _multiplies_with(linear: Any, choice: Choice) -> bool:  # noqa: ANN401
+def _multiplies_with(linear: Any, choice: RecipeChoice) -> bool:  # noqa: ANN401
     if not torchao.is_linear(linear):
         return False
     config, recipe = linear.config, choice.kept
@@ -23,7 +23,7 @@ def _multiplies_with(linear: Any, choice: Choice) -> bool:  # noqa: ANN401
     return all(torchao.has_one_scale(cast) and cast.target_dtype == recipe.dtype for cast in casts)
 
 
-def takes_codes(parameter: Parameter, choice: Choice) -> bool:
+def multiplies_in_fp8(parameter: Parameter, choice: RecipeChoice) -> bool:
     """Whether every module that holds it would cast it just as `choice` does."""
     return choice.kept.scaling == "tensor" and all(
         name == "weight" and _multiplies_with(module, choice) for module, name in parameter.holders
@@ -31,7 +31,7 @@ def takes_codes(parameter: Parameter, choice: Choice) -> bool:
 
 
 class Scales:
-    """The encoding scales of a unit's Float8Linear weights. Reshard does not own their memory.
+    """The encoding scales of a unit's Float8Linear weights. Resharding does not free them.
 
     They are rewritten in place, as the codes are, so that what autograd has saved of a weight never
     pairs one unshard's codes with another's scale.

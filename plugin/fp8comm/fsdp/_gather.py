@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _C, _groups
-from fp8comm._compat.fsdp.gather_hook import Started
+from fp8comm._compat.fsdp.gather_hook import StartedGather
 from fp8comm._compat.fsdp.versions import check_hooks_run_eagerly
 from fp8comm._compat.torchao import is_wrapped, unwrap
 from fp8comm._compat.tracing import disable_functorch
-from fp8comm._routing import Choice
+from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
 from fp8comm.fsdp import _float8_linear
 from fp8comm.fsdp._unit import Unit
@@ -20,7 +20,7 @@ from fp8comm.fsdp._weights import Weight, check_replaceable, weights_of
 class WeightGather:
     """Plans at the first unshard, when the shards are real and their dtypes are final."""
 
-    def __init__(self, unit: Unit, weights: list[Weight], choice: Choice) -> None:
+    def __init__(self, unit: Unit, weights: list[Weight], choice: RecipeChoice) -> None:
         self._unit, self.weights, self._choice = unit, weights, choice
         self.parameters = [weight.member.parameter for weight in weights]
         self.quantized = 0
@@ -30,7 +30,7 @@ class WeightGather:
         self._outputs: list[torch.Tensor] = []
         self._torchao_scales: _float8_linear.Scales | None = None
 
-    def _adopt(self, shards: list[torch.Tensor], generation: int) -> None:
+    def _replan(self, shards: list[torch.Tensor], generation: int) -> None:
         unit, choice = self._unit, self._choice
         weights = weights_of(unit, choice)
         if self._generation is None or weights != self.weights:
@@ -56,7 +56,7 @@ class WeightGather:
         return list(map(_groups.communicator, weight.member.parameter.model_parallel_groups()))
 
     def _stage(self, shards: list[torch.Tensor], stream: torch.Stream | None) -> list[torch.Tensor]:
-        """Copies on the device. They belong to `stream`, and so need not outlive start()."""
+        """Copies the shards to the device, on `stream`, so the copies need not outlive start()."""
         device = self._unit.group.device
         with torch.get_device_module(device).stream(stream):
             return [
@@ -66,10 +66,10 @@ class WeightGather:
 
     def start(
         self, shards: list[torch.Tensor], generation: int, stream: torch.Stream | None
-    ) -> Started:
+    ) -> StartedGather:
         if generation != self._generation:
             with disable_functorch():
-                self._adopt(shards, generation)
+                self._replan(shards, generation)
         if self._by_peers and stream is None:
             # On the current stream it overlaps nothing, so it may as well decode as it reads.
             return partial(self._send, shards, None)
@@ -83,9 +83,9 @@ class WeightGather:
         sources = self._stage(shards, stream) if self._staged else shards
         return self._plan.start(sources, stream, outputs)
 
-    def forget_special(self) -> None:
+    def forget_unsharded(self) -> None:
         for weight in self.weights:
-            if weight.is_special:
+            if weight.differs_from_stock:
                 weight.member.parameter.forget_unsharded(weight.member.name)
 
     def _make_outputs(self) -> None:
@@ -93,7 +93,7 @@ class WeightGather:
         numbered = enumerate(self.weights)
         slots = {i: self._plan.scale_index(i) for i, w in numbered if w.payload.keep_fp8}
         scales = _float8_linear.Scales(list(slots.values()), unit.group.device) if slots else None
-        self.forget_special()
+        self.forget_unsharded()
         outputs = []
         for i, weight in enumerate(self.weights):
             parameter = weight.member.parameter
@@ -104,10 +104,10 @@ class WeightGather:
                 outputs.append(parameter.output(weight.payload.dtype, unit.ranks))
         self._outputs, self._torchao_scales = outputs, scales
 
-    def finish(self, started: Started) -> list[torch.Tensor]:
-        """Returns the outputs, in a list that stays the same while they do."""
+    def finish(self, started: StartedGather) -> list[torch.Tensor]:
+        """Returns the outputs. The list is the same object until they are made anew."""
         if not self._outputs:
-            # They last, and so must not take on the modes of whichever call comes first.
+            # Later calls reuse them, so they must not be inference or functorch tensors.
             with torch.inference_mode(False), disable_functorch():
                 self._make_outputs()
         message = started if isinstance(started, _C.PendingWeights) else started(self._outputs)

@@ -13,7 +13,7 @@ from fp8comm._compat.fsdp.versions import check_hooks_run_eagerly
 from fp8comm._compress import is_compressed
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._recipe import native
-from fp8comm._routing import Choice, Payload, Route
+from fp8comm._routing import Payload, RecipeChoice, Route
 from fp8comm._stats import count_fallbacks
 from fp8comm.fsdp._unit import Member, Unit
 
@@ -34,14 +34,14 @@ def shard_bytes(unit: Unit, dtype: torch.dtype) -> int:
     return dtype.itemsize * sum(m.parameter.padded_shard_numel for m in trained_members(unit))
 
 
-def _payload(unit: Unit, member: Member, dtype: torch.dtype, choice: Choice) -> Payload:
+def _payload(unit: Unit, member: Member, dtype: torch.dtype, choice: RecipeChoice) -> Payload:
     parameter = member.parameter
     payload = Payload(tuple(parameter.shape), parameter.dim, dtype, dtype, member.verdict.gradient)
     return _routing.routed(payload, unit.ranks, choice, _routing.reduce_scatter_bytes)
 
 
-def route(unit: Unit, dtype: torch.dtype, choice: Choice) -> Route:
-    """Of the trained members."""
+def route(unit: Unit, dtype: torch.dtype, choice: RecipeChoice) -> Route:
+    """How the gradients of the trained members travel."""
     payloads = [_payload(unit, member, dtype, choice) for member in trained_members(unit)]
     stock_bytes = unit.stock_bytes(unit.ranks * shard_bytes(unit, dtype))
     if dtype not in WIDE:
@@ -50,7 +50,7 @@ def route(unit: Unit, dtype: torch.dtype, choice: Choice) -> Route:
 
 
 class GradientScatter:
-    def __init__(self, unit: Unit, choice: Choice, rng: GradientRng | None) -> None:
+    def __init__(self, unit: Unit, choice: RecipeChoice, rng: GradientRng | None) -> None:
         self._unit, self._choice, self._rng = unit, choice, rng
         # HSDP's replicas must draw apart. The ranks of a TP group must not, or their copies of a
         # replicated weight would drift.
@@ -90,7 +90,7 @@ class GradientScatter:
         present: list[int],
         divisor: float,
     ) -> bool:
-        """False, having sent nothing, if it leaves the reduction to PyTorch."""
+        """Returns False, and sends nothing, if the reduction is left to PyTorch."""
         if (group, x.dtype) != self._planned_for:
             self._make_plan(group, x.dtype)
         if self._plan is None:

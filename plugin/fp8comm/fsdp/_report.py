@@ -7,12 +7,14 @@ from torch import nn
 from fp8comm import _log
 from fp8comm._compat.fsdp.group import roots_of
 from fp8comm._policy import SUBCLASS
-from fp8comm._routing import ONE_RANK, Choice, ring_bytes
+from fp8comm._routing import ONE_RANK, RecipeChoice, ring_bytes
 from fp8comm.fsdp import _gradients, _weights
 from fp8comm.fsdp._unit import Unit, class_name
 
 
-def _weight_section(model: nn.Module, units: Sequence[Unit], choice: Choice | None) -> _log.Section:
+def _weight_section(
+    model: nn.Module, units: Sequence[Unit], choice: RecipeChoice | None
+) -> _log.Section:
     section, roots, kept = _log.Section("weights", choice), roots_of(model), 0
     for unit in units:
         whole_bytes = _weights.whole_bytes(unit)
@@ -39,7 +41,7 @@ def _weight_section(model: nn.Module, units: Sequence[Unit], choice: Choice | No
     return section
 
 
-def _gradient_section(units: Sequence[Unit], choice: Choice | None) -> _log.Section:
+def _gradient_section(units: Sequence[Unit], choice: RecipeChoice | None) -> _log.Section:
     section = _log.Section("grads", choice)
     for unit in units:
         dtype = _gradients.reduce_dtype(unit)
@@ -68,7 +70,10 @@ def _all_reduce_section(units: Sequence[Unit]) -> _log.Section:
 
 
 def report(
-    model: nn.Module, units: Sequence[Unit], weights: Choice | None, grads: Choice | None
+    model: nn.Module,
+    units: Sequence[Unit],
+    weights: RecipeChoice | None,
+    grads: RecipeChoice | None,
 ) -> list[str]:
     sections = [_weight_section(model, units, weights), _gradient_section(units, grads)]
     if any(unit.group.replica_group for unit in units):

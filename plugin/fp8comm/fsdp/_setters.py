@@ -6,7 +6,7 @@ from torch import nn
 
 from fp8comm._compat.fsdp.group import conflict
 
-# The directions that each takes over. Every other setter acts as it does without fp8comm.
+# The directions that each replaces. Every other setter acts as it does without fp8comm.
 REFUSED = {
     "set_custom_all_gather": ("weights",),
     "set_custom_reduce_scatter": ("grads",),
@@ -26,7 +26,7 @@ def _refuse_unless_off(module: nn.Module, setter: str, direction: str, enable: b
 
 
 def guard(module: nn.Module, weights: bool, grads: bool) -> None:
-    """Shadows them on the instance for the directions in FP8, and uncovers the others."""
+    """Overrides on `module` the setters that conflict with FP8, and restores the others."""
     in_fp8 = {"weights": weights, "grads": grads}
     for setter, directions in REFUSED.items():
         vars(module).pop(setter, None)

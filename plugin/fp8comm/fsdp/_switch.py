@@ -17,7 +17,7 @@ from fp8comm._compat.fsdp.group import Group
 from fp8comm._compat.fsdp.scatter_hook import ScatterHook, StockScatterHook
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
-from fp8comm._routing import Choice
+from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
 from fp8comm.fsdp import _setters, _weights
 from fp8comm.fsdp._gather import WeightGather
@@ -25,7 +25,7 @@ from fp8comm.fsdp._gradients import GradientScatter
 from fp8comm.fsdp._unit import Unit
 
 # Each lives as long as its FSDP2 group. The keys keep them in the same order on every rank.
-_switches: WeakValueDictionary[int, Switch] = WeakValueDictionary()
+_switches: WeakValueDictionary[int, HookSwitch] = WeakValueDictionary()
 _numbers = itertools.count()
 # The modules of each open block of fp8comm.exact, and the suspensions that end with it.
 _exact_blocks: list[tuple[Collection[nn.Module], ExitStack]] = []
@@ -36,22 +36,22 @@ class Setting:
     """What a call of enable asked for one unit."""
 
     unit: Unit
-    weights: Choice | None
-    grads: Choice | None
-    # The model's, if `grads` is stochastic.
+    weights: RecipeChoice | None
+    grads: RecipeChoice | None
+    # Shared by the model's units. Set if `grads` is stochastic.
     rng: GradientRng | None = None
 
 
 class Hooks:
-    """What a setting needs. Making them checks it, and changes nothing."""
+    """The hooks that carry out a setting. Making them checks it; only install() changes FSDP2."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         unit, choice = setting.unit, setting.weights
         self.gather: WeightGather | None = None
-        # One for each weight that FSDP2 gathers, though it was asked for in FP8.
+        # A reason for each weight that FSDP2 gathers, though it was asked for in FP8.
         self._stock_reasons: list[str] = []
-        # Of this rank's shards of those, subclasses aside.
+        # The bytes of this rank's shards of those weights, without the tensor subclasses.
         self._stock_bytes = 0
         if choice:
             weights = _weights.weights_of(unit, choice)
@@ -79,20 +79,22 @@ class Hooks:
         unit = self.setting.unit
         group = unit.group
         # compress must not round, in FSDP2's own calls, what is to stay exact.
-        is_shielded = in_exact or any(member.verdict.gradient == EXEMPT for member in unit.members)
+        blocks_compress = in_exact or any(
+            member.verdict.gradient == EXEMPT for member in unit.members
+        )
         has_exact_gradient = any(member.verdict.gradient for member in unit.members)
         group.restore_methods(GatherHook.overrides + ScatterHook.overrides)
         if self.gather:
             GatherHook(group, self.gather, self._count_stock).install()
-        elif self.setting.weights or is_shielded:
+        elif self.setting.weights or blocks_compress:
             StockGatherHook(group, self._count_stock).install()
         if self._scatter:
             ScatterHook(group, self._scatter, has_exact_gradient).install()
-        elif is_shielded:
+        elif blocks_compress:
             StockScatterHook(group).install()
 
 
-class Switch:
+class HookSwitch:
     """A unit's setting, and the hooks that are in place."""
 
     def __init__(self, unit: Unit) -> None:
@@ -101,10 +103,10 @@ class Switch:
         self._is_suspended = False
 
     @staticmethod
-    def of(unit: Unit) -> Switch:
-        switch: Switch | None = unit.group.attachment
+    def of(unit: Unit) -> HookSwitch:
+        switch: HookSwitch | None = unit.group.attachment
         if switch is None:
-            switch = unit.group.attachment = _switches[next(_numbers)] = Switch(unit)
+            switch = unit.group.attachment = _switches[next(_numbers)] = HookSwitch(unit)
             for modules, stack in _exact_blocks:
                 if switch.is_in(modules):
                     stack.enter_context(switch.suspended())
@@ -146,7 +148,7 @@ class Switch:
         if outgoing or hooks.gather:
             self.group.invalidate_saved()
         if outgoing:
-            outgoing.forget_special()
+            outgoing.forget_unsharded()
         hooks.install(self._is_suspended)
         self._installed = hooks
 
@@ -172,7 +174,7 @@ class Switch:
 
 @contextmanager
 def suspended(modules: Collection[nn.Module]) -> Iterator[None]:
-    """For every unit with a parameter in `modules`, even if the unit's own module is not."""
+    """Suspends every unit with a parameter in `modules`, even if its own module is not there."""
     switches = [switch for switch in _switches.values() if switch.is_in(modules)]
     for switch in switches:
         switch.check("exact")

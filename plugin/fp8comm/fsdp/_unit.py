@@ -1,4 +1,4 @@
-"""A group's parameters, under the names and verdicts of one call of enable."""
+"""The units of a model: FSDP2's parameter groups, with each parameter's name and exemptions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,12 +41,12 @@ class Unit:
 
 
 def class_name(module: nn.Module) -> str:
-    """As it was before fully_shard."""
+    """The name that its class had before fully_shard."""
     return type(module).__name__.removeprefix("FSDP")
 
 
 def _candidate(
-    parameter: Parameter, paths: _names.Paths, earlier: _policy.Place
+    parameter: Parameter, paths: _names.Paths, earlier: _policy.Role
 ) -> _policy.Candidate:
     if not any(module in paths for module, _ in parameter.holders):
         raise ValueError(
@@ -63,10 +63,10 @@ def _candidate(
     )
 
 
-def _earlier_places(group: Group) -> list[_policy.Place]:
+def _earlier_roles(group: Group) -> list[_policy.Role]:
     if group.attachment is None:
-        return [_policy.Place()] * len(group.parameters)
-    return [member.verdict.place for member in group.attachment.unit.members]
+        return [_policy.Role()] * len(group.parameters)
+    return [member.verdict.role for member in group.attachment.unit.members]
 
 
 def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) -> list[Unit]:
@@ -80,7 +80,7 @@ def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) ->
     candidates = [
         _candidate(parameter, paths, earlier)
         for group in groups
-        for parameter, earlier in zip(group.parameters, _earlier_places(group), strict=True)
+        for parameter, earlier in zip(group.parameters, _earlier_roles(group), strict=True)
     ]
     verdicts = iter(_policy.decide("fsdp.enable", paths, candidates, exempt, include))
 

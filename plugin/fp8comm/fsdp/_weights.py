@@ -8,7 +8,7 @@ from fp8comm import _routing
 from fp8comm._arguments import WIDE
 from fp8comm._compat.torchao import is_wrapped
 from fp8comm._policy import EXEMPT, SUBCLASS
-from fp8comm._routing import Choice, Payload, Route
+from fp8comm._routing import Payload, RecipeChoice, Route
 from fp8comm.fsdp import _float8_linear
 from fp8comm.fsdp._unit import Member, Unit
 
@@ -21,7 +21,7 @@ class Weight:
     needs_cast: bool = False
 
     @property
-    def is_special(self) -> bool:
+    def differs_from_stock(self) -> bool:
         """Whether its unsharded parameter is not what FSDP2 alone would make now."""
         parameter = self.member.parameter
         return self.payload.keep_fp8 or is_wrapped(parameter.master) or parameter.was_cast
@@ -41,13 +41,13 @@ def _check_class(unit: Unit, member: Member) -> None:
         )
 
 
-def _describe(unit: Unit, member: Member, choice: Choice) -> Weight:
+def _describe(unit: Unit, member: Member, choice: RecipeChoice) -> Weight:
     _check_class(unit, member)
     parameter = member.parameter
     source, dtype = parameter.master.dtype, parameter.unsharded_dtype
     # A module that multiplies in FP8 would round it anyway.
     keep_fp8 = (
-        _float8_linear.takes_codes(parameter, choice)
+        _float8_linear.multiplies_in_fp8(parameter, choice)
         and member.verdict.weight != EXEMPT
         and source in WIDE
         and dtype in WIDE
@@ -68,18 +68,18 @@ def plain_members(unit: Unit) -> list[Member]:
     return [member for member in unit.members if member.verdict.weight != SUBCLASS]
 
 
-def weights_of(unit: Unit, choice: Choice) -> list[Weight]:
-    """Of the plain members, with the dtypes that they have now."""
+def weights_of(unit: Unit, choice: RecipeChoice) -> list[Weight]:
+    """Describes the plain members, with the dtypes that they have now."""
     return [_describe(unit, member, choice) for member in plain_members(unit)]
 
 
 def whole_bytes(unit: Unit) -> int:
-    """Of the plain members, as FSDP2 would gather them."""
+    """The bytes that FSDP2 would gather for the plain members."""
     parameters = (member.parameter for member in plain_members(unit))
     return unit.ranks * sum(p.padded_shard_numel * p.unsharded_dtype.itemsize for p in parameters)
 
 
-def route(unit: Unit, weights: list[Weight], choice: Choice) -> Route:
+def route(unit: Unit, weights: list[Weight], choice: RecipeChoice) -> Route:
     payloads = [weight.payload for weight in weights]
     stock_bytes = unit.stock_bytes(whole_bytes(unit))
     found = _routing.route(payloads, unit.ranks, choice, _routing.gather_bytes, stock_bytes)
@@ -87,9 +87,9 @@ def route(unit: Unit, weights: list[Weight], choice: Choice) -> Route:
 
 
 def check_replaceable(operation: str, weights: list[Weight]) -> None:
-    """Raises if replacing the special ones' unsharded parameters would drop a gradient."""
+    """Raises if making the unsharded parameters anew would drop an accumulated gradient."""
     for weight in weights:
-        if weight.is_special and weight.member.parameter.has_unreduced_gradient:
+        if weight.differs_from_stock and weight.member.parameter.has_unreduced_gradient:
             raise RuntimeError(
                 f"{operation}: {weight.member.name} has an accumulated gradient, which would be "
                 "lost; cast it, or switch it to or from FP8, only after a backward that syncs "

@@ -27,7 +27,7 @@ def _sizes(groups: Sequence[_Group]) -> list[int]:
 
 
 @torch.no_grad()
-def _adopt(group: _Group, parameter: torch.Tensor, state: State) -> Moments:
+def _replan(group: _Group, parameter: torch.Tensor, state: State) -> Moments:
     """For a state that was assigned, as by offloading or by ZeroRedundancyOptimizer's resume."""
     _options.check_format("AdamW", group)
     shard = unwrapped_local(parameter)
@@ -40,7 +40,7 @@ def _saved(group: _Group, parameter: torch.Tensor, state: State) -> State:
     moments = moments_of(state)
     if moments is None and _state.is_offloaded(parameter, state):
         return dict(state)
-    lent = (moments or _adopt(group, parameter, state)).lend(parameter)
+    lent = (moments or _replan(group, parameter, state)).lend(parameter)
     return state | lent
 
 
@@ -126,7 +126,7 @@ class AdamW(torch.optim.AdamW):
                         continue
                     if not state:
                         state = fresh[parameter] = _state.initial(parameter, group["amsgrad"])
-                    moments = moments_of(state) or _adopt(group, parameter, state)
+                    moments = moments_of(state) or _replan(group, parameter, state)
                 launch = by_device.get(moments.place)
                 if launch is None:
                     launch = Launch(group, moments.device, moments.is_fake)

@@ -45,8 +45,8 @@ class Launch:
                 f"AdamW: a gradient of shape {list(parameter.shape)} is {gradient.layout}; "
                 "it takes dense ones, and torch.optim.SparseAdam takes sparse ones"
             )
-        operands, loan = moments.operands, moments.square_loan
-        if operands is None or (loan is not None and loan.was_written()):
+        operands, view = moments.operands, moments.square_view
+        if operands is None or (view is not None and view.was_written()):
             operands = moments.narrow()
         if self._amsgrad and not moments.has_max:
             raise ValueError("AdamW: amsgrad was turned on after a parameter's first step")

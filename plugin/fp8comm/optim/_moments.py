@@ -40,7 +40,7 @@ def _encode(
 Operands = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]
 
 
-class _Loan:
+class _StateDictView:
     """A moment's memory as state dicts hold it. It notices what is written through them."""
 
     __slots__ = ("_accepted_version", "_placed", "_shard")
@@ -66,7 +66,7 @@ class _Loan:
 
 
 class Moments:
-    """They have two forms, and change between them without loss unless they were written.
+    """One parameter's moments, in one of two forms. Unless written, they convert without loss.
 
     Narrow, they are as the kernel takes them. The first moment's codes may then depend on the
     second moment, so neither may be written. Wide, they are the plain tensors of a state dict.
@@ -75,7 +75,7 @@ class Moments:
 
     # A step visits thousands of these, and its time is mostly that of reaching them in memory.
     __slots__ = (
-        "_lent",
+        "_views",
         "device",
         "has_max",
         "held",
@@ -84,7 +84,7 @@ class Moments:
         "place",
         "scales",
         "shape",
-        "square_loan",
+        "square_view",
         "strides",
     )
 
@@ -92,7 +92,7 @@ class Moments:
     @torch.inference_mode(False)
     def __init__(self, shard: torch.Tensor, amsgrad: bool) -> None:
         self.device, self.is_fake = shard.device, is_fake(shard)
-        # Parameters with the same share a launch. A string is quick to look up.
+        # Parameters with the same place share a launch. A string is quick to look up.
         self.place = f"{self.device}{', fake' if self.is_fake else ''}"
         # A wrapper subclass's own factories may give another wrapper.
         plain = torch.empty(0, device=shard.device) if is_wrapper(shard) else shard
@@ -100,11 +100,11 @@ class Moments:
         keys = (SQUARE, MAX_SQUARE) if amsgrad else (SQUARE,)
         squares = {key: plain.new_zeros(shard.shape, dtype=torch.float32) for key in keys}
         self._hold_narrow(*_narrow_zeros(squares[SQUARE]), squares)
-        # Of the wide form. torch's fused step pairs a parameter and its state in memory's order.
+        # The wide form has the parameter's strides, which torch's fused step relies on.
         like = self.held[SQUARE] if shard.is_contiguous() else torch.empty_like(shard)
         self.shape, self.strides = like.shape, like.stride()
-        self._lent: dict[str, _Loan] = {}
-        self.square_loan: _Loan | None = None
+        self._views: dict[str, _StateDictView] = {}
+        self.square_view: _StateDictView | None = None
 
     def _hold_narrow(
         self, first: torch.Tensor, scales: torch.Tensor | None, squares: dict[str, torch.Tensor]
@@ -117,7 +117,7 @@ class Moments:
     @torch.inference_mode(False)
     def read(self, key: str) -> torch.Tensor:
         """The wide tensor. While they are narrow it may be a copy, and must not be written."""
-        self._check_lent()
+        self._check_views()
         values, dtype = self.held[key], wide_dtype(key, self.shape)
         if self.operands is None:
             return values
@@ -130,7 +130,7 @@ class Moments:
         return values.new_empty_strided(self.shape, self.strides, dtype=dtype).copy_(values)
 
     def set_first(self, values: torch.Tensor) -> None:
-        """While they are narrow, and once the second moment has its values."""
+        """Sets the first moment. They must be narrow, and the second moment already set."""
         _encode(values, self.held[SQUARE], self.held[MOMENT], self.scales)
 
     def widen(self) -> None:
@@ -139,7 +139,7 @@ class Moments:
 
     @torch.inference_mode(False)
     def narrow(self) -> Operands:
-        self._check_lent()
+        self._check_views()
         return self.operands or self._encoded()
 
     def _encoded(self) -> Operands:
@@ -148,28 +148,30 @@ class Moments:
         first, scales = _narrow_zeros(squares[SQUARE])
         _encode(wide[MOMENT], squares[SQUARE], first, scales)
         operands = self._hold_narrow(first, scales, squares)
-        self._lent = {key: loan for key, loan in self._lent.items() if self.held[key] is wide[key]}
-        self.square_loan = self._lent.get(SQUARE)
+        self._views = {
+            key: view for key, view in self._views.items() if self.held[key] is wide[key]
+        }
+        self.square_view = self._views.get(SQUARE)
         return operands
 
     @torch.inference_mode(False)
     def lend(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        """For a state dict, into which a checkpoint may be loaded in place."""
+        """The tensors for a state dict, into which a checkpoint may be loaded in place."""
         self.widen()
-        for key in self.held.keys() - self._lent.keys():
-            self._lent[key] = _Loan(parameter, self.held[key])
-        self.square_loan = self._lent[SQUARE]
-        return {key: loan.tensor() for key, loan in self._lent.items()}
+        for key in self.held.keys() - self._views.keys():
+            self._views[key] = _StateDictView(parameter, self.held[key])
+        self.square_view = self._views[SQUARE]
+        return {key: view.tensor() for key, view in self._views.items()}
 
-    def _check_lent(self) -> None:
+    def _check_views(self) -> None:
         """After a step, an older state dict shares the second moment but no longer the first."""
-        if self.square_loan is None or not self.square_loan.was_written():
+        if self.square_view is None or not self.square_view.was_written():
             return
-        if MOMENT not in self._lent or not self._lent[MOMENT].was_written():
+        if MOMENT not in self._views or not self._views[MOMENT].was_written():
             raise RuntimeError(
                 f"AdamW: a state dict's {SQUARE!r} of shape {list(self.shape)} was written "
                 f"in place, but not the optimizer's {MOMENT!r}, as when a step came between "
                 "state_dict() and the write; pass that state dict to load_state_dict()"
             )
-        for loan in self._lent.values():
-            loan.accept_writes()
+        for view in self._views.values():
+            view.accept_writes()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# Of the saved state. It lies in each group, since distributed checkpoint keeps nothing else.
+# The saved state's format. It lies in each group, since distributed checkpoint keeps nothing else.
 FORMAT_KEY, FORMAT = "fp8comm_format", 1
 
 _REQUIRED = ("lr", "betas", "eps", "weight_decay")
@@ -33,7 +33,7 @@ def _within(what: str, value: object, limit: float = math.inf) -> float:
 
 
 def numbers(operation: str, group: Mapping[str, Any]) -> dict[str, float]:
-    """As the kernel takes them. A scheduler that ends at 0 may round the rate to just below it."""
+    """The options for the kernel. A scheduler that ends at 0 may round the rate to just below."""
     if not math.isfinite(rate := _as_number(f"{operation}: lr", group["lr"])):
         raise ValueError(f"{operation}: lr is {rate}; it takes a finite number")
     try:
@@ -71,7 +71,7 @@ def check_format(operation: str, group: Mapping[str, Any]) -> None:
 
 
 def restored(operation: str, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options with which group `own` goes on."""
+    """The options that group `own` has after the load."""
     check_format(operation, given)
     if missing := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"{operation}: a group has no {missing[0]!r}; it takes an AdamW's state")

@@ -17,7 +17,7 @@ State = dict[str, Any]
 
 STEP = "step"
 _MOMENTS = (MOMENT, SQUARE, MAX_SQUARE)
-# fp32 counts no further.
+# Beyond this, adding 1 to an fp32 changes nothing.
 _MOST_FP32_STEPS = 2**24
 
 

@@ -28,21 +28,21 @@ _shard_of = attrgetter("_sharded_param_data")
 _status_of = attrgetter("sharded_param.requires_grad", "sharded_param.is_meta")
 
 # A gather in flight, or one that starts only when it is given its outputs.
-Started = _C.PendingWeights | Callable[[list[torch.Tensor]], _C.PendingWeights]
+StartedGather = _C.PendingWeights | Callable[[list[torch.Tensor]], _C.PendingWeights]
 # Counts the weights that FSDP2 has just gathered on a process group.
 Count = Callable[[dist.ProcessGroup], None]
 
 
 class Gather(Protocol):
-    # Those that it gathers, in the group's order. FSDP2 gathers the others.
+    # The parameters that it gathers, in the group's order. FSDP2 gathers the others.
     parameters: list[Parameter]
     # How many of them it rounds.
     quantized: int
 
     def start(
         self, shards: list[torch.Tensor], generation: int, stream: torch.Stream | None
-    ) -> Started: ...
-    def finish(self, started: Started) -> list[torch.Tensor]: ...
+    ) -> StartedGather: ...
+    def finish(self, started: StartedGather) -> list[torch.Tensor]: ...
     def count_regather(self, group: dist.ProcessGroup) -> None: ...
 
 
@@ -52,7 +52,11 @@ class _PendingGather:
     __slots__ = ("all_gather_output", "message", "purpose", "stock", "stream")
 
     def __init__(
-        self, message: Started, purpose: object, stream: torch.Stream | None, empty: torch.Tensor
+        self,
+        message: StartedGather,
+        purpose: object,
+        stream: torch.Stream | None,
+        empty: torch.Tensor,
     ) -> None:
         """purpose: the pass that asked for it, as one of FSDP2's training states, or None."""
         self.message, self.purpose, self.stream = message, purpose, stream
@@ -66,7 +70,7 @@ class _PendingGather:
 
     @property
     def event(self) -> torch.Event | None:
-        """FSDP2 waits for it before it drops this, which is rare enough to record it late."""
+        """FSDP2 waits for it only to drop an unused gather, so it is recorded on demand."""
         theirs: torch.Event | None = self.stock and self.stock.all_gather_event
         if self.stream is None:
             return theirs
@@ -163,7 +167,7 @@ class GatherHook(_UnshardHook):
         self._overlaps = inner.device.type != "cpu" and group.process_group.size() > 1
 
     def lazy_init(self) -> None:
-        """FSDPModule.unshard repeats it each time, though it depends on nothing but these."""
+        """FSDPModule.unshard calls it each time. It is skipped while the shards are unchanged."""
         status = list(map(_status_of, self._inner.fsdp_params))
         if self._initialized_for != (self._watch.look()[1], status):
             self._stock.lazy_init(self._inner)
@@ -259,7 +263,7 @@ class GatherHook(_UnshardHook):
             context.all_gather_state = pending
 
     def post_forward(self, module: nn.Module, inputs: object, output: object) -> object:
-        """Rounded weights that no backward will use must not pass for the model's own."""
+        """Reshards if no backward will, so that rounded weights are not taken for the real ones."""
         inner = self._inner
         output = self._stock.post_forward(inner, module, inputs, output)
         if self._nested_forwards:

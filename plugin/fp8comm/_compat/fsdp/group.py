@@ -67,7 +67,7 @@ class Group:
         self.inner._fp8comm = value
 
     def ranks_of_backward_gather(self, roots: Collection[nn.Module]) -> int:
-        """One if backward gathers nothing. `roots` are those that a first forward will find."""
+        """It is 1 if backward gathers nothing. `roots` are FSDP2's roots, which it finds late."""
         mesh = self.inner.post_forward_mesh_info
         state = _state_of(self.modules[0])
         will_be_root = state._is_root is None and self.modules[0] in roots
@@ -76,13 +76,13 @@ class Group:
 
     @property
     def is_told_to_stay_unsharded(self) -> bool:
-        """After forward. A root also stays so, but by FSDP2's own choice."""
+        """Whether the user turned off resharding after forward. For a root, FSDP2 does so too."""
         state = _state_of(self.modules[0])
         by_choice = state._is_root and state._auto_reshard_after_forward
         return self.inner.post_forward_mesh_info is None and not by_choice
 
     def end_failed_forward(self) -> None:
-        """FSDP2 is left in a forward that raised. Call it only where none is running."""
+        """Resets the state that a forward which raised has left. No forward may be running."""
         states = type(self.inner._training_state)
         if self.inner._training_state is states.FORWARD:
             state = _state_of(self.modules[0])

@@ -106,7 +106,7 @@ class Parameter:
 
     @property
     def unsharded_tensors(self) -> list[torch.Tensor]:
-        """Those of which autograd may have saved views."""
+        """The unsharded tensors, of which autograd may have saved views."""
         if not hasattr(self.inner, "_unsharded_param"):
             return []
         tensors = [self.inner._unsharded_param, *self.inner.all_gather_outputs]

@@ -44,7 +44,7 @@ class ParameterSwap:
             inner.sharded_state = state
 
     def to_sharded(self) -> bool:
-        """False, having done nothing, in the cases that it leaves to FSDP2."""
+        """Returns False, and does nothing, in the cases that it leaves to FSDP2."""
         if not self._is_plain or self._inner._sharded_state is not self._unsharded:
             return False
         state = self._inner._sharded_state = self._sharded

@@ -35,7 +35,7 @@ class StockScatterHook(Hook):
 
 
 class ScatterHook(Hook):
-    """It is the group's ReduceScatter for the length of each post_backward."""
+    """Installs itself as the group's ReduceScatter for the length of each post_backward."""
 
     overrides = ("post_backward", "_take_unsharded_grads_to_reduce")
 
