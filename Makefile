@@ -1,8 +1,9 @@
-# Every target first installs what it lacks, and says so: see cmake/setup.sh.
+# Every target first installs what it lacks, and says so: see scripts/setup.sh.
 #
 #   make demo            gather a synthetic checkpoint in FP8, then train a small model with FSDP
-#   make test            all tests; test-cpp and test-python are its halves
-#   make test-torch      test-python on PyTorch TORCH=2.11.0 or any other, in a venv of its own
+#   make test            the product's tests; test-cpp and test-python are its halves
+#   make test-all        those, test-pytorch-suite, test-deterministic and test-benchmarks
+#   make test-torch      the Python tests on PyTorch TORCH=2.11.0 or any other, in their own venv
 #   make test-install    install in every supported way, building afresh, and run from there
 #   make bench           the benchmarks, into RESULTS
 #   make peer-check      check peer memory across this machine's GPUs, and time it against NCCL
@@ -10,8 +11,8 @@
 #   make memory          the host tests under AddressSanitizer and UBSan
 #   make races           the tests of snapshots, watchdogs and threads under ThreadSanitizer
 #   make soak            the soak tests at full length
-#   make gpu             test, sanitize and bench; make -k goes on after a failure
-#   make lint            formatters and linters; make format applies the formatters
+#   make gpu             test-all, sanitize and bench; make -k goes on after a failure
+#   make lint            formatters, linters and the order of includes; make format formats
 #   make architectures   compile the CUDA code for every supported GPU
 #
 # PYTHON=... names the interpreter that VENV is made from, and whose torch it reuses.
@@ -20,7 +21,8 @@
 BUILD ?= build
 VENV ?= .venv
 RESULTS ?= $(BUILD)/results
-JOBS ?= $(shell nproc)
+# nproc would report these limits on threads in place of the cores.
+JOBS ?= $(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 
 export PYTHON
 export VENV
@@ -42,6 +44,8 @@ CLANG_TOOLS := clang-format==22.1.8 clang-tidy==22.1.8
 CLANG_FORMAT := $(VENV)/bin/python -c 'import clang_format; clang_format.clang_format()'
 TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 600 \
   $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+PYTEST := FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
+PYTORCH_SUITE := tests/plugin/test_torch_suite.py
 CXX_FILES = $(wildcard $(shell git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh'))
 
 .PHONY: demo test test-cpp test-python test-torch gpu bench sanitize $(SANITIZERS) races memory lint \
@@ -61,26 +65,41 @@ test-cpp: build
 	ctest --test-dir $(BUILD)/cpp --output-on-failure --verbose --no-tests=error
 
 test-python: builds
-	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
-	$(VENV)/bin/python -m pytest --deterministic -q -rfE tests/plugin
+	$(PYTEST) --ignore tests/perf --ignore $(PYTORCH_SUITE)
+
+.PHONY: test-all test-pytorch-suite test-deterministic test-benchmarks
+test-all: test test-pytorch-suite test-deterministic test-benchmarks
+
+# PyTorch's own tests of torch.distributed, on our backend.
+test-pytorch-suite: builds
+	$(PYTEST) $(PYTORCH_SUITE)
+
+# The plugin's tests again, with every rank in PyTorch's deterministic mode.
+test-deterministic: builds
+	$(PYTEST) --deterministic -q -rfE tests/plugin
+
+# The tests of the tools in perf/.
+test-benchmarks: builds
+	$(PYTEST) tests/perf
 
 # Its venv borrows no package, so that no library of another torch can be loaded.
 test-torch: OWN_VENV = $(abspath $(VENV)-torch-$(TORCH))
 test-torch: setup-plugin
 	$(if $(TORCH),,$(error name a version of PyTorch, as in: make test-torch TORCH=2.11.0))
 	test -x $(OWN_VENV)/bin/pip || $(or $(PYTHON),python3) -m venv $(OWN_VENV)
-	@$(MAKE) --no-print-directory test-python VENV=$(OWN_VENV) PYTHON=$(OWN_VENV)/bin/python \
+	@$(MAKE) --no-print-directory test-python test-pytorch-suite test-deterministic \
+	  VENV=$(OWN_VENV) PYTHON=$(OWN_VENV)/bin/python \
 	  PLUGIN_NEEDS='torch==$(TORCH) scikit-build-core'
 
 .PHONY: test-install
 test-install: builds
-	FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest -v -m '' tests/install
+	$(PYTEST) -v -m '' tests/install
 
 gpu: export FP8COMM_TEST_HUGE = 1
-gpu: test sanitize bench
+gpu: test-all sanitize bench
 
 bench: builds
-	@cmake/setup.sh python matplotlib
+	@scripts/setup.sh python matplotlib
 	perf/sweep/bench.sh $(BUILD)/cpp $(RESULTS) $(VENV)/bin/python
 
 .PHONY: peer-check
@@ -119,17 +138,18 @@ soak: builds
 
 # clang-tidy reads each file's flags from a build that has the file.
 lint: builds build-minimal
-	@cmake/setup.sh python '[lint]' $(CLANG_TOOLS)
+	@scripts/setup.sh python '[lint]' $(CLANG_TOOLS)
+	$(VENV)/bin/python .ci/layers.py
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/python -m ruff format --check .
 	$(VENV)/bin/python -m ruff check .
 	$(VENV)/bin/python -m mypy
-	$(VENV)/bin/python -m mypy cmake/setup_venv.py cmake/build_backend.py .ci/tidy.py
+	$(VENV)/bin/python -m mypy $(wildcard scripts/*.py .ci/*.py)
 	@$(VENV)/bin/python .ci/tidy.py --jobs $(JOBS) $(CXX_FILES) \
 	  --builds $(BUILD)/cpp $(SKBUILD_BUILD_DIR) $(BUILD)/minimal
 
 format:
-	@cmake/setup.sh python '[lint]' $(CLANG_TOOLS)
+	@scripts/setup.sh python '[lint]' $(CLANG_TOOLS)
 	@$(CLANG_FORMAT) -i $(CXX_FILES)
 	$(VENV)/bin/python -m ruff format .
 
@@ -150,7 +170,7 @@ build-minimal: setup-cpp
 
 # torch does not require NumPy, but warns without it, and its object collectives use it.
 plugin: setup-plugin
-	@cmake/setup.sh python $(PLUGIN_NEEDS) numpy $(EXTRA:%='[%]')
+	@scripts/setup.sh python $(PLUGIN_NEEDS) numpy $(EXTRA:%='[%]')
 	$(VENV)/bin/python -m pip install --no-build-isolation --no-deps .
 
 # Side by side, so that neither a download of torch nor a link leaves cores idle.
@@ -159,4 +179,4 @@ builds: setup-cpp setup-plugin
 	  EXTRA=test build plugin
 
 $(SETUPS): setup-%:
-	@cmake/setup.sh $*
+	@scripts/setup.sh $*

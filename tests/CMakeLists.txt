@@ -117,10 +117,8 @@ foreach(fabric mpi-host peer-host mpi-cuda nccl-cuda peer-cuda)
   endforeach()
 endforeach()
 
+# tests/docs/test_cpp_example.py runs it.
 add_executable(fp8comm-example-fsdp ${PROJECT_SOURCE_DIR}/docs/examples/train_fsdp.cpp)
 target_link_libraries(fp8comm-example-fsdp PRIVATE fp8comm::mpi)
-fp8comm_mpi_test(NAME example RANKS 3 COMMAND $<TARGET_FILE:fp8comm-example-fsdp>)
-set_tests_properties(example.np3 PROPERTIES PASS_REGULAR_EXPRESSION
-                     "0.57.. -> 0.02[78]., 79.5 MB sent.fp8 block loss 0.57.. -> 0.02[78]., 21.0 MB")
 
 add_subdirectory(docs)

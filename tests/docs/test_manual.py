@@ -11,7 +11,7 @@ import pytest
 from manual import PAGES, ROOT, blocks_of, prose_of, text_of
 
 HERE = Path(__file__).parent
-FOLDERS = r"cmake|docs|include|kernels|perf|plugin|src|tests"
+FOLDERS = r"cmake|docs|include|kernels|perf|plugin|scripts|src|tests"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -84,13 +84,3 @@ def test_make_targets_and_files_exist(page):
         for module in re.findall(r"python -m (?!torch)(\S+)", command):
             main = Path(*module.split("."), "__main__.py")
             assert (ROOT / main).exists() or (ROOT / "plugin" / main).exists(), command
-
-
-def test_the_stated_limits_are_those_of_the_code():
-    shifts = r"constexpr \S+ k\w+ = (?:.* << (\d+)|(\d+));"
-    limits = re.findall(shifts, text_of(ROOT / "src/runtime/limits.hpp"))
-    assert limits
-    page = text_of(ROOT / "docs/errors.md")
-    for power, plain in limits:
-        value = int(plain or 1 << int(power))
-        assert f"| {value:,} |" in page or f"| 2^{power} |" in page

@@ -110,11 +110,14 @@ esac
     wrapper.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
 
-    run("cmake", "-S", ROOT / "cmake/probe", "-B", tmp_path / "probe", "-GNinja", "-DLIBRARIES=MPI")
+    probe = ROOT / "scripts/probe"
+    run("cmake", "-S", probe, "-B", tmp_path / "probe", "-GNinja", "-DLIBRARIES=MPI")
     assert (tmp_path / "probe/missing.txt").read_text() == "libopenmpi-dev"
     options = [f"-DFP8COMM_{part}=OFF" for part in ("CUDA", "TESTS", "PERF")]
-    printed = run("cmake", "-S", ROOT, "-B", tmp_path / "build", "-GNinja", *options)
-    assert "building without MPI" in printed
+    run("cmake", "-S", ROOT, "-B", tmp_path / "build", "-GNinja", *options)
+    targets = (tmp_path / "build/build.ninja").read_text()
+    assert "libfp8comm_core.a" in targets
+    assert "libfp8comm_mpi.a" not in targets
     refusal = configure(prefix, tmp_path, "COMPONENTS mpi", fails=True)
     assert "MPI was not found; install it" in unwrapped(refusal)
 

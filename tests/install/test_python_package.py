@@ -69,14 +69,14 @@ def check_metadata(text):
         "torch>=2.11"
     ]
     assert fields["Description-Content-Type"] == "text/markdown"
-    assert fields.get_payload().startswith("# fp8comm")
+    assert fields.get_payload(decode=True).strip() == (ROOT / "README.md").read_bytes().strip()
 
 
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
     script = "import sys, build_backend; build_backend.build_sdist(sys.argv[1])"
-    run(sys.executable, "-c", script, folder, cwd=ROOT, env={"PYTHONPATH": str(ROOT / "cmake")})
+    run(sys.executable, "-c", script, folder, cwd=ROOT, env={"PYTHONPATH": str(ROOT / "scripts")})
     (path,) = folder.glob("*.tar.gz")
     return path
 
@@ -95,9 +95,9 @@ def test_the_sdist_holds_the_sources_and_nothing_built(sdist):
     with tarfile.open(sdist) as archive:
         members = {member.name.partition("/")[2]: member for member in archive}
         check_metadata(archive.extractfile(members["PKG-INFO"]).read())
-    needed = sources(ROOT, "cmake", "include", "kernels", "plugin", "src")
+    needed = sources(ROOT, "cmake", "include", "kernels", "plugin", "scripts", "src")
     assert needed | {"CMakeLists.txt", "Makefile", "README.md", "pyproject.toml"} <= set(members)
-    assert members["cmake/setup.sh"].mode & 0o100
+    assert members["scripts/setup.sh"].mode & 0o100
     built = re.compile(r"^(build|\.venv|\.git/)|_cache/|\.(a|o|so|pyc|whl|safetensors)$")
     assert not list(filter(built.search, members))
 

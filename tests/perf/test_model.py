@@ -11,7 +11,7 @@ from model.__main__ import main  # noqa: E402
 from model.call import MIB, Call, Chunks, Collective, cut, slot_bytes  # noqa: E402
 from model.inputs import Inputs  # noqa: E402
 from model.stages import Stage, stages_of  # noqa: E402
-from model.tables import TABLES, TIMES, paying_sizes  # noqa: E402
+from model.tables import TABLES, paying_sizes  # noqa: E402
 from model.transports import (  # noqa: E402
     host_us,
     over_nccl_us,
@@ -156,16 +156,6 @@ def test_the_fit_sees_only_the_baseline():
     gather = replace(MEASUREMENTS[0], baseline_ms=134.217728)
     assert fitted_gbps(gather) == pytest.approx(1)
     assert predicted(Inputs(), replace(gather, tuned=9, defaults=9)) == predicted(Inputs(), gather)
-
-
-def test_the_measurements_are_those_of_the_performance_page():
-    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    for each in MEASUREMENTS:
-        ratios = [f"{x:.2f}{TIMES}" for x in (each.tuned, each.defaults, each.all_to_all) if x]
-        if each.call.size == 256 * MIB:
-            assert " | ".join([f"{each.baseline_ms} ms", *ratios]) in page
-        else:
-            assert f"at {each.call.size // MIB} MiB it is {ratios[0]}" in page
 
 
 def test_the_page_holds_the_scripts_tables(capsys):

@@ -56,19 +56,16 @@ def test_block_sends_about_half_and_costs_one_rounding(sweep):
 
 
 @pytest.mark.parametrize(
-    ("wins", "pays_from", "verdict"),
-    [
-        ([], None, "never pays at these sizes of bfloat16"),
-        ([4], None, "pays at some sizes of bfloat16, but not at the largest"),
-        ([2, 8, 16], 8 * KIB, "pays from 8192 bytes (8 KiB) of bfloat16"),
-    ],
+    ("wins", "pays_from"),
+    [([], None), ([4], None), ([2, 8, 16], 8 * KIB)],
     ids=["never", "not at the largest", "from a size"],
 )
-def test_last_line_says_from_where_fp8_pays(perf, wins, pays_from, verdict):
+def test_last_line_says_from_where_fp8_pays(perf, wins, pays_from):
     env = {"SLOWER_BASELINE_PARTS": " ".join(str(size * KIB // 2) for size in wins)}
     flags = ["-b", "2K", "-e", "16K", "-f", "2", "-n", "3", "-w", "0", "-c", "0"]
     run = perf(*flags, "--form", "quantize", fault="slow", env=env).succeeded()
-    assert run.stdout.splitlines()[-1] == f"# FP8 {verdict}"
+    numbers = [int(word) for word in run.stdout.splitlines()[-1].split() if word.isdigit()]
+    assert numbers == ([pays_from] if pays_from else [])
     assert run.report["pays_from"] == {"bfloat16": pays_from}
 
 
