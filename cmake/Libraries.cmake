@@ -36,7 +36,6 @@ fp8comm_library(
   kernels/host/avx2.cpp
   kernels/host/copy.cpp
   kernels/host/kernels.cpp
-  kernels/host/portable.cpp
   kernels/host/span_ops.cpp
   kernels/host/sum.cpp
   kernels/piece.cpp
@@ -80,7 +79,6 @@ fp8comm_library(
   src/ops/fill.cpp
   src/runtime/arguments.cpp
   src/runtime/device_check.cpp
-  src/runtime/dtype.cpp
   src/runtime/launch.cpp
   src/runtime/multi_stream_buffer.cpp
   src/runtime/names.cpp

@@ -4,6 +4,9 @@
 
 #include "kernels/piece.hpp"
 
+// The arithmetic of AdamW, for host and device alike. `mean` is the first moment, and `square` the
+// second.
+
 namespace fp8comm::detail {
 
 /// The format of a first moment in FP8. Saved optimizer states depend on it.
@@ -11,11 +14,11 @@ constexpr Format kMomentFormat = Format::e4m3;
 
 /// What all tensors of a step share.
 struct AdamWRule {
-  float sign;  ///< Of the gradient.
-  float keep;  ///< What weight decay leaves.
-  float mean_rate;
-  float square_keep;
-  float square_rate;
+  float sign;         ///< It multiplies the gradient, and is -1 to maximize.
+  float keep;         ///< The fraction of a parameter that weight decay leaves.
+  float mean_rate;    ///< 1 - beta1.
+  float square_keep;  ///< beta2.
+  float square_rate;  ///< 1 - beta2.
   float eps;
 };
 
@@ -24,17 +27,17 @@ struct AdamWJob {
   std::byte* parameter;
   const std::byte* gradient;
   std::byte* mean;
-  float* scales;  ///< Where the mean is e4m3 codes.
+  float* scales;  ///< Null unless the mean is stored as codes.
   float* square;
   float* max_square;
   std::int64_t count;
   float step_size;
   float root_correction;
-  std::uint32_t step;  ///< For the draws.
+  std::uint32_t step;  ///< It selects the random numbers.
   std::uint32_t first_task;
   Element parameter_element;
   Element gradient_element;
-  Element mean_element;  ///< Byte for codes.
+  Element mean_element;  ///< It is `byte` where the mean is stored as codes.
 };
 
 /// Converts a flat mean, which is not empty, from wide values to codes or back.
@@ -49,21 +52,22 @@ struct MomentJob {
 };
 
 // A block of codes holds the means themselves if it can hold them exactly. Otherwise it holds each
-// divided by its mean_unit(), and its scale is stored negated. Those ratios are about the size of
-// the steps, which are alike however far apart the gradients are.
+// mean divided by its mean_divisor(), and its scale is stored negated. Those ratios are about the
+// size of the updates, which are alike however far apart the gradients are.
 
 /// A power of two within a factor of two of the root of `square`, from 2^-64 to 2^64.
-FP8COMM_HOST_DEVICE float mean_unit(float square) {
+FP8COMM_HOST_DEVICE float mean_divisor(float square) {
   return float_of(((magnitude_of(square) >> 23) + 127) >> 1 << 23);
 }
 
-/// The mean divided by its unit.
+/// The mean divided by its mean_divisor().
 FP8COMM_HOST_DEVICE float relative_mean(float mean, float square) {
-  return mean * float_of((254U << 23) - bits_of(mean_unit(square)));
+  return mean * float_of((254U << 23) - bits_of(mean_divisor(square)));
 }
 
-/// Takes the magnitude of a block's largest ratio. Beyond this limit a second moment is far too
-/// small for its mean, as after it was cleared, and that ratio would round the others away.
+/// Whether a block may be stored as ratios, given the magnitude of its largest one. Beyond this
+/// limit a second moment is far too small for its mean, as after it was cleared, and that one ratio
+/// would round the others to zero.
 FP8COMM_HOST_DEVICE bool ratios_fit(std::uint32_t amax) { return amax <= bits_of(1024.0F); }
 
 struct AdamWValues {
@@ -76,19 +80,21 @@ struct AdamWValues {
 /// Rounds stochastically to the mantissa of the mean's type, since rounding to nearest would undo
 /// every small change. The error is relative, so a tiny mean is never raised to the smallest code,
 /// which its second moment would turn into a huge step.
-FP8COMM_HOST_DEVICE float shorten_mean(float mean, std::int64_t index, const AdamWJob& job) {
+FP8COMM_HOST_DEVICE float round_mean(float mean, std::int64_t index, const AdamWJob& job) {
   if (job.mean_element == Element::f32 || magnitude_of(mean) >= kInfBits) return mean;
   const int kept = job.mean_element == Element::byte   ? format_row(kMomentFormat).mantissa
                    : job.mean_element == Element::bf16 ? 7
                                                        : 10;
-  const std::uint32_t draw = random_fraction((std::uint64_t{job.step} << 32) + index);
-  return float_of((bits_of(mean) + (draw >> kept)) >> (23 - kept) << (23 - kept));
+  const std::uint32_t random = random_fraction((std::uint64_t{job.step} << 32) + index);
+  return float_of((bits_of(mean) + (random >> kept)) >> (23 - kept) << (23 - kept));
 }
 
-/// Returns the value that the stored mean must not keep, or NaN if it may keep any.
+/// Updates one element. If the mean shrank, it returns the old mean, which is now stale, and
+/// otherwise NaN.
 ///
-/// Subnormal codes are rounded to nearest, which can undo a decay at every step. As the second
-/// moment still goes to zero, an idle weight would run away. So such a mean is stored one lower.
+/// Subnormal codes are rounded to nearest, which can undo the decay at every step. As the second
+/// moment still goes to zero, an idle weight would then run away. So where the stored mean would
+/// equal the stale one, the caller stores the next code towards zero.
 FP8COMM_HOST_DEVICE float adamw_update(AdamWValues& x, float gradient, std::int64_t index,
                                        const AdamWRule& rule, const AdamWJob& job) {
   const float old_mean = x.mean;
@@ -100,7 +106,7 @@ FP8COMM_HOST_DEVICE float adamw_update(AdamWValues& x, float gradient, std::int6
   x.max_square = rises ? x.square : x.max_square;
   const float divisor = sqrtf(x.max_square) * job.root_correction + rule.eps;
   x.parameter = x.parameter * rule.keep - job.step_size * (x.mean / divisor);
-  x.mean = shorten_mean(x.mean, index, job);
+  x.mean = round_mean(x.mean, index, job);
   return fabsf(x.mean) < fabsf(old_mean) ? old_mean : float_of(kNanBits);
 }
 

@@ -7,19 +7,21 @@
 namespace fp8comm::detail {
 namespace {
 
-/// With fewer units than this in a row, it is faster to move them one by one.
-constexpr std::int64_t kFewestUnits = 16;
+/// With fewer granules than this in a row, it is faster to move them one by one.
+constexpr std::int64_t kFewestGranules = 16;
 
 void choose_method(Copy& copy, std::span<CopyAxis> axes) {
   std::uint64_t steps = reinterpret_cast<std::uintptr_t>(copy.from) |
-                        reinterpret_cast<std::uintptr_t>(copy.to) | copy.run | sizeof(WidestUnit);
+                        reinterpret_cast<std::uintptr_t>(copy.to) | copy.run |
+                        sizeof(WidestGranule);
   for (const CopyAxis& axis : axes) steps |= axis.from | axis.to;
-  copy.unit = steps & -steps;
-  copy.method = copy.run >= kFewestUnits * copy.unit ? CopyMethod::runs : CopyMethod::units;
-  if (copy.method == CopyMethod::runs || copy.run != copy.unit || axes[0].to != copy.run) return;
+  copy.granule = steps & -steps;
+  copy.method =
+      copy.run >= kFewestGranules * copy.granule ? CopyMethod::runs : CopyMethod::granules;
+  if (copy.method == CopyMethod::runs || copy.run != copy.granule || axes[0].to != copy.run) return;
 
   const auto dense = std::find_if(axes.begin() + 1, axes.end(), [&](const CopyAxis& axis) {
-    return axis.from == copy.run && axis.length >= kFewestUnits;
+    return axis.from == copy.run && axis.length >= kFewestGranules;
   });
   if (dense == axes.end()) return;
   std::swap(axes[1], *dense);

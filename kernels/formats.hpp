@@ -66,7 +66,7 @@ struct FloatFormat {
 /// Names a row of kFormats.
 enum class Format : std::uint8_t { e4m3, e5m2 };
 
-constexpr auto kFormats = std::to_array<FloatFormat>({
+inline constexpr auto kFormats = std::to_array<FloatFormat>({
     // dtype, bits, exponent, mantissa, largest, NaN rule
     {DType::e4m3fn, 8, 4, 3, 448.0F, NanRule::all_ones},
     {DType::e5m2, 8, 5, 2, 57344.0F, NanRule::ieee},
@@ -75,7 +75,8 @@ constexpr auto kFormats = std::to_array<FloatFormat>({
 template <Format kFormat>
 struct FormatTag {};
 
-/// Calls `visit` with a FormatTag, which makes the format a constant.
+/// Calls `visit` with a FormatTag, which makes the format a constant. A missing case does not
+/// compile, and neither does a missing row.
 FP8COMM_ANY_CALLEE
 template <class Visit>
 FP8COMM_HOST_DEVICE constexpr auto visit_format(Format format, Visit visit) {

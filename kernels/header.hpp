@@ -9,7 +9,8 @@ namespace fp8comm::detail {
 /// Each part of a message starts on such a boundary: NCCL slows sharply on an odd stride.
 constexpr std::int64_t kWireAlignment = 16;
 
-/// Starts each rank's message, unless it holds only plain bytes.
+/// Starts each rank's message, unless that holds only plain bytes. The receiver compares it with
+/// its own, and so notices a sender that made another call.
 struct alignas(kWireAlignment) Header {
   std::uint32_t sequence = 0;  ///< Tells this call's message from one left in the workspace.
   std::uint8_t scaling = 0;
@@ -19,7 +20,7 @@ struct alignas(kWireAlignment) Header {
 };
 static_assert(sizeof(Header) == kWireAlignment);
 
-/// Its own inverse.
+/// Mixes `tag` into a header. Doing so again takes it out.
 FP8COMM_HOST_DEVICE Header with_tag(Header header, std::uint32_t tag) {
   header.layout ^= tag;
   return header;
@@ -35,7 +36,8 @@ FP8COMM_HOST_DEVICE HeaderField first_difference(const Header& a, const Header& 
   return a.layout != b.layout ? HeaderField::layout : HeaderField::none;
 }
 
-/// A bad header, in one word that a kernel can store for the host at once. Zero is none.
+/// The record of a header that did not match. It is one word, so that a kernel can store it for the
+/// host at once. Zero means that there was none.
 struct HeaderFault {
   std::uint64_t word = 0;
 

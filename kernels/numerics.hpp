@@ -6,8 +6,8 @@
 
 #include "kernels/formats.hpp"
 
-// The scalar definition of every bit that a cast writes, for host and device alike. Vector code
-// and hardware conversions are tested against the same oracle as this.
+// The scalar definition of every bit that a cast writes, for host and device alike. The vector code
+// and the hardware conversions must give the same bits, and are tested against the same oracle.
 
 namespace fp8comm::detail {
 
@@ -34,16 +34,20 @@ FP8COMM_HOST_DEVICE float power_of_two(std::uint32_t exponent) {
   return float_of((127 + exponent) << 23);
 }
 
-/// Magnitudes compare as integers, with NaN above Inf, so that no maximum can drop a NaN.
+/// The bits of the absolute value. They compare as integers, with NaN above Inf, so that no maximum
+/// can drop a NaN.
 FP8COMM_HOST_DEVICE std::uint32_t magnitude_of(float value) { return bits_of(value) & ~kSignBit; }
 
+/// Replaces every NaN by one, so that host and GPU store the same bits.
 FP8COMM_HOST_DEVICE std::uint32_t canonical_nan(std::uint32_t magnitude) {
   return magnitude > kInfBits ? kNanBits : magnitude;
 }
 
-/// Rounds a finite magnitude to nearest even. The result must not exceed format.largest.
+/// Rounds a finite magnitude to the nearest code, with ties to even. The magnitude must not round
+/// to more than format.largest.
 FP8COMM_HOST_DEVICE std::uint32_t narrow(std::uint32_t magnitude, FloatFormat format) {
-  // Adding a power of two whose last bit is the format's step leaves the count of steps there.
+  // The anchor is a power of two whose last mantissa bit is worth one step of the format. Adding it
+  // rounds the magnitude, and leaves the count of steps in the sum's low bits.
   const std::uint32_t lowest = 128 - format.bias;
   const std::uint32_t exponent = (magnitude >> 23) < lowest ? lowest : magnitude >> 23;
   const std::uint32_t anchor = (exponent + 23 - format.mantissa) << 23;
@@ -51,17 +55,19 @@ FP8COMM_HOST_DEVICE std::uint32_t narrow(std::uint32_t magnitude, FloatFormat fo
   return ((exponent - lowest) << format.mantissa) + steps;
 }
 
+/// The exact value of a code.
 FP8COMM_HOST_DEVICE float widen(std::uint32_t code, FloatFormat format) {
   const std::uint32_t sign = (code >> (format.bits - 1)) << 31;
   const std::uint32_t rest = code & format.magnitude_mask;
   if (rest > format.largest_code) {
     return float_of(format.has_inf && rest == format.largest_code + 1 ? sign | kInfBits : kNanBits);
   }
-  // The fields, moved into an f32, are worth the code but for the difference of the biases.
+  // Moved into an f32, the code's fields give its value but for the difference of the biases.
   return float_of(sign | rest << (23 - format.mantissa)) * float_of((254 - format.bias) << 23);
 }
 
-// The wide types. store() rounds to nearest even, and overflows to Inf.
+// The wide types, which are what a cast reads and what decoding writes. store() rounds to nearest
+// even, and overflows to Inf.
 
 struct F32 {
   using Storage = float;
@@ -98,23 +104,24 @@ struct F16 {
   }
 };
 
-/// The multiplier that encodes a group with an f32 scale. Its values count multiples of `unit`.
+/// The multiplier that encodes a group with an f32 scale. The values, and so `amax`, have already
+/// been divided by `headroom_factor`.
 FP8COMM_HOST_DEVICE float encoding_scale(std::uint32_t amax, FloatFormat format, bool pow2,
-                                         float unit = 1) {
+                                         float headroom_factor = 1) {
   static_assert(static_cast<float>(kAmaxFloor) < kAmaxFloor, "the comparison below is then exact");
   if (amax >= kInfBits) return float_of(kNanBits);
-  const float scale = float_of(amax) * unit > static_cast<float>(kAmaxFloor)
+  const float scale = float_of(amax) * headroom_factor > static_cast<float>(kAmaxFloor)
                           ? format.largest / float_of(amax)
-                          : format.scale_at_floor * unit;
+                          : format.scale_at_floor * headroom_factor;
   return pow2 ? float_of(bits_of(scale) & kInfBits) : scale;
 }
 
-/// The stored f32 scale.
-FP8COMM_HOST_DEVICE float decoding_scale(float encoding, float unit = 1) {
-  return F32::store(unit / encoding);
+/// The f32 scale to store, which is the multiplier that decodes.
+FP8COMM_HOST_DEVICE float decoding_scale(float encoding, float headroom_factor = 1) {
+  return F32::store(headroom_factor / encoding);
 }
 
-/// The stored e8m0 scale.
+/// The e8m0 scale to store: the smallest power of two at which `amax` fits the format.
 FP8COMM_HOST_DEVICE std::uint8_t mx_exponent(std::uint32_t amax, FloatFormat format) {
   if (amax >= kInfBits) return kNanExponent;
   const std::uint32_t ratio = bits_of(float_of(amax) * format.inverse_largest);
@@ -136,7 +143,7 @@ FP8COMM_HOST_DEVICE std::uint8_t nan_code(FloatFormat format) {
   return format.magnitude_mask;
 }
 
-/// Rounds a scaled value. It saturates, even from Inf.
+/// Rounds a scaled value to the nearest code. It saturates, even from Inf.
 FP8COMM_HOST_DEVICE std::uint8_t to_code(float scaled, FloatFormat format) {
   const std::uint32_t magnitude = magnitude_of(scaled);
   if (magnitude > kInfBits) return nan_code(format);
@@ -152,21 +159,23 @@ FP8COMM_HOST_DEVICE float step_at(float scaled, FloatFormat format) {
   return float_of(((exponent < lowest ? lowest : exponent) - format.mantissa) << 23);
 }
 
-/// The most steps by which a code is off, with room for the f32 roundings around it.
+/// The largest error of rounding, in steps between codes, with room for the f32 roundings around
+/// it.
 FP8COMM_HOST_DEVICE float rounding_steps(bool stochastic) {
   return (stochastic ? 1.0F : 0.5F) + 0x1p-10F;
 }
 
-/// 23 random bits.
+/// 23 random bits, which are a hash of `counter`.
 FP8COMM_HOST_DEVICE std::uint32_t random_fraction(std::uint64_t counter) {
-  std::uint32_t draw =
+  std::uint32_t hash =
       static_cast<std::uint32_t>(counter) + static_cast<std::uint32_t>(counter >> 32) * 0x9E3779B9U;
-  draw = (draw ^ draw >> 16) * 0x85EBCA6BU;
-  draw = (draw ^ draw >> 13) * 0xC2B2AE35U;
-  return draw >> 9;
+  hash = (hash ^ hash >> 16) * 0x85EBCA6BU;
+  hash = (hash ^ hash >> 13) * 0xC2B2AE35U;
+  return hash >> 9;
 }
 
-/// Moves a scaled value onto one of the two codes beside it, by the draw numbered `counter`.
+/// Moves a scaled value onto one of the two codes beside it, and the more likely onto the nearer.
+/// `counter` selects the random number.
 FP8COMM_HOST_DEVICE float round_stochastically(float scaled, std::uint64_t counter,
                                                FloatFormat format) {
   const float chance = float_of(bits_of(1.0F) | random_fraction(counter)) - 1.0F;
@@ -183,13 +192,13 @@ FP8COMM_HOST_DEVICE float round_stochastically(float scaled, std::uint64_t count
              : float_of(bits_of(chosen) | (bits_of(scaled) & kSignBit));
 }
 
-/// Whether decode() is a bare product for every code of a group.
+/// Whether every code times `scale` fits the wide type, so that decode() is a plain product.
 template <class Wide>
 FP8COMM_HOST_DEVICE bool never_saturates(float scale, FloatFormat format) {
   return magnitude_of(scale * format.largest) <= bits_of(Wide::kLargest);
 }
 
-/// Ready for Wide::store().
+/// A code's value times its scale, ready for Wide::store(). A product of finite factors saturates.
 template <class Wide>
 FP8COMM_HOST_DEVICE float decode(float code, float scale) {
   const float value = code * scale;
@@ -198,10 +207,11 @@ FP8COMM_HOST_DEVICE float decode(float code, float scale) {
   return float_of((bits_of(value) & kSignBit) | bits_of(Wide::kLargest));
 }
 
-/// As a `tolerance`, it makes every finite value saturate.
+/// The `tolerance` with which decode() always saturates.
 constexpr float kAlwaysSaturate = std::numeric_limits<float>::infinity();
 
-/// The same, but Inf where even a code `tolerance` steps nearer to zero would be out of range.
+/// The same, but it gives Inf where even a code `tolerance` steps nearer to zero would be out of
+/// range: then the value had overflowed before it was rounded.
 template <class Wide>
 FP8COMM_HOST_DEVICE float decode(float code, float scale, FloatFormat format, float tolerance) {
   const float value = decode<Wide>(code, scale);

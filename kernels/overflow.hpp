@@ -19,6 +19,7 @@ struct Estimate {
   double error = 0;
 };
 
+/// Element `at` of an array of a wide type.
 FP8COMM_HOST_DEVICE double wide_at(Element element, const std::byte* values, std::int64_t at) {
   float value = 0;
   visit_wide(element, [&](auto wide) {
@@ -41,7 +42,8 @@ FP8COMM_HOST_DEVICE Estimate term_at(const TermLayout& sum, const Piece& result,
   return {code * scale, rounding_steps(result.stochastic) * step_at(code, format) * scale};
 }
 
-/// The most by which the roundings within another node move its sum, relative to the magnitudes.
+/// A bound on how far the roundings within another node have moved that node's sum, as a fraction
+/// of the magnitudes that it added.
 FP8COMM_HOST_DEVICE double error_within_node(const Piece& result) {
   constexpr double kOfF32Additions = 0x1p-16;
   if (!result.has_scales()) return kOfF32Additions;
@@ -49,9 +51,9 @@ FP8COMM_HOST_DEVICE double error_within_node(const Piece& result) {
   return relative / (1 - relative);
 }
 
-/// Adds element `at` again in f64, whose partial sums cannot overflow. The result saturates if the
-/// rounding of the terms can explain its excess. `total` is the f32 sum, which stands where a term
-/// is not finite.
+/// Adds element `at` again in f64, whose partial sums cannot overflow. If the rounding of the terms
+/// can explain why the result is out of range, it saturates, and otherwise it overflows. `total` is
+/// the f32 sum, which is returned where a term is not finite.
 FP8COMM_HOST_DEVICE float resolve_overflow(const TermLayout& sum, const Piece& result,
                                            const Terms& terms, std::int64_t at, float total) {
   const std::int64_t columns = result.extent[kColumnAxis];
@@ -72,8 +74,8 @@ FP8COMM_HOST_DEVICE float resolve_overflow(const TermLayout& sum, const Piece& r
   }
   const double divisor = terms.divisor * result.headroom_factor();
   const double largest = sum.largest;
-  // What cancelled within other nodes is not visible here. It is allowed the output's whole range,
-  // which covers every average.
+  // Terms that cancelled within another node cannot be seen here, but their rounding errors remain.
+  // They are assumed to be as large as the output's whole range, which covers every average.
   if (two_levels)
     whole.error += error_within_node(result) * (node_sums + largest * std::fabs(divisor));
   double value = whole.value / divisor;

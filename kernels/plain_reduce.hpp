@@ -5,8 +5,9 @@
 
 #include "kernels/sum.hpp"
 
-// The arithmetic of reductions of plain tensors, for host and device alike. A type loads its
-// storage as a value, and stores the result.
+// The arithmetic of reductions of tensors that are not quantized, for host and device alike. For
+// each dtype there is a type whose load() turns an element into the value to compute with, and
+// whose store() does the reverse.
 
 #ifdef __CUDA_ARCH__
 #define FP8COMM_NO_UNROLL _Pragma("unroll 1")
@@ -20,7 +21,7 @@ struct PlainFp8 {
   using Storage = std::uint8_t;
 
   FloatFormat format;
-  bool fnuz;  ///< It has neither Inf nor -0, whose code is its NaN.
+  bool fnuz;  ///< The format has no Inf, and its NaN takes the code of -0.
 
   [[nodiscard]] FP8COMM_HOST_DEVICE float load(Storage code) const {
     return fnuz && code == 0x80 ? float_of(kNanBits) : widen(code, format);
@@ -86,10 +87,10 @@ FP8COMM_HOST_DEVICE void visit_plain(DType dtype, Visit visit) {
   visit(PlainFp8{fnuz ? fnuz_format(dtype) : format_row(format), fnuz});
 }
 
-/// Folds `count` values into as many totals. A NaN wins every comparison, and integers wrap.
+/// Applies `op` to each total and its value. A NaN wins every comparison, and integers wrap.
 template <class Value>
-FP8COMM_HOST_DEVICE void combine(ReduceOp op, Value* totals, const Value* values, int count) {
-  using Ring = std::conditional_t<std::is_integral_v<Value>, std::uint64_t, Value>;
+FP8COMM_HOST_DEVICE void fold_values(ReduceOp op, Value* totals, const Value* values, int count) {
+  using Wrapping = std::conditional_t<std::is_integral_v<Value>, std::uint64_t, Value>;
   const auto each = [&](auto fold) {
     for (int i = 0; i < count; ++i) totals[i] = static_cast<Value>(fold(totals[i], values[i]));
   };
@@ -99,13 +100,13 @@ FP8COMM_HOST_DEVICE void combine(ReduceOp op, Value* totals, const Value* values
     return each([&](Value a, Value b) { return b < a || is_nan(b) ? b : a; });
   if (op == ReduceOp::max)
     return each([&](Value a, Value b) { return b > a || is_nan(b) ? b : a; });
-  if (op == ReduceOp::prod) return each([](Ring a, Ring b) { return a * b; });
+  if (op == ReduceOp::prod) return each([](Wrapping a, Wrapping b) { return a * b; });
   if constexpr (std::is_integral_v<Value>) {
     if (op == ReduceOp::bit_and) return each([](Value a, Value b) { return a & b; });
     if (op == ReduceOp::bit_or) return each([](Value a, Value b) { return a | b; });
     if (op == ReduceOp::bit_xor) return each([](Value a, Value b) { return a ^ b; });
   }
-  each([](Ring a, Ring b) { return a + b; });
+  each([](Wrapping a, Wrapping b) { return a + b; });
 }
 
 template <class Storage>
@@ -113,22 +114,23 @@ FP8COMM_HOST_DEVICE const Storage* plain_values(const TermLayout& sum, const Ter
   return reinterpret_cast<const Storage*>(sum.wide_values_of(term));
 }
 
-/// The sum or average of element `at`. Where a partial sum overflows, it is that of scaled terms.
+/// The sum or average of element `at`. If a partial sum overflows, the terms are scaled down before
+/// they are added.
 template <class Type>
 FP8COMM_HOST_DEVICE auto add_with_headroom(const Type& type, const TermLayout& sum,
                                            const Terms& terms, std::int64_t at) {
   using Value = decltype(type.load({}));
-  constexpr double kUnit = 0x1p17;  // More than there can be ranks.
+  constexpr double kHeadroomFactor = 0x1p17;  // More than there can be ranks.
   Value total = -Value{0};
   double scaled = 0;
   FP8COMM_NO_UNROLL
   for (const Term& term : terms.list) {
     const Value value = type.load(plain_values<typename Type::Storage>(sum, term)[at]);
     total += value;
-    scaled += value / kUnit;
+    scaled += value / kHeadroomFactor;
   }
   return std::isfinite(total) ? total / static_cast<Value>(terms.divisor)
-                              : static_cast<Value>(scaled / terms.divisor * kUnit);
+                              : static_cast<Value>(scaled / terms.divisor * kHeadroomFactor);
 }
 
 /// Reduces up to `kCount` elements of a part, which start at `first` and lie `stride` apart.
@@ -150,7 +152,7 @@ FP8COMM_HOST_DEVICE void reduce_elements(const Type& type, const TermLayout& sum
   load(terms.list[0], totals);
   for (const Term& term : terms.list.subspan(1)) {
     load(term, values);
-    combine(terms.op, totals, values, kCount);
+    fold_values(terms.op, totals, values, kCount);
   }
   auto* to = reinterpret_cast<Storage*>(result.strided);
   if constexpr (std::is_floating_point_v<Value>) {

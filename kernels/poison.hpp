@@ -17,8 +17,8 @@ struct OutputRegion {
 /// The pointers lead to host memory that the stream's device can address.
 struct PeerStatus {
   std::uint32_t* failed;    ///< Not zero once the group has failed.
-  std::uint32_t* finished;  ///< Receives `epoch`.
-  std::uint32_t epoch;
+  std::uint32_t* finished;  ///< Receives `round`.
+  std::uint32_t round;
 };
 
 }  // namespace fp8comm::detail

@@ -4,10 +4,8 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <string>
 #include <string_view>
 
-#include "fp8comm/error.hpp"
 #include "fp8comm/recipe.hpp"
 #include "kernels/host_device.hpp"
 
@@ -32,7 +30,7 @@ struct ScalingRow {
 };
 
 /// In the order of the enumerators of Scaling.
-constexpr auto kScalings = std::to_array<ScalingRow>({
+inline constexpr auto kScalings = std::to_array<ScalingRow>({
     // name, matrices, rows, columns, scale
     {"tensor", kUnbounded, kUnbounded, kUnbounded, DType::f32},
     {"row", 1, 1, kUnbounded, DType::f32},
@@ -57,11 +55,8 @@ struct ScalingTag {
   static constexpr ScalingRow kRow = std::get<static_cast<std::size_t>(kScaling)>(kScalings);
 };
 
-[[noreturn]] inline void throw_unknown(Scaling scaling) {
-  throw InvalidArgument(std::to_string(static_cast<int>(scaling)) + " is no Scaling");
-}
-
-/// Calls `visit` with a ScalingTag.
+/// Calls `visit` with a ScalingTag. A missing case does not compile, and neither does a missing
+/// row.
 FP8COMM_ANY_CALLEE
 template <class Visit>
 FP8COMM_HOST_DEVICE auto visit_scaling(Scaling scaling, Visit visit) {
@@ -71,17 +66,13 @@ FP8COMM_HOST_DEVICE auto visit_scaling(Scaling scaling, Visit visit) {
     case Scaling::row:
       return visit(ScalingTag<Scaling::row>{});
     case Scaling::block:
-      return visit(ScalingTag<Scaling::block>{});
+      break;
     case Scaling::tile:
       return visit(ScalingTag<Scaling::tile>{});
     case Scaling::mx:
       return visit(ScalingTag<Scaling::mx>{});
   }
-#ifdef __CUDA_ARCH__
-  __builtin_unreachable();
-#else
-  throw_unknown(scaling);
-#endif
+  return visit(ScalingTag<Scaling::block>{});
 }
 
 /// A bit for each row that passes `Test`, which is the type of a lambda.

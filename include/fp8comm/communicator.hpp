@@ -29,12 +29,12 @@ struct Options {
   /// The source of workspace. If null: a pool of the library's.
   std::shared_ptr<Allocator> allocator;
 
-  /// Takes each run of this many ranks for a node, in place of the machines that they are on. The
-  /// same on every rank. If unset: FP8COMM_RANKS_PER_NODE, or else nodes are detected.
+  /// Treats each run of this many ranks as one node, whatever machines they are on. The same on
+  /// every rank. If unset: FP8COMM_RANKS_PER_NODE, or else nodes are detected.
   std::optional<int> ranks_per_node;
 
-  /// Ranks compare each collective before any data moves, which waits for the stream. The same on
-  /// every rank. If unset: FP8COMM_CHECK, or else false.
+  /// The ranks compare the arguments of each collective before any data moves, which waits for the
+  /// stream. The same on every rank. If unset: FP8COMM_CHECK, or else false.
   std::optional<bool> check;
 
   /// Workspace starts with every bit set, which is NaN. If unset: FP8COMM_DETERMINISTIC, or else
@@ -85,12 +85,13 @@ class Communicator {
   /// Safe from any thread.
   [[nodiscard]] Stats stats() const;
 
-  /// The rank's node, of which numbers say only whether they are equal. Scaled reductions take two
-  /// levels where there are several nodes and one has several ranks.
+  /// Identifies the rank's node: two ranks get the same number if they share one. Quantized
+  /// reductions take two levels where there are several nodes and one has several ranks.
   [[nodiscard]] std::uint64_t node_of(int rank) const;
 
   /// Why calls on the device of `stream` cannot go by peer memory, or nothing if they can. All
-  /// ranks get the same answer. Unless a collective has run there, it is one itself, and blocks.
+  /// ranks get the same answer. Unless a collective has already run on that device, this call is
+  /// collective, and blocks.
   [[nodiscard]] std::optional<std::string> peer_obstacle(Stream stream);
 
   // These are collective, and move all items together.
@@ -98,11 +99,11 @@ class Communicator {
   Work all_gather(std::span<const GatherItem> items, Stream stream);
   Work broadcast(std::span<const BroadcastItem> items, int root, Stream stream);
   Work all_to_all(std::span<const AllToAllItem> items, Stream stream);
-  /// Along dimension 0.
+  /// It divides each input along dimension 0.
   Work reduce_scatter(std::span<const ReduceItem> items, ReduceOp op, Stream stream);
   /// Every rank ends with the same bits.
   Work all_reduce(std::span<const ReduceItem> items, ReduceOp op, Stream stream);
-  /// Only the root's outputs are looked at.
+  /// The outputs are ignored except at the root.
   Work reduce(std::span<const ReduceItem> items, ReduceOp op, int root, Stream stream);
 
   Work all_gather(const GatherItem& item, Stream stream) { return all_gather({&item, 1}, stream); }
@@ -122,24 +123,26 @@ class Communicator {
     return reduce({&item, 1}, op, root, stream);
   }
 
-  // Collective, of bytes as they are, along dimension 0. Only the root's `whole` and `sizes` are
-  // looked at. Those are every rank's length, or empty where all are equal.
+  // These are collective, divide along dimension 0, and never quantize. `whole` and `sizes` are
+  // ignored except at the root. `sizes` has every rank's length, or is empty where all are equal.
 
   Work gather(const ConstTensor& shard, const Tensor& whole, int root, Stream stream,
               std::span<const std::int64_t> sizes = {});
   Work scatter(const ConstTensor& whole, const Tensor& shard, int root, Stream stream,
                std::span<const std::int64_t> sizes = {});
 
-  /// Collective. The stream passes it only once every rank's has reached it.
+  /// Collective. Later work on `stream` starts only once every rank's stream has reached the
+  /// barrier.
   Work barrier(Stream stream);
 
   /// Collective, and blocks. Ranks of one `color` form a communicator with the same options, in the
   /// order of `key` and then of rank. A negative color joins none.
   std::optional<Communicator> split(int color, int key = 0);
 
-  /// Not collective: bytes as they are, among the ranks named. Transfers between two ranks match in
-  /// order. A send may wait for its receive, so ranks that both send and receive do so in one call,
-  /// and both ends place a transfer alike among their collectives. NCCL cannot tell if they do not.
+  /// Not collective: it involves only the ranks named, and never quantizes. Transfers between two
+  /// ranks match in order. A send may wait for its receive, so a rank that both sends and receives
+  /// must do so in one call. Sender and receiver must make the call between the same two
+  /// collectives; over NCCL, a mistake in that is not detected.
   Work send_receive(std::span<const SendItem> sends, std::span<const ReceiveItem> receives,
                     Stream stream);
   Work send(const ConstTensor& tensor, int to, Stream stream);

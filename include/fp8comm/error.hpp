@@ -22,7 +22,7 @@ class Unsupported : public Error {
   using Error::Error;
 };
 
-/// Of workspace, or of other memory that the library allocates.
+/// The library could not allocate workspace, or other memory of its own.
 class OutOfMemory : public Error {
  public:
   using Error::Error;

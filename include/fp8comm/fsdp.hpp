@@ -21,23 +21,27 @@ enum class Role : std::uint8_t {
   buffer,  ///< Has no gradient, and is never quantized.
 };
 
-/// All ranks describe a parameter alike, but for its pointers.
+/// All ranks give the same description of a parameter, except for its pointers.
 struct Parameter {
   std::string name;
-  Shape shape;  ///< Of the whole.
-  /// Each rank holds ceil(length / ranks) along it, so the last may hold less, or nothing.
+  Shape shape;  ///< The shape of the whole parameter.
+  /// The dimension to shard. Each rank holds ceil(length / ranks) along it, so the last ranks may
+  /// hold less, or nothing.
   int dim = 0;
-  DType shard_dtype = DType::f32;  ///< Of the shard and of its gradient.
-  /// Once unsharded. Unless it is quantized: the shard's, or a 16-bit float for a shard of f32.
+  DType shard_dtype = DType::f32;  ///< The dtype of the shard and of its gradient.
+  /// The dtype once unsharded. Unless the parameter is quantized, it must be the shard's, or a
+  /// 16-bit float for a shard of f32.
   DType dtype = DType::bf16;
   Role role = Role::trained;
   bool exempt = false;    ///< Neither it nor its gradient is quantized.
   bool keep_fp8 = false;  ///< It is unsharded as codes and scales, whatever its shape.
   /// Further names of a tied parameter. It travels once; the trainer adds up its uses' gradients.
   std::vector<std::string> aliases;
-  /// Under tensor parallelism, the groups over which `tensor` scaling takes its magnitude too.
+  /// Under tensor parallelism, further groups over which `tensor` scaling takes the largest
+  /// magnitude.
   std::vector<Communicator*> amax_peers;
-  // The trainer's own dense memory, which must outlive the unit. Where null, the unit's, zeroed.
+  // Dense memory of the trainer's, which must outlive the unit. Where a pointer is null, the unit
+  // allocates the memory, and zeroes it.
   void* shard = nullptr;
   void* gradient = nullptr;
   std::string exempt_reason = "exempt";  ///< What Stats::fallbacks counts it under, if `exempt`.
@@ -93,12 +97,13 @@ class Unit {
   [[nodiscard]] const std::string& name() const;
   [[nodiscard]] bool is_unsharded() const;
 
-  // This rank's part, for the optimizer, which need not say that it has written them. Only what
-  // has seen the shards before then goes stale: a prefetch, a refresh, and Scales.
+  // This rank's part, for the optimizer, which may write it without telling the unit. That makes
+  // stale only what has already read the shards: a prefetch, a refresh, and Scales.
   [[nodiscard]] Tensor shard(std::string_view parameter) const;
   [[nodiscard]] Tensor gradient(std::string_view parameter) const;
 
-  /// Drops a prefetch and a refresh, and refuses earlier Scales from now on. All ranks do so alike.
+  /// Drops a prefetch and a refresh, and refuses earlier Scales from now on. Every rank must call
+  /// it at the same point.
   void invalidate();
 
   /// Copies this rank's part of `whole`, which has the shard's dtype, and calls invalidate(). It
@@ -121,7 +126,7 @@ class Unit {
   /// The whole parameter, for work on `stream` that is queued before reshard(). Throws
   /// InvalidArgument unless the unit is unsharded.
   [[nodiscard]] ConstTensor weight(std::string_view parameter, Stream stream);
-  /// The same, of a parameter with keep_fp8.
+  /// The same, for a parameter with keep_fp8.
   [[nodiscard]] ConstScaledTensor scaled_weight(std::string_view parameter, Stream stream);
 
   /// Not collective. Frees the whole parameters, and any prefetch.

@@ -13,7 +13,7 @@
 
 namespace fp8comm {
 
-/// One tensor of an all-gather. Its two ends choose the form:
+/// One tensor of an all-gather. The types of `shard` and `whole` choose the form:
 ///
 ///   shard    whole    recipe
 ///   plain    plain    none    The bytes as they are, of any one dtype.
@@ -45,11 +45,13 @@ struct BroadcastItem {
   std::optional<Recipe> recipe;
 };
 
-/// One tensor of an all-to-all along dimension 0. Its ends choose the form, as in GatherItem.
+/// One tensor of an all-to-all along dimension 0. The types of `input` and `output` choose the
+/// form, as in GatherItem.
 ///
-/// Each slice, this rank's own included, is quantized by itself. So a scaled end needs slices that
-/// cut none of its scale groups, except that an input's one scale for everything goes to everyone.
-/// Only the rank whose slices do is refused, and the others then wait for it.
+/// Each slice, this rank's own included, is quantized by itself. So the slices of a scaled input or
+/// output must not cut its scale groups, except that an input with `tensor` scaling sends its one
+/// scale to every rank. A rank whose slices cut a group gets InvalidArgument, and the others then
+/// wait for it.
 struct AllToAllItem {
   std::variant<ConstTensor, ConstScaledTensor> input;
   std::variant<Tensor, ScaledTensor> output;
@@ -61,7 +63,7 @@ struct AllToAllItem {
   bool overflows = false;  ///< As in GatherItem.
 };
 
-/// docs/collectives.md says which dtypes take which. With a recipe: sum and avg.
+/// docs/collectives.md says which dtypes take which op. An item with a recipe takes sum and avg.
 enum class ReduceOp : std::uint8_t { sum, avg, min, max, prod, bit_and, bit_or, bit_xor };
 
 /// The enumerator's own spelling.
@@ -72,14 +74,15 @@ struct ReduceItem {
   ConstTensor input;
   /// May be the input, or in a reduce-scatter this rank's own slice of it.
   Tensor output;
-  /// Quantizes what crosses the wire; the dtypes are then f32, bf16 or f16, and may differ. Items
-  /// of those types without one share the message of any that have one.
+  /// Quantizes what crosses the wire. The input and the output must then be f32, bf16 or f16, and
+  /// may differ. Items of those dtypes without a recipe travel in the same message as those with
+  /// one.
   std::optional<Recipe> recipe;
-  /// Of a reduce-scatter: every rank's length along dimension 0. Empty where they are all equal.
+  /// For a reduce-scatter: every rank's length along dimension 0. Empty where they are all equal.
   std::vector<std::int64_t> sizes;
 };
 
-/// The two ends of a transfer between two ranks, which agree on its count of bytes.
+/// One tensor to send to a rank, whose ReceiveItem must have the same count of bytes.
 struct SendItem {
   ConstTensor tensor;
   int to = 0;

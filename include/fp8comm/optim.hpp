@@ -33,12 +33,12 @@ struct AdamWOptions {
 /// overlaps another. Before the first step, every byte of the state is zero.
 struct AdamWItem {
   Tensor parameter;      ///< f32, bf16 or f16.
-  ConstTensor gradient;  ///< Any of the three, with the parameter's shape.
-  /// In FP8, or in any of the three.
+  ConstTensor gradient;  ///< f32, bf16 or f16, with the parameter's shape.
+  /// In FP8, or else in f32, bf16 or f16.
   std::variant<Fp8Moment, Tensor> first_moment;
   float* second_moment = nullptr;
   float* max_second_moment = nullptr;  ///< Given for AMSGrad.
-  std::int64_t step = 1;               ///< The number of this one, from 1.
+  std::int64_t step = 1;               ///< This step's number, from 1.
 };
 
 /// Not collective. Updates the parameters and their state in one launch on `stream`. It works in
@@ -54,8 +54,8 @@ void adamw_step(std::span<const AdamWItem> items, const AdamWOptions& options, S
 void decode_moment(const Fp8Moment& moment, const float* second_moment, const Tensor& values,
                    Stream stream);
 
-/// The other way round. It keeps what decode_moment() gave beside the same second moment, and
-/// rounds other values to nearest.
+/// The inverse of decode_moment(). Values that it gave with the same second moment are stored
+/// exactly, and others are rounded to nearest.
 void encode_moment(const ConstTensor& values, const float* second_moment, const Fp8Moment& moment,
                    Stream stream);
 

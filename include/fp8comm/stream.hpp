@@ -9,9 +9,10 @@ namespace fp8comm {
 /// Where a call runs, and so where all of its tensors live. A host call is complete when it
 /// returns. A CUDA call is queued, and its tensors must stay valid until the stream has passed it.
 ///
-/// A tensor on another device is an InvalidArgument. Pinned and managed memory are on all of them.
-/// It does not own the CUDA stream, whose device need not be current. A call returns to the device
-/// that was, and CUDA then opens a context there: on device 0, if the thread has never chosen one.
+/// A tensor on another device is an InvalidArgument. Pinned and managed memory count as being on
+/// every device. A Stream does not own the CUDA stream, whose device need not be current. A call
+/// restores the device that was current, and CUDA then opens a context there: on device 0, if the
+/// thread has never chosen one.
 struct Stream {
   int device = -1;         ///< A CUDA device's index, or -1 for the host.
   void* handle = nullptr;  ///< A cudaStream_t of that device.

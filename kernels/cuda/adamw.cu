@@ -2,9 +2,9 @@
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/span.cuh"
 
-#include "kernels/cuda/window.cuh"
+#include "kernels/cuda/warp_copy.cuh"
 
-// A warp takes a scale group at a time, and each lane four neighbours.
+// A warp takes one scale group at a time, and each lane four neighbouring elements: a quad.
 
 namespace fp8comm::detail::cuda {
 namespace {
@@ -13,7 +13,7 @@ constexpr int kQuad = kBlock / kWarp;
 constexpr int kTurns = kAdamWTask / kMomentTask;
 
 /// The bytes of four elements as memory holds them, so that all loads start before any is used.
-using Quad = Words<kChunk>;
+using Quad = Words<kPacket>;
 
 /// Calls `visit` with an unsigned type of `width` bytes.
 template <class Visit>
@@ -108,26 +108,26 @@ __device__ __forceinline__ Floats decode_means(const Coded& coded, const Quad& s
   Floats means = decode_quad(coded.codes, fabsf(coded.scale));
   if (coded.scale < 0) {
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) means.value[i] *= mean_unit(float_of(square.word[i]));
+    for (int i = 0; i < kQuad; ++i) means.value[i] *= mean_divisor(float_of(square.word[i]));
   }
   return means;
 }
 
-/// Takes one off each element of `kBits` bits whose value is the outdated one, which is not zero.
+/// Moves each element that equals its stale value one code towards zero. Elements have `kBits`
+/// bits, and no stale value is zero.
 template <int kBits>
-__device__ __forceinline__ Quad lower_quad(Quad quad, const Floats& values,
-                                           const Floats& outdated) {
+__device__ __forceinline__ Quad lower_quad(Quad quad, const Floats& values, const Floats& stale) {
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
-    if (values.value[i] == outdated.value[i]) quad.word[i * kBits / 32] -= 1U << i * kBits % 32;
+    if (values.value[i] == stale.value[i]) quad.word[i * kBits / 32] -= 1U << i * kBits % 32;
   }
   return quad;
 }
 
-__device__ __forceinline__ Quad narrow_means(const Floats& floats, const Floats& outdated,
+__device__ __forceinline__ Quad narrow_means(const Floats& floats, const Floats& stale,
                                              Element element) {
   const Quad quad = narrow_quad(floats, element);
-  return element == Element::f32 ? quad : lower_quad<16>(quad, widen_quad(quad, element), outdated);
+  return element == Element::f32 ? quad : lower_quad<16>(quad, widen_quad(quad, element), stale);
 }
 
 // A whole warp calls each of the next three.
@@ -147,8 +147,8 @@ __device__ __forceinline__ Coded encode_block(const Floats& floats, std::uint32_
   return {Quad{pair(0) | pair(2) << 16}, decoding_scale(scale)};
 }
 
-/// Stores the block's scale, and returns the codes. None keeps its `outdated` value.
-__device__ __forceinline__ Quad encode_means(const Floats& means, const Floats& outdated,
+/// Stores the block's scale, and returns the codes, none of which decodes to its `stale` value.
+__device__ __forceinline__ Quad encode_means(const Floats& means, const Floats& stale,
                                              const Quad& square, int count, float* stored_scale) {
   Coded coded = encode_block(means, block_amax(means, count));
   Floats stored = decode_quad(coded.codes, coded.scale);
@@ -167,7 +167,7 @@ __device__ __forceinline__ Quad encode_means(const Floats& means, const Floats& 
     }
   }
   if (lane() == 0) in_device_memory(stored_scale) = coded.scale;
-  return lower_quad<8>(coded.codes, stored, outdated);
+  return lower_quad<8>(coded.codes, stored, stale);
 }
 
 __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ AdamWGrid grid) {
@@ -189,12 +189,12 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
     Floats parameters = widen_quad(parameter, job.parameter_element);
     const Floats gradients = widen_quad(gradient, job.gradient_element);
     Floats means = coded ? decode_means({mean, scale}, square) : widen_quad(mean, job.mean_element);
-    Floats outdated;
+    Floats stale;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       AdamWValues x{parameters.value[i], means.value[i], float_of(square.word[i]),
                     float_of(max_square.word[i])};
-      outdated.value[i] = adamw_update(x, gradients.value[i], at + i, grid.rule, job);
+      stale.value[i] = adamw_update(x, gradients.value[i], at + i, grid.rule, job);
       parameters.value[i] = x.parameter;
       means.value[i] = x.mean;
       square.word[i] = bits_of(x.square);
@@ -206,8 +206,8 @@ __global__ void __launch_bounds__(kThreads, 8) adamw(const __grid_constant__ Ada
     store_quad(job.square, Element::f32, at, count, square);
     if (amsgrad) store_quad(job.max_square, Element::f32, at, count, max_square);
     store_quad(job.mean, job.mean_element, at, count,
-               coded ? encode_means(means, outdated, square, count, job.scales + at / kBlock)
-                     : narrow_means(means, outdated, job.mean_element));
+               coded ? encode_means(means, stale, square, count, job.scales + at / kBlock)
+                     : narrow_means(means, stale, job.mean_element));
   }
 }
 

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/job.hpp"
 
-// Casts of 32 elements, the smallest scale group, in registers.
+// Casts in registers. They take a batch of 32 elements, which is the smallest scale group.
 
 namespace fp8comm::detail::cuda {
 
@@ -57,15 +57,15 @@ __device__ __forceinline__ void set_pair(Block& values, int pair, float2 both) {
 
 template <class Wide>
 __device__ __forceinline__ std::uint32_t measure(const Values<Wide>& values) {
-  std::uint32_t most = 0;
+  std::uint32_t largest = 0;
   if constexpr (std::is_same_v<Wide, F32>) {
 #pragma unroll
-    for (const std::uint32_t word : values.word) most = max(most, word & ~kSignBit);
-    return most;
+    for (const std::uint32_t word : values.word) largest = max(largest, word & ~kSignBit);
+    return largest;
   } else {
 #pragma unroll
-    for (const std::uint32_t word : values.word) most = __vmaxu2(most, word & 0x7FFF7FFF);
-    return bits_of(widen_pair<Wide>(max(most >> 16, most & 0xFFFF)).x);
+    for (const std::uint32_t word : values.word) largest = __vmaxu2(largest, word & 0x7FFF7FFF);
+    return bits_of(widen_pair<Wide>(max(largest >> 16, largest & 0xFFFF)).x);
   }
 }
 
@@ -99,11 +99,11 @@ __device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
 
 template <class Wide, Format kFormat, bool kStochastic>
 __device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale,
-                                            std::uint64_t draw) {
+                                            std::uint64_t counter) {
   // Adding zero times a value changes no finite one, and turns an Inf into a NaN.
   const auto scaled = [&](float value, int i) {
     const float product = __fmaf_rn(value, 0.0F, value * scale);
-    return kStochastic ? round_stochastically(product, draw + i, format_row(kFormat)) : product;
+    return kStochastic ? round_stochastically(product, counter + i, format_row(kFormat)) : product;
   };
   const auto pair = [&](int number) {
     const float2 both = get_pair<Wide>(values, number);
@@ -115,7 +115,7 @@ __device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float sc
   return codes;
 }
 
-/// For a scale that never_saturates().
+/// The scale must pass never_saturates().
 template <class Wide, Format kFormat>
 __device__ __forceinline__ Values<Wide> decode_all(const Codes& codes, float scale) {
   Values<Wide> values;

@@ -1,15 +1,17 @@
-#include "kernels/cuda/window.cuh"
+#include "kernels/cuda/warp_copy.cuh"
 
-// A task here is a warp's, not a block's, so that a piece of a few KiB leaves few threads idle.
+// Here a warp takes a task, and not a thread block, so that a copy of a few KiB leaves few threads
+// idle.
 
 namespace fp8comm::detail::cuda {
 namespace {
 
-/// The units that a thread has in flight.
+/// The granules that a thread has in flight.
 constexpr int kTurns = 4;
 
-/// Where a step of some axes lies. What is left of `index` is zero unless it was beyond them.
-struct Place {
+/// Turns a flat index into offsets in the source and the target, one axis at a time. In the end
+/// `index` is zero, unless it lay beyond the last step.
+struct Cursor {
   std::uint64_t index;
   std::int64_t from = 0;
   std::int64_t to = 0;
@@ -37,11 +39,11 @@ __device__ __forceinline__ const std::byte* source_end(const Copy& copy, const C
   return end;
 }
 
-/// By a whole warp: brings up to a span of each thread's `bytes` into its line.
+/// A whole warp calls it. It loads up to a span of each thread's `bytes` into that thread's buffer.
 __device__ __forceinline__ int load_span(const Copy& copy, const CopyAxis* axes,
                                          std::int64_t offset, std::int64_t bytes) {
   const int count = bytes < kSpanBytes ? static_cast<int>(bytes) : kSpanBytes;
-  Load<kSpanChunks>(const_cast<std::byte*>(copy.from) + offset, count, source_end(copy, axes))
+  WarpLoad<kSpanPackets>(const_cast<std::byte*>(copy.from) + offset, count, source_end(copy, axes))
       .finish();
   return count;
 }
@@ -49,72 +51,73 @@ __device__ __forceinline__ int load_span(const Copy& copy, const CopyAxis* axes,
 /// Each thread takes a span of one run.
 __device__ __forceinline__ void copy_runs(const Copy& copy, const CopyAxis* axes,
                                           std::uint64_t task) {
-  Place place{task * kWarp + lane()};
-  const std::int64_t start = place.take(ceil_div<std::int64_t>(copy.run, kSpanBytes)) * kSpanBytes;
+  Cursor cursor{task * kWarp + lane()};
+  const std::int64_t start = cursor.take(ceil_div<std::int64_t>(copy.run, kSpanBytes)) * kSpanBytes;
 #pragma unroll 1
-  for (std::uint32_t i = 0; i < copy.axis_count; ++i) place.follow(axes[i]);
+  for (std::uint32_t i = 0; i < copy.axis_count; ++i) cursor.follow(axes[i]);
   const int bytes =
-      load_span(copy, axes, place.from + start, place.index == 0 ? copy.run - start : 0);
-  store<kSpanChunks>(copy.to + place.to + start, bytes);
+      load_span(copy, axes, cursor.from + start, cursor.index == 0 ? copy.run - start : 0);
+  warp_store<kSpanPackets>(copy.to + cursor.to + start, bytes);
 }
 
-/// Each thread reads a span along axis 1, and a warp writes its threads' units side by side.
+/// Each thread reads a span along axis 1, and a warp writes its threads' granules side by side.
 __device__ __forceinline__ void copy_transposed(const Copy& copy, const CopyAxis* axes,
                                                 std::uint64_t task) {
   const CopyAxis across = axes[0];
   const CopyAxis down = axes[1];
   const std::int64_t down_bytes = down.length * copy.run;
-  Place place{task};
+  Cursor cursor{task};
   const std::int64_t column =
-      place.take(ceil_div<std::int64_t>(across.length, kWarp)) * kWarp + lane();
+      cursor.take(ceil_div<std::int64_t>(across.length, kWarp)) * kWarp + lane();
   const std::int64_t start =
-      place.take(ceil_div<std::int64_t>(down_bytes, kSpanBytes)) * kSpanBytes;
+      cursor.take(ceil_div<std::int64_t>(down_bytes, kSpanBytes)) * kSpanBytes;
 #pragma unroll 1
-  for (std::uint32_t i = 2; i < copy.axis_count; ++i) place.follow(axes[i]);
-  const int bytes = load_span(copy, axes, place.from + column * across.from + start,
+  for (std::uint32_t i = 2; i < copy.axis_count; ++i) cursor.follow(axes[i]);
+  const int bytes = load_span(copy, axes, cursor.from + column * across.from + start,
                               column < across.length ? down_bytes - start : 0);
 
-  const Line line(threadIdx.x);
-  visit_unit(copy.unit, [&](auto unit) {
-    using Unit = decltype(unit);
-    constexpr int kWidth = sizeof(Unit);
-    std::byte* to = copy.to + place.to + column * kWidth + start / kWidth * down.to;
+  const SpanBuffer buffer(threadIdx.x);
+  visit_granule(copy.granule, [&](auto granule) {
+    using Granule = decltype(granule);
+    constexpr int kWidth = sizeof(Granule);
+    std::byte* to = copy.to + cursor.to + column * kWidth + start / kWidth * down.to;
 #pragma unroll 4
     for (int at = 0; at < bytes; at += kWidth, to += down.to) {
-      in_device_memory(reinterpret_cast<Unit*>(to)) =
-          reinterpret_cast<const Unit*>(&line[at / kChunk])[at % kChunk / kWidth];
+      in_device_memory(reinterpret_cast<Granule*>(to)) =
+          reinterpret_cast<const Granule*>(&buffer[at / kPacket])[at % kPacket / kWidth];
     }
   });
 }
 
-/// Neighbouring threads take units that are neighbours in the target.
-__device__ __forceinline__ void copy_units(const Copy& copy, const CopyAxis* axes,
-                                           std::uint64_t task) {
-  Place places[kTurns];
-  const CopyAxis within_run{copy.run / copy.unit, copy.unit, copy.unit};
+/// Neighbouring threads take granules that are neighbours in the target.
+__device__ __forceinline__ void copy_granules(const Copy& copy, const CopyAxis* axes,
+                                              std::uint64_t task) {
+  Cursor cursors[kTurns];
+  const CopyAxis within_run{copy.run / copy.granule, copy.granule, copy.granule};
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    places[turn].index = (task * kTurns + turn) * kWarp + lane();
+    cursors[turn].index = (task * kTurns + turn) * kWarp + lane();
   }
 #pragma unroll 1
   for (int i = within_run.length > 1 ? -1 : 0; i < static_cast<int>(copy.axis_count); ++i) {
     CopyAxis axis = within_run;
     if (i >= 0) axis = axes[i];
 #pragma unroll
-    for (Place& place : places) place.follow(axis);
+    for (Cursor& cursor : cursors) cursor.follow(axis);
   }
-  visit_unit(copy.unit, [&](auto unit) {
-    using Unit = decltype(unit);
-    // An index beyond the end has wrapped around to some other unit, which is harmless to read.
-    Unit values[kTurns];
+  visit_granule(copy.granule, [&](auto granule) {
+    using Granule = decltype(granule);
+    // An index beyond the end has wrapped around to some other granule, which is harmless to read.
+    Granule values[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      values[turn] = in_device_memory(reinterpret_cast<const Unit*>(copy.from + places[turn].from));
+      values[turn] =
+          in_device_memory(reinterpret_cast<const Granule*>(copy.from + cursors[turn].from));
     }
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (places[turn].index != 0) continue;
-      in_device_memory(reinterpret_cast<Unit*>(copy.to + places[turn].to)) = values[turn];
+      if (cursors[turn].index != 0) continue;
+      in_device_memory(reinterpret_cast<Granule*>(copy.to + cursors[turn].to)) = values[turn];
     }
   });
 }
@@ -137,8 +140,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       return copy_runs(copy, axes, task - copy.first_task);
     case CopyMethod::transposed:
       return copy_transposed(copy, axes, task - copy.first_task);
-    case CopyMethod::units:
-      return copy_units(copy, axes, task - copy.first_task);
+    case CopyMethod::granules:
+      return copy_granules(copy, axes, task - copy.first_task);
   }
 }
 
@@ -154,7 +157,7 @@ std::int64_t task_count(const Copy& copy, std::span<const CopyAxis> axes) {
   }
   return copy.method == CopyMethod::runs
              ? ceil_div<std::int64_t>(steps * ceil_div<std::int64_t>(copy.run, kSpanBytes), kWarp)
-             : ceil_div<std::int64_t>(steps * (copy.run / copy.unit), kTurns * kWarp);
+             : ceil_div<std::int64_t>(steps * (copy.run / copy.granule), kTurns * kWarp);
 }
 
 const void* copy_kernel() { return reinterpret_cast<const void*>(&run_copies); }

@@ -2,8 +2,9 @@
 
 #include "kernels/sum.hpp"
 
-// How pieces are dealt to a grid. A thread takes a span, which is 256 bytes of one strided row. A
-// thread block takes a task, in windows of one span a thread.
+// How the work of a launch is divided. A job is one piece or sum. A task is the share of a job that
+// one thread block takes. In pack and unpack, a thread takes a span, which is 256 bytes of one row
+// of the tensor, and a task is one or more windows, each of one span for every thread.
 
 namespace fp8comm::detail::cuda {
 
@@ -34,16 +35,16 @@ FP8COMM_HOST_DEVICE bool has_block_groups(Scaling scaling) {
 struct Job {
   Piece piece;
   const std::byte* read_limit = nullptr;  ///< The end of what the kernel reads.
-  std::int64_t rows = 0;                  ///< Through all matrices.
+  std::int64_t rows = 0;                  ///< The rows of all matrices together.
   std::int64_t row_spans = 0;
-  // Scale groups in a matrix.
+  // The count of scale groups along each side of a matrix.
   std::int64_t groups_down = 0;
   std::int64_t groups_across = 0;
   std::uint32_t first_task = 0;
   std::uint32_t sender_tasks = 0;
   std::uint16_t task_spans = kThreads;
   std::uint16_t windows = 1;
-  // Powers of two: the bytes of an element, and the extent of a scale group.
+  // Base-2 logarithms of the bytes of an element, and of the extent of a scale group.
   std::uint8_t width_log = 0;
   std::uint8_t group_rows_log = 0;
   std::uint8_t group_columns_log = 0;
@@ -56,15 +57,15 @@ struct Job {
   }
 };
 
-/// All but its tasks.
+/// The caller sets `first_task` and `sender_tasks`.
 Job make_job(Kernel kernel, const Piece& piece);
 
-/// For each sender.
+/// The count of tasks for each of its senders.
 std::int64_t task_count(const Job& job);
 
 constexpr int kSumThreads = 128;
-constexpr int kSumVector = 16;  ///< Neighbours that a thread takes at once.
-constexpr int kSumTask = 4096;  ///< Elements.
+constexpr int kSumVector = 16;  ///< The neighbouring elements that a thread takes at once.
+constexpr int kSumTask = 4096;  ///< The elements that a thread block takes.
 
 struct SumJob : Job, TermLayout {};
 

@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kFillThreads)
   if (threadIdx.x == 0) {
     asm volatile("ld.relaxed.sys.u32 %0, [%1];" : "=r"(failed) : "l"(status.failed) : "memory");
     if (blockIdx.x == 0)
-      asm volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(status.finished), "r"(status.epoch)
+      asm volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(status.finished), "r"(status.round)
                    : "memory");
   }
   if (__syncthreads_or(failed != 0 ? 1 : 0) == 0) return;

@@ -2,7 +2,7 @@
 
 #include "kernels/cuda/grids.hpp"
 
-// Where a thread's work lies.
+// How a thread finds its job, and its span within that.
 
 namespace fp8comm::detail::cuda {
 
@@ -71,7 +71,7 @@ class Span {
     return job_.piece.codes + (matrix_ * extent[kRowAxis] + row_) * extent[kColumnAxis] + column();
   }
 
-  // These are of its first scale group.
+  // These three are about the scale group of its first element.
 
   [[nodiscard]] __device__ std::int64_t group() const {
     return job_.group_of(matrix_, row_, column());
@@ -91,7 +91,7 @@ class Span {
            (matrix_ == 0 || !has_one_group(job_.piece.scaling));
   }
 
-  /// The first thread of its window in the same group.
+  /// The first thread of the window whose span lies in the same scale group.
   [[nodiscard]] __device__ unsigned leader() const {
     const Scaling scaling = job_.piece.scaling;
     if (has_block_groups(scaling)) return threadIdx.x & -job_.width_log;
@@ -113,7 +113,7 @@ class Span {
   std::uint64_t outer_ = 0;
   std::uint64_t matrix_ = 0;  ///< Counted through the outer axis.
   std::uint64_t row_;
-  std::uint64_t number_;  ///< Within its row.
+  std::uint64_t number_;  ///< Which span of its row it is.
   int bytes_;
   bool exists_;
 };

@@ -1,9 +1,10 @@
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/span.cuh"
-#include "kernels/cuda/window.cuh"
+#include "kernels/cuda/warp_copy.cuh"
 #include "kernels/overflow.hpp"
 
-// A part is dense, so a thread takes vectors of 16 neighbours wherever its rows end.
+// The kernel that decodes, adds, and stores or quantizes the result. The terms are dense, so a
+// thread takes vectors of 16 neighbouring elements, wherever the rows end.
 
 namespace fp8comm::detail::cuda {
 namespace {
@@ -11,8 +12,8 @@ namespace {
 constexpr int kVector = kSumVector;
 constexpr int kStride = kSumThreads * kVector;
 constexpr int kVectors = kSumTask / kStride;
-/// Terms are added one after another, so some are sent ahead to the L2 cache. With more, they
-/// evict each other.
+/// Terms are added one after another, so this many are prefetched to the L2 cache. More would evict
+/// each other.
 constexpr int kTermsAhead = 2;
 
 __device__ __forceinline__ void prefetch_line(const std::byte* data) {
@@ -24,13 +25,13 @@ struct Vector {
 };
 
 /// The elements from some place on that share a scale and a row, up to a vector's worth.
-struct Run {
+struct GroupRun {
   std::uint32_t group;
   int length;
-  bool leaves_row;  ///< A vector from this place does. Otherwise its rest is in the next group.
+  bool leaves_row;  ///< A vector from here crosses the end of the row.
 };
 
-__device__ __forceinline__ Run run_at(const Job& job, std::uint64_t at) {
+__device__ __forceinline__ GroupRun group_run_at(const Job& job, std::uint64_t at) {
   const Index& extent = job.piece.extent;
   std::uint64_t column = at;
   std::uint64_t group = at >> job.group_columns_log;
@@ -59,26 +60,26 @@ struct Fetched {
 /// 64 bytes would send each cache line to the L2 cache in four requests.
 __device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, float* to,
                                               int count) {
-  constexpr int kChunks = sizeof block / kChunk;
-  __shared__ uint4 chunks[kSumThreads * kChunks];
-  const auto chunk = [](int i) -> uint4& {
-    return chunks[threadIdx.x / kWarp * kWarp * kChunks + (i ^ (i / 8 % kChunks))];
+  constexpr int kPackets = sizeof block / kPacket;
+  __shared__ uint4 packets[kSumThreads * kPackets];
+  const auto packet = [](int i) -> uint4& {
+    return packets[threadIdx.x / kWarp * kWarp * kPackets + (i ^ (i / 8 % kPackets))];
   };
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
+  for (int i = 0; i < kPackets; ++i) {
     const std::uint32_t* word = block.word + 4 * i;
-    chunk(lane() * kChunks + i) = {word[0], word[1], word[2], word[3]};
+    packet(lane() * kPackets + i) = {word[0], word[1], word[2], word[3]};
   }
   __syncwarp();
 #pragma unroll
-  for (int turn = 0; turn < kChunks; ++turn) {
+  for (int turn = 0; turn < kPackets; ++turn) {
     const int i = turn * kWarp + lane();
-    store_if(4 * i < count, reinterpret_cast<std::byte*>(to + 4 * i), chunk(i));
+    store_if(4 * i < count, reinterpret_cast<std::byte*>(to + 4 * i), packet(i));
   }
 }
 
-/// A thread's vectors of one task. See is_regular().
+/// The running totals of one thread. `kRegular` promises what is_regular() tests.
 template <bool kRegular>
 class Totals {
  public:
@@ -88,7 +89,7 @@ class Totals {
     left_ = left < kSumTask ? static_cast<int>(left) : kSumTask;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      runs_[v] = left_at(v) > 0 ? run_at(job, at(v)) : Run{0, kVector, false};
+      runs_[v] = left_at(v) > 0 ? group_run_at(job, at(v)) : GroupRun{0, kVector, false};
 #pragma unroll
       for (float& value : totals_[v].value) value = -0.0F;
     }
@@ -110,20 +111,20 @@ class Totals {
     }
   }
 
-  /// It uses nothing that it loads, so that the thread runs on.
+  /// It uses nothing that it loads, so that the thread need not wait for the loads.
   [[nodiscard]] __device__ __forceinline__ Fetched fetch(const std::byte* message) const {
     Fetched fetched{};
     if (message == nullptr) return fetched;
     const std::byte* scales = &in_device_memory(message + job_.scales);
-    const bool mx = has_e8m0_scales(job_.piece.scaling);
+    const bool e8m0 = has_e8m0_scales(job_.piece.scaling);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) <= 0) continue;
       // A message's padding covers a short last vector.
       fetched.codes[v] =
           in_device_memory(reinterpret_cast<const Words<kVector>*>(message + job_.codes + at(v)));
-      fetched.scale[v] = mx ? static_cast<std::uint32_t>(scales[runs_[v].group])
-                            : reinterpret_cast<const std::uint32_t*>(scales)[runs_[v].group];
+      fetched.scale[v] = e8m0 ? static_cast<std::uint32_t>(scales[runs_[v].group])
+                              : reinterpret_cast<const std::uint32_t*>(scales)[runs_[v].group];
     }
     return fetched;
   }
@@ -144,7 +145,7 @@ class Totals {
           totals_[v].value[i + 1] += value_of(both.y, i + 1);
         }
       };
-      const Run run = runs_[v];
+      const GroupRun run = runs_[v];
       const float first = has_e8m0_scales(scaling) ? mx_decoding_scale(fetched.scale[v])
                                                    : float_of(fetched.scale[v]);
       if (kRegular || run.length == kVector) {
@@ -154,7 +155,7 @@ class Totals {
         add_each([&](float code, int i) { return code * (i < run.length ? first : next); });
       } else {
         for (int begin = 0, end = 0; begin < min(kVector, left_at(v)); begin = end) {
-          const Run each = run_at(job_, at(v) + begin);
+          const GroupRun each = group_run_at(job_, at(v) + begin);
           const float scale = scale_of(each.group);
           end = begin + each.length;
           add_each([&](float code, int i) { return i >= begin && i < end ? code * scale : -0.0F; });
@@ -164,13 +165,13 @@ class Totals {
   }
 
   template <class Wide>
-  __device__ __forceinline__ void add_wide(const std::byte* values, float unit) {
+  __device__ __forceinline__ void add_wide(const std::byte* values, float factor) {
     using Block = Words<kVector * sizeof(typename Wide::Storage)>;
     const auto* from = reinterpret_cast<const typename Wide::Storage*>(values) + first_;
-    if (!is_plain(from)) {
+    if (!is_whole_and_aligned(from)) {
       return each([&](float& total, int offset) {
         if (offset < left_)
-          total = __fmaf_rn(Wide::load(in_device_memory(from + offset)), unit, total);
+          total = __fmaf_rn(Wide::load(in_device_memory(from + offset)), factor, total);
       });
     }
     Block blocks[kVectors];
@@ -185,15 +186,15 @@ class Totals {
 #pragma unroll
       for (int i = 0; i < kVector; i += 2) {
         const float2 both = get_pair<Wide>(blocks[v], i / 2);
-        totals_[v].value[i] = __fmaf_rn(both.x, unit, totals_[v].value[i]);
-        totals_[v].value[i + 1] = __fmaf_rn(both.y, unit, totals_[v].value[i + 1]);
+        totals_[v].value[i] = __fmaf_rn(both.x, factor, totals_[v].value[i]);
+        totals_[v].value[i + 1] = __fmaf_rn(both.y, factor, totals_[v].value[i + 1]);
       }
     }
   }
 
   __device__ __forceinline__ void divide(float divisor) {
     if ((bits_of(divisor) << 9) != 0) return each([&](float& total, int) { total /= divisor; });
-    const float inverse = 1 / divisor;  // Of a power of two, and so exact.
+    const float inverse = 1 / divisor;  // It is exact, since the divisor is a power of two.
     each([&](float& total, int) { total *= inverse; });
   }
 
@@ -239,7 +240,7 @@ class Totals {
   __device__ __forceinline__ void store() {
     using Block = Words<kVector * sizeof(typename Wide::Storage)>;
     auto* to = reinterpret_cast<typename Wide::Storage*>(job_.piece.strided) + first_;
-    if (!is_plain(to)) {
+    if (!is_whole_and_aligned(to)) {
       return each([&](float total, int offset) {
         if (offset < left_) in_device_memory(to + offset) = Wide::store(total);
       });
@@ -259,7 +260,7 @@ class Totals {
     }
   }
 
-  /// A group is the vectors of neighbouring lanes. What lies beyond the part is zero.
+  /// A scale group is made of the vectors of neighbouring lanes. Totals beyond the end are zero.
   template <Format kFormat>
   __device__ __forceinline__ void requantize(const Frame& frame) {
     const Piece& piece = job_.piece;
@@ -274,12 +275,12 @@ class Totals {
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
       if (!kRegular && piece.stochastic) {
-        const std::uint64_t draw =
+        const std::uint64_t counter =
             piece.rng_offset + (frame.device_rng_offset != nullptr ? *frame.device_rng_offset : 0);
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           totals_[v].value[i] =
-              round_stochastically(totals_[v].value[i], draw + at(v) + i, format_row(kFormat));
+              round_stochastically(totals_[v].value[i], counter + at(v) + i, format_row(kFormat));
         }
       }
       const auto pair = [&](int i) {
@@ -304,9 +305,9 @@ class Totals {
   [[nodiscard]] __device__ int left_at(int v) const { return left_ - v * kStride; }
 
   /// Whether no vector is cut short, and all are aligned at `wide`.
-  [[nodiscard]] __device__ bool is_plain(const void* wide) const {
+  [[nodiscard]] __device__ bool is_whole_and_aligned(const void* wide) const {
     return kRegular || (left_at(kVectors - 1) >= kVector &&
-                        reinterpret_cast<std::uintptr_t>(wide) % kChunk == 0);
+                        reinterpret_cast<std::uintptr_t>(wide) % kPacket == 0);
   }
 
   template <class Visit>
@@ -320,7 +321,7 @@ class Totals {
   const SumJob& job_;
   std::int64_t first_;
   int left_;
-  Run runs_[kVectors];
+  GroupRun runs_[kVectors];
   Vector totals_[kVectors];
   std::uint32_t amax_[kVectors]{};
 };
@@ -350,8 +351,9 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     write_framing(piece, grid.frame, static_cast<int>(threadIdx.x));
   }
 
-  const auto add_wide = [&](Element element, const std::byte* values, float unit) {
-    visit_wide(element, [&](auto wide) { totals.template add_wide<decltype(wide)>(values, unit); });
+  const auto add_wide = [&](Element element, const std::byte* values, float factor) {
+    visit_wide(element,
+               [&](auto wide) { totals.template add_wide<decltype(wide)>(values, factor); });
   };
   const Format format = piece.format;
   Fetched next = totals.fetch(coded(0));

@@ -1,11 +1,12 @@
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/span.cuh"
-#include "kernels/cuda/window.cuh"
+#include "kernels/cuda/warp_copy.cuh"
 
 namespace fp8comm::detail::cuda {
 namespace {
 
-/// For any scale. It is rare, and a loop in local memory takes no registers from the common case.
+/// Decodes with a scale at which values may saturate. That is rare, and a loop in local memory
+/// takes no registers from the common case.
 template <class Wide>
 __device__ __forceinline__ Values<Wide> decode_each(const Codes& codes, float scale,
                                                     const Piece& piece) {
@@ -23,55 +24,57 @@ __device__ __forceinline__ Values<Wide> decode_each(const Codes& codes, float sc
   return values;
 }
 
-/// Codes arrive at the end of the line, where the values that grow from its start reach them last.
+/// The codes are loaded into the end of the buffer, and the values are written from its start, so
+/// that no code is overwritten before it is read.
 template <class Wide>
-__device__ __forceinline__ void dequantize(const Job& job, const Span& span, Line line,
+__device__ __forceinline__ void dequantize(const Job& job, const Span& span, SpanBuffer buffer,
                                            const Frame& frame, bool reports) {
   const Piece& piece = job.piece;
-  constexpr int kParts = kSpanBytes / sizeof(Values<Wide>);
-  constexpr int kCodeChunks = kParts * sizeof(Codes) / kChunk;
+  constexpr int kBatches = kSpanBytes / sizeof(Values<Wide>);
+  constexpr int kCodePackets = kBatches * sizeof(Codes) / kPacket;
   const int count = span.count();
-  const Load<kCodeChunks> load(span.codes(), count, job.read_limit);
+  const WarpLoad<kCodePackets> load(span.codes(), count, job.read_limit);
 
-  // Fetched while the codes are on their way: one f32, or a byte for each part.
-  const bool mx = has_e8m0_scales(piece.scaling);
+  // The scales are fetched while the codes are on their way: one f32, or a byte for each batch.
+  const bool e8m0 = scale_width(piece.scaling) == 1;
   std::uint32_t scales = 0;
-  if (mx) {
+  if (e8m0) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      if (part * kMxBlock >= count) continue;
-      scales |= static_cast<std::uint32_t>(piece.scales[span.group() + part]) << 8 * part;
+    for (int batch = 0; batch < kBatches; ++batch) {
+      if (batch * kMxBlock >= count) continue;
+      scales |= static_cast<std::uint32_t>(piece.scales[span.group() + batch]) << 8 * batch;
     }
   } else if (count > 0) {
     scales = bits_of(read_scale(piece.scales, piece.scaling, span.group()));
   }
-  if (header_mismatches(piece, frame, reports)) scales = ~0U;  // NaN either way.
+  // That is NaN in both types of scale.
+  if (header_mismatches(piece, frame, reports)) scales = ~0U;
   load.finish();
 
   const Format format = piece.format;
 #pragma unroll 1
-  for (int part = 0; part * kMxBlock < count; ++part) {
-    const float scale = mx ? mx_decoding_scale(scales >> 8 * part) : float_of(scales);
-    const auto block = line.read<Codes>(kSpanBytes / sizeof(Codes) - kParts + part);
+  for (int batch = 0; batch * kMxBlock < count; ++batch) {
+    const float scale = e8m0 ? mx_decoding_scale(scales >> 8 * batch) : float_of(scales);
+    const auto block = buffer.read<Codes>(kSpanBytes / sizeof(Codes) - kBatches + batch);
     if (!never_saturates<Wide>(scale, format_row(format))) {
-      line.write(part, decode_each<Wide>(block, scale, piece));
+      buffer.write(batch, decode_each<Wide>(block, scale, piece));
       continue;
     }
-    line.write(part, visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
-                 return decode_all<Wide, kFormat>(block, scale);
-               }));
+    buffer.write(batch, visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+                   return decode_all<Wide, kFormat>(block, scale);
+                 }));
   }
 }
 
-__device__ __forceinline__ void copy(const Job& job, const Span& span, Line line,
+__device__ __forceinline__ void copy(const Job& job, const Span& span, SpanBuffer buffer,
                                      const Frame& frame, bool reports) {
-  const Load<kSpanChunks> load(span.codes(), span.count(), job.read_limit);
+  const WarpLoad<kSpanPackets> load(span.codes(), span.count(), job.read_limit);
   const bool mismatch = header_mismatches(job.piece, frame, reports);
   load.finish();
-  for (int i = 0; mismatch && i < kSpanChunks; ++i) line[i] = {~0U, ~0U, ~0U, ~0U};
+  for (int i = 0; mismatch && i < kSpanPackets; ++i) buffer[i] = {~0U, ~0U, ~0U, ~0U};
 }
 
-/// The block's job, narrowed to the one sender that its task is of.
+/// The block's job, moved on to the one sender that its task belongs to.
 template <class AnyGrid>
 __device__ __forceinline__ const Job& fetch_senders_job(const AnyGrid& grid) {
   Job& job = fetch_job(grid.jobs);
@@ -93,15 +96,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const Piece& piece = job.piece;
   const Span span(job, 0);
   const bool reports = blockIdx.x == job.first_task && threadIdx.x == 0;
-  const Line line(threadIdx.x);
+  const SpanBuffer buffer(threadIdx.x);
   if (piece.element == Element::byte) {
-    copy(job, span, line, grid.frame, reports);
+    copy(job, span, buffer, grid.frame, reports);
   } else {
     visit_wide(piece.element, [&](auto wide) {
-      dequantize<decltype(wide)>(job, span, line, grid.frame, reports);
+      dequantize<decltype(wide)>(job, span, buffer, grid.frame, reports);
     });
   }
-  store<kSpanChunks>(span.strided(), span.bytes());
+  warp_store<kSpanPackets>(span.strided(), span.bytes());
 }
 
 }  // namespace

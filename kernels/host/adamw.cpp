@@ -11,7 +11,7 @@ constexpr Piece kMomentPiece{
 
 using Floats = std::array<float, kStripColumns>;
 
-/// Up to a strip of a mean in FP8, from the start of a block.
+/// A stretch of an FP8 first moment that starts on a block, and is no longer than a strip.
 class CodedStrip {
  public:
   template <class Job>
@@ -28,7 +28,7 @@ class CodedStrip {
     ops_.decode(span(means.data(), 0, count_), scales.data());
     each_block([&](std::int64_t begin, std::int64_t end) {
       if (!(scales_[begin / kBlock] < 0)) return;
-      for (std::int64_t i = begin; i < end; ++i) means[i] *= mean_unit(squares_[i]);
+      for (std::int64_t i = begin; i < end; ++i) means[i] *= mean_divisor(squares_[i]);
     });
   }
 
@@ -88,7 +88,7 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
   Floats parameters;
   Floats gradients;
   Floats means;
-  Floats outdated;
+  Floats stale;
   const bool coded = job.scales != nullptr;
   load_wide(job.parameter_element, job.parameter, first, count, parameters.data());
   load_wide(job.gradient_element, job.gradient, first, count, gradients.data());
@@ -98,7 +98,7 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
   for (std::int64_t i = 0; i < count; ++i) {
     AdamWValues x{parameters[i], means[i], job.square[first + i],
                   job.max_square != nullptr ? job.max_square[first + i] : 0};
-    outdated[i] = adamw_update(x, gradients[i], first + i, rule, job);
+    stale[i] = adamw_update(x, gradients[i], first + i, rule, job);
     parameters[i] = x.parameter;
     means[i] = x.mean;
     job.square[first + i] = F32::store(x.square);
@@ -116,7 +116,7 @@ void step_strip(const AdamWJob& job, const AdamWRule& rule, std::int64_t first,
   }
 
   for (std::int64_t i = 0; i < count; ++i) {
-    if (stored[i] != outdated[i]) continue;
+    if (stored[i] != stale[i]) continue;
     coded ? --reinterpret_cast<std::uint8_t*>(job.mean)[first + i]
           : --reinterpret_cast<std::uint16_t*>(job.mean)[first + i];
   }

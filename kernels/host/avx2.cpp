@@ -17,7 +17,8 @@ namespace {
 constexpr std::int64_t kStep = 32;
 constexpr std::int64_t kDecodeAhead = 2048;
 
-/// One step's worth. The passes over a strip take turns, so the hardware's prefetcher falls idle.
+/// Prefetches one step's elements. Measuring and encoding take turns on a strip, so the hardware's
+/// prefetcher falls idle.
 template <class Storage>
 void prefetch(const Storage* wide) {
   __builtin_prefetch(wide, 0, 2);
@@ -36,7 +37,7 @@ FP8COMM_AVX2 __m256i round_to_bf16(__m256 values) {
   return _mm256_srli_epi32(_mm256_add_epi32(_mm256_add_epi32(bits, splat(0x7FFF)), odd), 16);
 }
 
-/// Of finite values.
+/// Stores sixteen values, which must be finite.
 template <class Wide>
 FP8COMM_AVX2 void store16(typename Wide::Storage* to, __m256 low, __m256 high) {
   if constexpr (std::is_same_v<Wide, F32>) {
@@ -61,13 +62,13 @@ FP8COMM_AVX2 __m256i larger(__m256i a, __m256i b) {
 template <class Wide>
 FP8COMM_AVX2 inline __m256i measure_lanes(const typename Wide::Storage* wide, std::int64_t count) {
   const __m256i mask = splat(std::is_same_v<Wide, F32> ? 0x7FFFFFFF : 0x7FFF7FFF);
-  __m256i most = _mm256_setzero_si256();
+  __m256i largest = _mm256_setzero_si256();
   for (std::int64_t at = 0; at < count; at += kStep) {
-    for (std::int64_t i = 0; i < kStep; i += sizeof most / sizeof *wide) {
-      most = larger<Wide>(most, _mm256_and_si256(load_bits(wide + at + i), mask));
+    for (std::int64_t i = 0; i < kStep; i += sizeof largest / sizeof *wide) {
+      largest = larger<Wide>(largest, _mm256_and_si256(load_bits(wide + at + i), mask));
     }
   }
-  return most;
+  return largest;
 }
 
 /// Interleaves two vectors in units of `kBits`, and halves the lanes of each.
@@ -107,7 +108,7 @@ FP8COMM_AVX2 std::uint32_t measure_group(const typename Wide::Storage* wide, std
                                  measure_scalars<Wide>(wide + end, count - end));
 }
 
-/// Takes groups in eights, and returns how many it took.
+/// Measures whole groups, eight at a time, and returns how many it has measured.
 template <class Wide, std::int64_t kGroup>
 FP8COMM_AVX2 std::int64_t measure_eights(const typename Wide::Storage* wide, std::int64_t count,
                                          std::uint32_t* amax) {
@@ -187,7 +188,8 @@ FP8COMM_AVX2 Encoded encode16(const typename Wide::Storage* wide, __m256 scale) 
   }
 }
 
-/// Of finite values with finite scales. Measured scales leave nothing to saturate.
+/// Encodes up to `end`. Values and scales must be finite. Scales that were measured from these
+/// values need no `kSaturate`.
 template <class Wide, Format kFormat, bool kSaturate>
 FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_t end) {
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
@@ -225,16 +227,16 @@ FP8COMM_AVX2 void encode_span(const Span& span, const float* scales, bool checke
 template <class Wide, Format kFormat>
 FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
   constexpr FloatFormat kRow = format_row(kFormat);
-  // A code's fields, moved into an f16, are worth the code but for the difference of the biases.
+  // Moved into an f16, a code's fields give its value but for the difference of the biases.
   constexpr int kShift = f16_format().mantissa - kRow.mantissa;
   constexpr float kBiasFactor = 1 << (f16_format().bias - kRow.bias);
   constexpr std::uint32_t kSignAndFields = 0x8000 | kRow.magnitude_mask << kShift;
   auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
   const int shift = span.group_shift();
   static_assert(kBiasFactor <= kRow.largest, "a scale that never saturates must stay finite");
-  const bool bare =
+  const bool never_saturating =
       never_saturates<Wide>(float_of(measure_group<F32>(scales, span.groups())), kRow);
-  const std::int64_t end = bare ? span.count / kStep * kStep : 0;
+  const std::int64_t end = never_saturating ? span.count / kStep * kStep : 0;
   for (std::int64_t at = 0; at < end; at += kStep) {
     prefetch(wide + at + kDecodeAhead);
     __builtin_prefetch(span.codes + at + kDecodeAhead);

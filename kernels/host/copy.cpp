@@ -19,16 +19,16 @@ void each_step(std::span<const CopyAxis> axes, const std::byte* from, std::byte*
   }
 }
 
-/// In bands, whose source lines stay in cache until all of their bytes have been used.
-template <class Unit>
+/// It goes in bands, so that the source's cache lines stay until all of their bytes have been used.
+template <class Granule>
 void transpose(CopyAxis across, CopyAxis down, const std::byte* from, std::byte* to) {
   constexpr std::int64_t kBand = 64;
   for (std::int64_t first = 0; first < across.length; first += kBand) {
     const std::int64_t end = std::min(first + kBand, across.length);
     for (std::int64_t row = 0; row < down.length; ++row) {
       for (std::int64_t i = first; i < end; ++i) {
-        std::memcpy(to + row * down.to + i * sizeof(Unit),
-                    from + row * sizeof(Unit) + i * across.from, sizeof(Unit));
+        std::memcpy(to + row * down.to + i * sizeof(Granule),
+                    from + row * sizeof(Granule) + i * across.from, sizeof(Granule));
       }
     }
   }
@@ -36,18 +36,19 @@ void transpose(CopyAxis across, CopyAxis down, const std::byte* from, std::byte*
 
 void run_copy(const Copy& copy, std::span<const CopyAxis> axes) {
   const std::int64_t run = copy.run;
-  if (copy.method == CopyMethod::runs || run != copy.unit) {
+  if (copy.method == CopyMethod::runs || run != copy.granule) {
     return each_step(axes, copy.from, copy.to,
                      [=](const std::byte* from, std::byte* to) { std::memcpy(to, from, run); });
   }
-  visit_unit(copy.unit, [&]<class Unit>(Unit) {
+  visit_granule(copy.granule, [&]<class Granule>(Granule) {
     if (copy.method == CopyMethod::transposed) {
       each_step(axes.subspan(2), copy.from, copy.to, [&](const std::byte* from, std::byte* to) {
-        transpose<Unit>(axes[0], axes[1], from, to);
+        transpose<Granule>(axes[0], axes[1], from, to);
       });
     } else {
-      each_step(axes, copy.from, copy.to,
-                [](const std::byte* from, std::byte* to) { std::memcpy(to, from, sizeof(Unit)); });
+      each_step(axes, copy.from, copy.to, [](const std::byte* from, std::byte* to) {
+        std::memcpy(to, from, sizeof(Granule));
+      });
     }
   });
 }

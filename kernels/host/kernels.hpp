@@ -9,7 +9,8 @@
 
 namespace fp8comm::detail::host {
 
-/// A caller may have changed the rounding mode, or asked for subnormals to be flushed.
+/// Restores the default floating-point environment for a scope. The caller may have changed the
+/// rounding mode, or asked for subnormals to be flushed.
 class DefaultFloatEnvironment {
  public:
   DefaultFloatEnvironment() {
@@ -24,7 +25,7 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_{};
 };
 
-// On the calling thread.
+// The host's side of each function in src/runtime/launch.hpp. They run on the calling thread.
 
 void run(Kernel kernel, std::span<const Piece> pieces, const Frame& frame);
 void run_sum(std::span<const Sum> sums, const Terms& terms, const Frame& frame);

@@ -5,7 +5,8 @@
 
 #include "kernels/host/span_ops.hpp"
 
-// An element at a time. Vector code leaves what is rare to these.
+// The inner loops, one element at a time. The portable kernels consist of them, and the AVX2
+// kernels leave tails and rare cases to them.
 
 namespace fp8comm::detail::host {
 
@@ -16,7 +17,7 @@ std::uint32_t measure_scalars(const typename Wide::Storage* wide, std::int64_t c
   return amax;
 }
 
-/// Each loop has a constant scaling and format, which lets the compiler vectorize it.
+/// The loop is compiled for each scaling and format, which lets the compiler vectorize it.
 inline void scale_scalars(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
                           std::int64_t count, float* scales) {
   visit_scaling(piece.scaling, [&]<Scaling kScaling>(ScalingTag<kScaling>) {

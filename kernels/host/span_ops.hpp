@@ -10,16 +10,17 @@ namespace fp8comm::detail::host {
 
 static_assert(kCodesAreBytes, "the host's loops address codes as bytes");
 
-/// `count` neighbours of one row, in groups of `group`, of which the last may be short.
+/// What one inner loop takes: `count` neighbouring elements of one row, and their codes. They form
+/// scale groups of `group` elements, of which the last may be short.
 struct Span {
   std::byte* wide;
   std::uint8_t* codes;
   std::int64_t count;
   std::int64_t group;
   Format format;
-  std::int64_t ahead;  ///< Elements from here to those worth prefetching.
+  std::int64_t ahead;  ///< How many elements ahead to prefetch.
   bool stochastic;
-  std::uint64_t rng_offset;           ///< The first element's.
+  std::uint64_t rng_offset;           ///< The first element's random counter.
   float tolerance = kAlwaysSaturate;  ///< For decode().
 
   /// The shift from an element's number to its group's.
@@ -29,19 +30,19 @@ struct Span {
   [[nodiscard]] std::int64_t groups() const { return (count + group - 1) >> group_shift(); }
 };
 
-/// The inner loops for one wide type and one instruction set. Arrays have an entry a group.
+/// The inner loops for one wide type and one instruction set. `amax` and `scales` have an entry for
+/// each group of the span.
 struct SpanOps {
   /// Raises each entry to its group's largest magnitude.
   void (*measure)(const Span& span, std::uint32_t* amax);
-  /// make_scale() of `count` groups from number `first` on.
+  /// Calls make_scale() for `count` groups, from the one numbered `first` on.
   void (*scale)(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
                 std::int64_t count, float* scales);
-  /// Unless `checked`, the caller has seen that each group is finite or has a NaN scale.
+  /// Pass `checked` if the scales do not come from these values, which may then be too large or not
+  /// finite.
   void (*encode)(const Span& span, const float* scales, bool checked);
   void (*decode)(const Span& span, const float* scales);
 };
-
-SpanOps portable_ops(Element element);
 
 bool has_avx2();
 SpanOps avx2_ops(Element element);

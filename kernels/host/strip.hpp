@@ -7,12 +7,13 @@
 
 namespace fp8comm::detail::host {
 
-/// Short enough to stay in cache between measuring and encoding.
+/// A strip is short enough to stay in cache between measuring and encoding.
 constexpr std::int64_t kStripColumns = 4096;
 constexpr std::int64_t kBandColumns = 1024;
 constexpr std::size_t kStripGroups = kStripColumns / kMxBlock;
 
-/// Neighbouring groups of a piece: some columns of one row, or of one band of tiles.
+/// The host's unit of work: neighbouring scale groups of a piece. That is some columns of one row
+/// or, for tiles, of a band of rows.
 struct Strip {
   const Piece& piece;
   Index corner;
@@ -25,7 +26,7 @@ struct Strip {
   [[nodiscard]] Span span(std::int64_t row) const {
     const std::int64_t offset = dot(corner, piece.strides) + row * piece.strides[kRowAxis];
     const std::int64_t code = (first_row + row) * piece.extent[kColumnAxis] + corner[kColumnAxis];
-    // The same row of the next strip, which may start the next band.
+    // Prefetch the same row of the next strip, which may start the next band.
     const bool wraps =
         row_count(piece.extent) > 1 && corner[kColumnAxis] + columns == piece.extent[kColumnAxis];
     const std::int64_t ahead = wraps ? rows * piece.strides[kRowAxis] - corner[kColumnAxis]
@@ -52,7 +53,7 @@ struct Strip {
   }
 };
 
-/// `count` elements of a wide type, from number `first` on.
+/// Converts `count` elements of a wide type to f32, from the one numbered `first` on.
 inline void load_wide(Element element, const std::byte* data, std::int64_t first,
                       std::int64_t count, float* to) {
   visit_wide(element, [&]<class Wide>(Wide) {
@@ -79,7 +80,8 @@ inline void encode_groups(const SpanOps& ops, const Span& span, const Piece& pie
   ops.encode(span, scales.data(), false);
 }
 
-/// Visits a row without columns too, since it may have a scale.
+/// Calls `visit` with each strip of `band` rows. A row without columns is visited too, since it may
+/// have a scale.
 template <class Visit>
 void each_strip(const Piece& piece, std::int64_t band, bool whole_rows, Visit visit) {
   const Index& extent = piece.extent;

@@ -8,7 +8,7 @@ namespace {
 
 using Floats = std::array<float, kStripColumns>;
 
-/// Of one strip of a part.
+/// The sum of one strip.
 class Total {
  public:
   Total(const Sum& sum, const Strip& strip)
@@ -64,14 +64,14 @@ class Total {
     ops_.decode(span, scales.data());
   }
 
-  void add_term(double unit) {
-    if (unit == 1) {
+  void add_term(double factor) {
+    if (factor == 1) {
       for (std::int64_t i = 0; i < count_; ++i) total_[i] += term_[i];
       return;
     }
-    // This has the bits of the GPU's fused multiply-add, since `unit` is a power of two.
+    // This has the bits of the GPU's fused multiply-add, since `factor` is a power of two.
     for (std::int64_t i = 0; i < count_; ++i)
-      total_[i] = static_cast<float>(total_[i] + term_[i] * unit);
+      total_[i] = static_cast<float>(total_[i] + term_[i] * factor);
   }
 
   void resolve_overflows(const Terms& terms) {

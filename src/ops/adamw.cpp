@@ -34,7 +34,8 @@ detail::AdamWRule rule_of(const AdamWOptions& options) {
           static_cast<float>(options.eps)};
 }
 
-/// Adds flat arrays to a checker, and makes one shape for all of them.
+/// Adds flat arrays to a checker. It reuses one shape for all of them, to spare an allocation for
+/// each.
 class FlatArrays {
  public:
   explicit FlatArrays(TensorChecker& checker) : checker_(checker) {}

@@ -47,14 +47,14 @@ bool has_large_groups(const Piece& piece) {
   return detail::has_large_groups(piece.scaling, piece.extent[detail::kColumnAxis]);
 }
 
-/// Numbers the stochastic casts of one call: alike on every device at its nth use of a seed. Unless
-/// the call commits them, it gives the numbers back.
-class SeedUses {
+/// Counts how often each seed has been used on each device, so that the nth use gives the same
+/// random numbers on all of them. A call that fails before commit() gives its counts back.
+class SeedCounter {
  public:
-  explicit SeedUses(Stream stream) : device_(stream.device) {}
-  SeedUses(const SeedUses&) = delete;
-  SeedUses& operator=(const SeedUses&) = delete;
-  ~SeedUses() {
+  explicit SeedCounter(Stream stream) : device_(stream.device) {}
+  SeedCounter(const SeedCounter&) = delete;
+  SeedCounter& operator=(const SeedCounter&) = delete;
+  ~SeedCounter() {
     if (taken_.empty()) return;
     const std::scoped_lock lock(mutex());
     for (std::uint64_t* count : taken_) --*count;
@@ -123,7 +123,8 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
     }
     Piece piece = whole_piece(input, output);
     piece.amax = magnitudes(amax);
-    if (piece.stochastic) piece.rng_offset = output.recipe.seed;  // Until the call is accepted.
+    // It is hashed below, once the call is accepted.
+    if (piece.stochastic) piece.rng_offset = output.recipe.seed;
     if (piece.scales != nullptr && group_count(piece) > 0) pieces.push_back(piece);
   });
 
@@ -134,16 +135,16 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
   const detail::RngKey key = source != nullptr && std::ranges::any_of(items, is_stochastic)
                                  ? source(stream)
                                  : detail::RngKey{};
-  SeedUses uses(stream);
+  SeedCounter counter(stream);
   std::uint64_t number = key.value;
   for (Piece& piece : pieces) {
     const std::uint64_t seed = piece.rng_offset;
     if (piece.stochastic)
-      piece.rng_offset = detail::hash_of(seed, source != nullptr ? number++ : uses.take(seed));
+      piece.rng_offset = detail::hash_of(seed, source != nullptr ? number++ : counter.take(seed));
   }
   detail::run_quantize(std::move(pieces), {.device_rng_offset = key.on_device.get()}, table.data(),
                        stream);
-  uses.commit();
+  counter.commit();
 }
 
 void dequantize(std::span<const DequantizeItem> items, Stream stream) {

@@ -38,13 +38,13 @@ std::int64_t require_fit(Lengths item, Lengths whole, std::size_t dim) {
 }
 
 /// From a tensor's first byte to its last. An empty one has all zeros.
-struct Reach {
+struct AddressRange {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
 };
 
 /// Checks the pointer and strides of a tensor whose shape is known to be valid.
-Reach reach_of(const StridedTensor& tensor, std::int64_t width, std::string_view what) {
+AddressRange range_of(const StridedTensor& tensor, std::int64_t width, std::string_view what) {
   constexpr std::int64_t kFurthest = std::int64_t{1} << 56;
   const auto& [data, dtype, shape, strides] = tensor;
   FP8COMM_REQUIRE(strides.empty() || strides.size() == shape.size(),
@@ -82,7 +82,7 @@ class Whole {
         direction_(direction),
         what_(what) {
     numel(shape_);
-    reach_ = reach_of(tensor, width_, what);
+    range_ = range_of(tensor, width_, what);
     if (!strides_.empty()) return;
     strides_.resize(shape_.size(), 1);
     for (std::size_t i = shape_.size(); i-- > 1;) strides_[i - 1] = strides_[i] * shape_[i];
@@ -91,26 +91,26 @@ class Whole {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] std::int64_t offset() const { return offset_; }
 
-  /// Pairs an item with the next stretch along `dim`, and returns the item's reach.
-  Reach take(const StridedTensor& item, std::size_t dim, CopyList& copies) {
+  /// Adds the copy between an item and the next stretch along `dim`, and returns the item's range.
+  AddressRange take(const StridedTensor& item, std::size_t dim, CopyList& copies) {
     FP8COMM_REQUIRE(item.dtype == dtype_, "the dtype is {}, but the {} has {}", name(item.dtype),
                     role(), name(dtype_));
     const std::int64_t length = require_fit(item.shape, shape_, dim);
     FP8COMM_REQUIRE(length <= shape_[dim] - offset_,
                     "a length of {} from {} on runs past the {}'s {} in dimension {}", length,
                     offset_, role(), shape_[dim], dim);
-    const Reach reach = pair(item, dim, offset_, copies);
+    const AddressRange range = pair(item, dim, offset_, copies);
     offset_ += length;
-    return reach;
+    return range;
   }
 
   /// The same for an item that is as large as the whole.
-  Reach mirror(const StridedTensor& item, CopyList& copies) const {
+  AddressRange copy_all(const StridedTensor& item, CopyList& copies) const {
     return pair(item, 0, 0, copies);
   }
 
-  void require_apart(const Reach& item) const {
-    FP8COMM_REQUIRE(item.end <= reach_.begin || reach_.end <= item.begin,
+  void require_apart(const AddressRange& item) const {
+    FP8COMM_REQUIRE(item.end <= range_.begin || range_.end <= item.begin,
                     "it overlaps the {}'s {}; an output needs its own memory", role(), what_);
   }
 
@@ -125,15 +125,16 @@ class Whole {
     return direction_ == Direction::concat ? "output" : "input";
   }
 
-  Reach pair(const StridedTensor& item, std::size_t dim, std::int64_t at, CopyList& copies) const {
-    const Reach reach = reach_of(item, width_, what_);
-    if (reach.end == 0) return reach;
-    require_apart(reach);
+  AddressRange pair(const StridedTensor& item, std::size_t dim, std::int64_t at,
+                    CopyList& copies) const {
+    const AddressRange range = range_of(item, width_, what_);
+    if (range.end == 0) return range;
+    require_apart(range);
     const CopyList::Side ours{data_ + (at == 0 ? 0 : at * strides_[dim] * width_), strides_};
     const CopyList::Side theirs{item.data, item.strides};
     const bool written = direction_ == Direction::concat;
     copies.add(written ? theirs : ours, written ? ours : theirs, item.shape, width_);
-    return reach;
+    return range;
   }
 
   const std::byte* data_;
@@ -143,7 +144,7 @@ class Whole {
   Shape strides_;
   Direction direction_;
   std::string_view what_;
-  Reach reach_;
+  AddressRange range_;
   std::int64_t offset_ = 0;
 };
 
@@ -182,10 +183,10 @@ class ScaledPlan {
                     "the recipe is {}, not {}; quantize all with one recipe", describe(recipe),
                     describe(recipe_));
     const std::int64_t start = codes_.offset();
-    const Reach reach = codes_.take(codes_of(item), dim_, copies);
+    const AddressRange range = codes_.take(codes_of(item), dim_, copies);
     if (!scales_) return;
-    scales_->require_apart(reach);
-    if (group_ == detail::kUnbounded) return share(item, copies);
+    scales_->require_apart(range);
+    if (group_ == detail::kUnbounded) return copy_shared_scales(item, copies);
 
     FP8COMM_REQUIRE(item.shape[dim_] == 0 || start % group_ == 0,
                     "it starts at {} in dimension {}, inside a group of {} scaling; give all but "
@@ -198,7 +199,7 @@ class ScaledPlan {
 
   void finish(CopyList& copies) const {
     codes_.require_covered(dim_);
-    if (holder_) mirror(*holder_, copies);
+    if (scale_owner_) copy_all(*scale_owner_, copies);
   }
 
  private:
@@ -220,19 +221,19 @@ class ScaledPlan {
     return {tensor.scale, scale_dtype(tensor.recipe.scaling), shape, tensor.scale_strides};
   }
 
-  void mirror(const StridedScaledTensor& item, CopyList& copies) const {
-    codes_.require_apart(scales_->mirror(scales_of(item, scales_->shape()), copies));
+  void copy_all(const StridedScaledTensor& item, CopyList& copies) const {
+    codes_.require_apart(scales_->copy_all(scales_of(item, scales_->shape()), copies));
   }
 
-  /// For groups that span the dimension. Scales are told apart by address, since comparing their
-  /// values would mean waiting for the GPU.
-  void share(const StridedScaledTensor& item, CopyList& copies) {
+  /// Handles scale groups that span the dimension. Scales are told apart by address, since
+  /// comparing their values would mean waiting for the GPU.
+  void copy_shared_scales(const StridedScaledTensor& item, CopyList& copies) {
     if (is_empty(item) && item.scale == nullptr) return;
-    if (direction_ == Direction::split) return mirror(item, copies);
-    if (!holder_ || is_empty(*holder_)) holder_ = item;
+    if (direction_ == Direction::split) return copy_all(item, copies);
+    if (!scale_owner_ || is_empty(*scale_owner_)) scale_owner_ = item;
     FP8COMM_REQUIRE(
-        is_empty(item) || (item.scale == holder_->scale &&
-                           std::ranges::equal(item.scale_strides, holder_->scale_strides)),
+        is_empty(item) || (item.scale == scale_owner_->scale &&
+                           std::ranges::equal(item.scale_strides, scale_owner_->scale_strides)),
         "it has scales of its own, but a group of {} scaling spans all of dimension {}; use {}, "
         "give every input the same scale tensor, or dequantize first",
         name(recipe_.scaling), dim_,
@@ -244,9 +245,9 @@ class ScaledPlan {
   Direction direction_;
   Whole codes_;
   std::size_t dim_;
-  std::int64_t group_ = 1;                     ///< The length of a scale group along the dimension.
-  std::optional<Whole> scales_;                ///< An empty tensor need not have any.
-  std::optional<StridedScaledTensor> holder_;  ///< The input whose scales all share.
+  std::int64_t group_ = 1;       ///< The length of a scale group along the dimension.
+  std::optional<Whole> scales_;  ///< An empty tensor need not have any.
+  std::optional<StridedScaledTensor> scale_owner_;  ///< The input whose scales all share.
 };
 
 StridedTensor borrow(const Tensor& tensor) { return {tensor.data, tensor.dtype, tensor.shape}; }
@@ -282,8 +283,8 @@ void require_on_device(TensorChecker& checker, const View& input) {
   if constexpr (requires { input.scale; }) checker.require_on_device(input.scale, "its scale");
 }
 
-/// `item(i)` gives a view of an item. Only outputs go into the checker: it knows no strides, and
-/// would sort a long list of inputs.
+/// `item(i)` gives a view of an item. Only outputs are added to the checker, which knows no
+/// strides, and would have to sort a long list of inputs.
 template <class Plan, class View, class Item>
 void run(TensorChecker& checker, Direction direction, const View& whole, int dim, std::size_t count,
          Item item, Stream stream) {

@@ -93,7 +93,7 @@ void TensorChecker::require_on_device(const void* data, std::string_view argumen
   FP8COMM_REQUIRE(!mismatch, "{} {}", argument, *mismatch);
 }
 
-void TensorChecker::require_few(std::size_t count) const {
+void TensorChecker::require_item_limit(std::size_t count) const {
   FP8COMM_REQUIRE(count <= limits::kItems, "{}: there are {} tensors; the limit is {}", operation_,
                   count, limits::kItems);
 }
@@ -107,11 +107,11 @@ void TensorChecker::check_ranges() {
     const auto mismatch = device_check_.mismatch(range.begin);
     FP8COMM_REQUIRE(!mismatch, "{}: {}{} of item {} {}", operation_, range.argument, range.member,
                     range.item, *mismatch);
-    const Range* rival = range.access == kWrite ? furthest : last_write;
-    FP8COMM_REQUIRE(rival == nullptr || rival->end <= range.begin,
+    const Range* conflict = range.access == kWrite ? furthest : last_write;
+    FP8COMM_REQUIRE(conflict == nullptr || conflict->end <= range.begin,
                     "{}: {}{} of item {} overlaps {}{} of item {}; an output needs its own memory",
-                    operation_, range.argument, range.member, range.item, rival->argument,
-                    rival->member, rival->item);
+                    operation_, range.argument, range.member, range.item, conflict->argument,
+                    conflict->member, conflict->item);
     if (furthest == nullptr || range.end > furthest->end) furthest = &range;
     if (range.access == kWrite) last_write = &range;
   }

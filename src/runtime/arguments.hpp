@@ -12,6 +12,8 @@
 #include "fp8comm/tensor.hpp"
 #include "src/runtime/device_check.hpp"
 
+// Checks of arguments that several calls share. They throw InvalidArgument.
+
 namespace fp8comm::detail {
 
 /// Such as "[3, 5]".
@@ -22,7 +24,8 @@ int resolve_dim(int dim, std::span<const std::int64_t> shape);
 
 void require_cuda_device(int device, std::string_view operation);
 
-/// For what outlasts a call, and so may meet the stream again in another thread.
+/// Refuses cudaStreamPerThread. An object that keeps a stream may use it from another thread, where
+/// that handle names another stream.
 void require_fixed_stream(Stream stream);
 
 void require_rank_limit(int size);
@@ -35,7 +38,8 @@ void require_wide(DType dtype, std::string_view argument);
 
 void require_valid(const Recipe& recipe, const Shape& shape);
 
-/// Runs `check`, and puts `prefix()` before the message of a refusal.
+/// Runs `check`. If that throws InvalidArgument or Unsupported, `prefix()` is put before the
+/// message.
 template <class Prefix, class Check>
 auto with_error_prefix(Prefix prefix, Check check) {
   try {
@@ -47,8 +51,9 @@ auto with_error_prefix(Prefix prefix, Check check) {
   }
 }
 
-/// The memory that one call touches. Checks each pointer as it comes, and at the end their
-/// device and their overlaps.
+/// Checks the tensors of one call. add() checks a tensor's pointer and size at once. When
+/// check_items() or check_one() ends, all that was added must be on the stream's device, and
+/// nothing that is written may overlap anything else.
 class TensorChecker {
  public:
   enum Access : std::uint8_t { kRead, kWrite };
@@ -59,13 +64,13 @@ class TensorChecker {
   /// Runs `check(i)` for every item, and adds the operation and the item to what it throws.
   template <class Check>
   void check_items(std::size_t count, Check check) {
-    require_few(count);
+    require_item_limit(count);
     for (item_ = 0; item_ < count; ++item_)
       with_error_prefix([&] { return prefix(count); }, [&] { check(item_); });
     check_ranges();
   }
 
-  /// The same, for arguments that are no list.
+  /// The same, for a call that takes no list.
   template <class Check>
   void check_one(Check check) {
     check_items(1, [&](std::size_t) { check(); });
@@ -80,7 +85,7 @@ class TensorChecker {
     std::visit([&](const auto& held) { add(held, access, argument); }, tensor);
   }
 
-  /// For memory that is not added, and so may overlap.
+  /// Checks only the device, for memory that may overlap.
   void require_on_device(const void* data, std::string_view argument);
 
  private:
@@ -96,7 +101,7 @@ class TensorChecker {
   void add(const void* data, std::int64_t count, DType dtype, Access access,
            std::string_view argument, std::string_view member);
   [[nodiscard]] std::string prefix(std::size_t count) const;
-  void require_few(std::size_t count) const;
+  void require_item_limit(std::size_t count) const;
   void check_ranges();
 
   std::string_view operation_;

@@ -8,31 +8,34 @@
 
 namespace fp8comm::detail {
 
-/// Some memory, and who can address it.
+/// A range of memory, and the device that can address it.
 struct Allocation {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
-  /// As Stream's. Unset for pinned and managed memory, which all can.
+  /// Numbered as in Stream. Unset for pinned and managed memory, which every device can address.
   std::optional<int> device = -1;
 };
 
 namespace gpu {
-/// It never starts CUDA. What CUDA does not know is the host's.
+/// Never initializes CUDA. An address that CUDA does not know counts as the host's.
 Allocation allocation_at(std::uintptr_t address);
 }  // namespace gpu
 
 /// Such as "CUDA device 1".
 std::string describe_device(int device);
 
-/// Asks whether pointers are on a stream's device: once for neighbours in one allocation.
+/// Checks that pointers are on a stream's device. Consecutive ones in the same allocation cost one
+/// query of the driver.
 class DeviceCheck {
  public:
   explicit DeviceCheck(Stream stream) : stream_(stream) {}
 
-  /// If it is elsewhere, a sentence without its subject.
+  /// Nothing if the address is on that device, and otherwise the end of an error message, such as
+  /// "is on the host, but the stream is on CUDA device 0".
   [[nodiscard]] std::optional<std::string> mismatch(std::uintptr_t address);
 
-  /// For a program whose tensors know their devices, and which has compared them itself.
+  /// Turns the check off for this process. It is for a framework that has compared the devices of
+  /// its tensors itself.
   static void disable();
 
  private:

@@ -23,7 +23,7 @@ void set_device(int device);
 /// Makes a stream's device current for a scope. Does nothing for the host.
 ///
 /// CUDA takes a thread that has chosen no device to be on device 0, and opens a context there, of
-/// some 500 MiB, at nearly any call. So the guard gives such a thread back without a device.
+/// some 500 MiB, at nearly any call. So such a thread has no device again when the scope ends.
 class DeviceGuard {
  public:
   explicit DeviceGuard(Stream stream);
@@ -53,13 +53,14 @@ bool is_done(const Event& event);
 void order_after(Stream stream, const Event& event);
 void synchronize(Stream stream);
 
-/// A cudaStream_t of the current device and the highest priority, apart from the default stream.
+/// A new cudaStream_t on the current device. It has the highest priority, and does not synchronize
+/// with the default stream.
 std::shared_ptr<void> make_stream();
 
 bool is_capturing(Stream stream);
 
-/// Within it, this thread's queries and allocations break no graph capture, its own or another's.
-/// A device must be current.
+/// Within its scope, this thread's queries and allocations break no graph capture, whichever thread
+/// is capturing. A device must be current.
 class RelaxedCaptureGuard {
  public:
   RelaxedCaptureGuard() noexcept;
@@ -71,13 +72,13 @@ class RelaxedCaptureGuard {
   int previous_ = 0;
 };
 
-/// Between any two of device, pinned and pageable memory.
+/// Copies between any two of device, pinned and pageable memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 /// Unlike copy(), it reaches another device's pool without peer access.
 void copy_from_peer(void* to, const void* from, int device, std::size_t bytes, Stream stream);
 void set(void* data, int value, std::size_t bytes, Stream stream);
 
-/// From a stream-ordered pool that keeps what is freed.
+/// Allocates from a stream-ordered pool that keeps what is freed.
 void* allocate(std::size_t bytes, Stream stream);
 void deallocate(void* data, Stream stream) noexcept;
 

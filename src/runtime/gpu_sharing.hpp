@@ -25,14 +25,15 @@ void enable_peer_access(int device);
 
 /// Pins host memory for all devices, for as long as the result lives.
 std::shared_ptr<void> pin(void* data, std::size_t bytes);
-/// Of pinned memory, for the current device.
+/// The address of pinned memory on the current device.
 std::byte* device_address(void* pinned);
 
-/// Unlike its handle, it is never another stream's.
+/// Identifies a stream. Unlike its handle, the number is never reused for another stream.
 std::uint64_t stream_id(Stream stream);
 
-/// On the stream, with no kernel: stores `value` in `own` if that is not null, behind a fence of
-/// system scope. Then waits until each of `awaited` has reached it, modulo 2^32, and fences again.
+/// Queues a signal and a wait, without a kernel. The stream stores `value` in `own`, unless that is
+/// null, behind a fence of system scope. It then waits until each of `awaited` has reached `value`,
+/// modulo 2^32, and fences again.
 void signal(std::uint32_t* own, std::span<std::uint32_t* const> awaited, std::uint32_t value,
             Stream stream);
 

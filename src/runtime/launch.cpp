@@ -84,7 +84,7 @@ void run_plain_reduce(std::span<const Sum> sums, const Terms& terms, Stream stre
 void run_poison_on_failure(const PeerStatus& status, std::span<const OutputRegion> outputs,
                            Stream stream) {
   if (stream.is_cuda()) return cuda::launch(status, outputs, stream);
-  std::atomic_ref(*status.finished).store(status.epoch);
+  std::atomic_ref(*status.finished).store(status.round);
   // A plain load could be reordered before the call's reads of the other ranks' memory.
   if (std::atomic_ref(*status.failed).fetch_or(0) == 0) return;
   for (const auto [data, bytes, nan] : outputs)

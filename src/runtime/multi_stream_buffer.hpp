@@ -10,7 +10,7 @@
 
 namespace fp8comm::detail {
 
-/// Orders what follows a write on another stream.
+/// Remembers the stream of a write, so that work on another stream can be ordered after it.
 class LastWrite {
  public:
   void record(Stream stream);
@@ -21,8 +21,8 @@ class LastWrite {
   gpu::Event event_;
 };
 
-/// Memory that outlasts a call, and that several streams use. It is freed on the stream that it
-/// came from, after all of them.
+/// Memory that outlasts a call, and that several streams use. It is freed on its home stream, where
+/// it was allocated, once all the others have passed their last use.
 class MultiStreamBuffer {
  public:
   MultiStreamBuffer(std::shared_ptr<Allocator> allocator, std::size_t bytes, Stream home);
@@ -33,13 +33,14 @@ class MultiStreamBuffer {
   [[nodiscard]] std::byte* data() const { return memory_->data(); }
   [[nodiscard]] Stream home() const { return home_; }
 
-  /// What `stream` holds so far uses the memory. Safe from any thread.
+  /// Records that the work queued on `stream` so far uses the memory. Safe from any thread.
   void note_use(Stream stream) const;
 
-  /// Orders `stream`, whose device is current, after its home and the uses noted.
+  /// Orders `stream`, whose device must be current, after the home stream and after every noted
+  /// use.
   void await_uses(Stream stream) const;
 
-  /// See Workspace.
+  /// See Workspace::abandon().
   void abandon() { memory_->abandon(allocator_); }
 
  private:

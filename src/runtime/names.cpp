@@ -3,7 +3,7 @@
 #include <array>
 
 #include "kernels/scalings.hpp"
-#include "src/runtime/require.hpp"
+#include "src/runtime/dtypes.hpp"
 
 namespace fp8comm {
 namespace {
@@ -13,6 +13,8 @@ constexpr std::array<std::string_view, 8> kOps = {"sum",  "avg",     "min",    "
                                                   "prod", "bit_and", "bit_or", "bit_xor"};
 
 }  // namespace
+
+std::string_view name(DType dtype) { return detail::dtype_row(dtype).name; }
 
 std::string_view name(Scaling scaling) {
   return detail::row_for(scaling, detail::kScalings, "Scaling").name;

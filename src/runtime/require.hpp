@@ -17,7 +17,7 @@
 
 namespace fp8comm::detail {
 
-/// From a table in the order of the enumerators of `type`.
+/// An enumerator's row in a table that has the enum's order. `type` names the enum in the error.
 template <class Enum, class Table>
 const auto& row_for(Enum value, const Table& table, std::string_view type) {
   const auto index = static_cast<std::size_t>(value);

@@ -8,7 +8,7 @@
 
 namespace fp8comm::detail {
 
-/// Sets the random numbers of one stochastic call apart from those of all others.
+/// Selects the random numbers of one stochastic call, so that they differ from those of all others.
 struct RngKey {
   std::uint64_t value = 0;
   /// A further part in the GPU's memory, if any, which is read when a kernel runs. So it can change
@@ -16,8 +16,8 @@ struct RngKey {
   std::shared_ptr<const std::uint64_t> on_device;
 };
 
-/// Where a framework has set it, keys come from its generator, and otherwise from counts of calls.
-/// It is called once for each stochastic call, after all that can refuse the call.
+/// A framework sets it to take keys from its own generator. Without it, keys are counts of calls.
+/// It is called once for each stochastic call, after every check that can refuse the call.
 inline std::atomic<RngKey (*)(Stream)> rng_key_source = nullptr;
 
 }  // namespace fp8comm::detail

@@ -2,10 +2,12 @@
 
 #include "kernels/layout.hpp"
 #include "src/runtime/arguments.hpp"
+#include "src/runtime/dtypes.hpp"
 #include "src/runtime/limits.hpp"
-#include "src/runtime/require.hpp"
 
 namespace fp8comm {
+
+std::size_t size_of(DType dtype) { return detail::dtype_row(dtype).size; }
 
 std::int64_t numel(const Shape& shape) {
   FP8COMM_REQUIRE(shape.size() <= detail::limits::kDimensions,

@@ -10,7 +10,7 @@ namespace fp8comm::detail {
 /// The library's own pool, for the host and every device. Safe from any thread.
 const std::shared_ptr<Allocator>& default_allocator();
 
-/// Memory for the length of a call, on a stream whose device is current.
+/// Memory for the length of a call. The stream's device must be current.
 class Workspace {
  public:
   Workspace(Allocator& allocator, std::size_t bytes, Stream stream);
@@ -20,8 +20,8 @@ class Workspace {
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
-  /// Never gives the memory back, nor lets go of its `owner`: a transfer that failed may still
-  /// write to it.
+  /// Leaks the memory, and keeps its allocator `owner` alive for good, since a transfer that failed
+  /// may still write to it.
   void abandon(std::shared_ptr<Allocator> owner);
 
  private:
@@ -31,14 +31,15 @@ class Workspace {
   std::byte* data_ = nullptr;
 };
 
-// Ordered on a host or CUDA stream.
+// These are ordered on a host or CUDA stream.
 void copy_bytes(void* to, const void* from, std::size_t bytes, Stream stream);
 void set_bytes(void* data, int value, std::size_t bytes, Stream stream);
 inline void zero_bytes(void* data, std::size_t bytes, Stream stream) {
   set_bytes(data, 0, bytes, stream);
 }
 
-/// From the memory of another stream's device, ordered on `stream` if that is CUDA's.
+/// Copies from memory on the device of `source`. It is ordered on `stream` if that is a CUDA
+/// stream, and otherwise blocks.
 void copy_between_devices(void* to, Stream stream, const void* from, Stream source,
                           std::size_t bytes);
 

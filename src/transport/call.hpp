@@ -18,8 +18,9 @@ namespace fp8comm::detail {
 
 /// The library call on whose behalf a transfer runs.
 struct Call {
-  std::string_view operation;  ///< A literal.
-  std::uint64_t sequence = 0;  ///< From 1. Zero for creation, sends and receives.
+  std::string_view operation;  ///< It views a string literal.
+  /// Counts the group's collectives from 1. It is zero for creation, sends and receives.
+  std::uint64_t sequence = 0;
   Stream stream;
   /// More work will be queued on the stream before the transfer is joined, and may run beside it.
   bool overlap = false;
@@ -37,7 +38,8 @@ std::string describe(const Call& call);
 /// The error for a call that has waited in vain.
 Timeout timed_out(const Call& call, std::chrono::milliseconds waited);
 
-/// From a catch block. Adds the time to a plain CommunicationError, and leaves the others.
+/// Call it in a catch block. It returns the current exception, with the time waited added to the
+/// message if that is a plain CommunicationError.
 std::exception_ptr after_waiting(std::chrono::milliseconds waited);
 
 CommunicationError has_gone(const Call& call, int rank);

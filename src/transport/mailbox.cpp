@@ -9,24 +9,25 @@ namespace fp8comm::detail {
 void Mailbox::transfer(const Call& call, int rank, std::span<const PeerBuffer> sends,
                        std::span<const PeerBuffer> receives) {
   synchronize(call.stream);
-  std::deque<Letter> letters;
+  std::deque<PendingSend> pending;
   std::unique_lock lock(mutex_);
   try {
-    for (const PeerBuffer& parcel : sends)
-      queues_[{rank, parcel.peer, channel_of(call)}].push_back(
-          &letters.emplace_back(Letter{parcel, call.stream}));
+    for (const PeerBuffer& buffer : sends)
+      queues_[{rank, buffer.peer, channel_of(call)}].push_back(
+          &pending.emplace_back(PendingSend{buffer, call.stream}));
     changed_.notify_all();
-    for (const PeerBuffer& parcel : receives) receive(call, rank, parcel, lock);
-    for (const Letter& letter : letters)
-      wait(call, letter.parcel.peer, lock, [&] { return letter.state == Letter::kDone; });
+    for (const PeerBuffer& buffer : receives) receive(call, rank, buffer, lock);
+    for (const PendingSend& send : pending)
+      wait(call, send.buffer.peer, lock, [&] { return send.state == PendingSend::kDone; });
   } catch (...) {
     if (!failure_) failure_ = std::current_exception();
     changed_.notify_all();
     // Nobody may take away memory that is being read.
-    for (const Letter& letter : letters)
-      queues_[{rank, letter.parcel.peer, channel_of(call)}].clear();
-    changed_.wait(lock,
-                  [&] { return std::ranges::count(letters, Letter::kTaken, &Letter::state) == 0; });
+    for (const PendingSend& send : pending)
+      queues_[{rank, send.buffer.peer, channel_of(call)}].clear();
+    changed_.wait(lock, [&] {
+      return std::ranges::count(pending, PendingSend::kTaken, &PendingSend::state) == 0;
+    });
     throw;
   }
 }
@@ -47,25 +48,25 @@ void Mailbox::wait(const Call& call, int peer, std::unique_lock<std::mutex>& loc
   throw has_gone(call, peer);
 }
 
-void Mailbox::receive(const Call& call, int rank, const PeerBuffer& parcel,
+void Mailbox::receive(const Call& call, int rank, const PeerBuffer& buffer,
                       std::unique_lock<std::mutex>& lock) {
-  std::deque<Letter*>& queue = queues_[{parcel.peer, rank, channel_of(call)}];
-  wait(call, parcel.peer, lock, [&] { return !queue.empty(); });
-  Letter& letter = *queue.front();
-  if (letter.parcel.bytes != parcel.bytes)
-    throw wrong_size(call, parcel.peer, letter.parcel.bytes, rank, parcel.bytes);
+  std::deque<PendingSend*>& queue = queues_[{buffer.peer, rank, channel_of(call)}];
+  wait(call, buffer.peer, lock, [&] { return !queue.empty(); });
+  PendingSend& send = *queue.front();
+  if (send.buffer.bytes != buffer.bytes)
+    throw wrong_size(call, buffer.peer, send.buffer.bytes, rank, buffer.bytes);
   queue.pop_front();
-  letter.state = Letter::kTaken;
+  send.state = PendingSend::kTaken;
   lock.unlock();
   std::exception_ptr error;
   try {
-    copy_between_devices(parcel.data, call.stream, letter.parcel.data, letter.stream, parcel.bytes);
+    copy_between_devices(buffer.data, call.stream, send.buffer.data, send.stream, buffer.bytes);
     synchronize(call.stream);
   } catch (...) {
     error = std::current_exception();
   }
   lock.lock();
-  letter.state = Letter::kDone;
+  send.state = PendingSend::kDone;
   changed_.notify_all();
   if (error) std::rethrow_exception(error);
 }

@@ -21,19 +21,19 @@ class Mailbox {
   void transfer(const Call& call, int rank, std::span<const PeerBuffer> sends,
                 std::span<const PeerBuffer> receives);
 
-  /// Whoever waits for `rank` fails at once.
+  /// Marks `rank` as gone, so that whoever waits for it fails at once.
   void leave(int rank);
 
  private:
-  struct Letter {
+  struct PendingSend {
     enum State : std::uint8_t { kWaiting, kTaken, kDone };
 
-    PeerBuffer parcel;
+    PeerBuffer buffer;
     Stream stream;
     State state = kWaiting;
   };
 
-  void receive(const Call& call, int rank, const PeerBuffer& parcel,
+  void receive(const Call& call, int rank, const PeerBuffer& buffer,
                std::unique_lock<std::mutex>& lock);
 
   void wait(const Call& call, int peer, std::unique_lock<std::mutex>& lock,
@@ -42,7 +42,8 @@ class Mailbox {
   std::chrono::milliseconds timeout_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::array<int, 3>, std::deque<Letter*>> queues_;  ///< By sender, receiver and channel.
+  std::map<std::array<int, 3>, std::deque<PendingSend*>>
+      queues_;  ///< By sender, receiver and channel.
   std::set<int> gone_;
   std::exception_ptr failure_;
 };

@@ -11,13 +11,13 @@
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/workspace.hpp"
-#include "src/transport/mpi_lane.hpp"
+#include "src/transport/mpi_queue.hpp"
 
 namespace fp8comm::detail {
 namespace {
 
-/// MPI counts are ints, so bytes are counted in sixteens.
-constexpr std::size_t kUnit = 16;
+/// MPI counts are ints, so gathers count in elements of this many bytes.
+constexpr std::size_t kCountBytes = 16;
 constexpr std::size_t kStagingBytes = std::size_t{32} << 20;
 
 bool is_running() {
@@ -44,7 +44,7 @@ void require_allowed_thread(std::string_view operation) {
 /// All that a pending operation may still touch. It is leaked if one never ends.
 struct Resources {
   MPI_Comm comm = MPI_COMM_NULL;
-  MPI_Datatype unit = MPI_DATATYPE_NULL;
+  MPI_Datatype count_type = MPI_DATATYPE_NULL;
   std::vector<std::uint64_t> nodes;
   std::vector<int> counts;
   std::vector<int> displacements;
@@ -60,11 +60,11 @@ class MpiTransport final : public Transport {
   MpiTransport& operator=(const MpiTransport&) = delete;
 
   ~MpiTransport() override {
-    if (stranded_) {
-      std::ignore = held_.release();
+    if (abandoned_) {
+      std::ignore = resources_.release();
     } else if (is_running()) {
-      if (held_->unit != MPI_DATATYPE_NULL) MPI_Type_free(&held_->unit);
-      if (held_->comm != MPI_COMM_NULL) MPI_Comm_free(&held_->comm);
+      if (resources_->count_type != MPI_DATATYPE_NULL) MPI_Type_free(&resources_->count_type);
+      if (resources_->comm != MPI_COMM_NULL) MPI_Comm_free(&resources_->comm);
     }
   }
 
@@ -73,31 +73,34 @@ class MpiTransport final : public Transport {
     require_allowed_thread(call.operation);
     // In Open MPI, a duplication that never ends would hold up every later one.
     run(call, [&](MPI_Request* request) { return MPI_Ibarrier(parent, request); });
-    run(call, [&](MPI_Request* request) { return MPI_Comm_idup(parent, &held_->comm, request); });
-    check_mpi(MPI_Comm_set_errhandler(held_->comm, MPI_ERRORS_RETURN), call);
+    run(call,
+        [&](MPI_Request* request) { return MPI_Comm_idup(parent, &resources_->comm, request); });
+    check_mpi(MPI_Comm_set_errhandler(resources_->comm, MPI_ERRORS_RETURN), call);
     int size = 0;
-    check_mpi(MPI_Comm_size(held_->comm, &size), call);
-    check_mpi(MPI_Comm_rank(held_->comm, &rank_), call);
-    check_mpi(MPI_Type_contiguous(kUnit, MPI_BYTE, &held_->unit), call);
-    check_mpi(MPI_Type_commit(&held_->unit), call);
-    held_->counts.resize(size);
-    held_->displacements.resize(size);
-    held_->nodes.assign(size, node);
+    check_mpi(MPI_Comm_size(resources_->comm, &size), call);
+    check_mpi(MPI_Comm_rank(resources_->comm, &rank_), call);
+    check_mpi(MPI_Type_contiguous(kCountBytes, MPI_BYTE, &resources_->count_type), call);
+    check_mpi(MPI_Type_commit(&resources_->count_type), call);
+    resources_->counts.resize(size);
+    resources_->displacements.resize(size);
+    resources_->nodes.assign(size, node);
     run(call, [&](MPI_Request* request) {
-      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, held_->nodes.data(), 1,
-                            MPI_UINT64_T, held_->comm, request);
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, resources_->nodes.data(), 1,
+                            MPI_UINT64_T, resources_->comm, request);
     });
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override { return held_->nodes; }
+  [[nodiscard]] const std::vector<std::uint64_t>& nodes() const override {
+    return resources_->nodes;
+  }
 
   void accept(const Call& call) const override {
     FP8COMM_REQUIRE(is_running(), "{}: MPI has been finalized", call.operation);
     require_allowed_thread(call.operation);
   }
 
-  [[nodiscard]] bool may_still_write() const override { return stranded_; }
+  [[nodiscard]] bool may_still_write() const override { return abandoned_; }
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
@@ -107,7 +110,7 @@ class MpiTransport final : public Transport {
 
   Join all_gather_uneven(const Call& call, std::byte* buffer,
                          std::span<const std::size_t> offsets) override {
-    if (call.stream.is_cuda() || offsets.back() / kUnit > INT_MAX) {
+    if (call.stream.is_cuda() || offsets.back() / kCountBytes > INT_MAX) {
       gather_in_slices(call, buffer, offsets);
     } else {
       gather(call, buffer, offsets);
@@ -124,7 +127,7 @@ class MpiTransport final : public Transport {
       synchronize(call.stream);
       run(call, [&](MPI_Request* request) {
         return MPI_Iallreduce(MPI_IN_PLACE, host, static_cast<int>(slice), MPI_INT32_T, MPI_MAX,
-                              held_->comm, request);
+                              resources_->comm, request);
       });
       copy_bytes(values + done, host, slice * sizeof *values, call.stream);
       synchronize(call.stream);
@@ -133,31 +136,32 @@ class MpiTransport final : public Transport {
 
   Join transfer(const Call& call, std::span<const PeerBuffer> sends,
                 std::span<const PeerBuffer> receives) override {
-    std::map<std::pair<bool, int>, Lane> lanes;
-    for (const PeerBuffer& parcel : sends) lanes[{true, parcel.peer}].add(parcel);
-    for (const PeerBuffer& parcel : receives) lanes[{false, parcel.peer}].add(parcel);
-    std::byte* stages =
-        call.stream.is_cuda() ? staging(call, lanes.size() * Lane::kSliceBytes) : nullptr;
+    std::map<std::pair<bool, int>, PeerQueue> queues;
+    for (const PeerBuffer& buffer : sends) queues[{true, buffer.peer}].add(buffer);
+    for (const PeerBuffer& buffer : receives) queues[{false, buffer.peer}].add(buffer);
+    std::byte* all_slices =
+        call.stream.is_cuda() ? staging(call, queues.size() * PeerQueue::kSliceBytes) : nullptr;
     synchronize(call.stream);  // Before the clock starts.
     poll(call, [&] {
       bool done = true;
-      std::byte* stage = stages;
-      for (auto& [key, lane] : lanes) {
-        done &= lane.advance(call, held_->comm, rank_, key.first, stage);
-        if (stage != nullptr) stage += Lane::kSliceBytes;
+      std::byte* slice_buffer = all_slices;
+      for (auto& [key, queue] : queues) {
+        done &= queue.advance(call, resources_->comm, rank_, key.first, slice_buffer);
+        if (slice_buffer != nullptr) slice_buffer += PeerQueue::kSliceBytes;
       }
       return done;
     });
     return {};
   }
 
-  // MPI's split cannot be timed, but all ranks have just met to learn their members.
+  // MPI's split cannot be timed out, but all ranks have just exchanged their colors, so none is
+  // missing.
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
     const int rank = rank_among(members);
     MPI_Comm part = MPI_COMM_NULL;
     check_mpi(
-        MPI_Comm_split(held_->comm, members.empty() ? MPI_UNDEFINED : members[0], rank, &part),
+        MPI_Comm_split(resources_->comm, members.empty() ? MPI_UNDEFINED : members[0], rank, &part),
         call);
     if (members.empty()) return nullptr;
     auto child = std::make_unique<MpiTransport>(timeout_);
@@ -167,7 +171,7 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  /// Until `step` says that all is done. Sleeping would slow the transfer itself.
+  /// Calls `step` until it returns true. It does not sleep, which would slow the transfer itself.
   template <class Step>
   void poll(const Call& call, Step step) {
     const Backoff clock;
@@ -176,7 +180,7 @@ class MpiTransport final : public Transport {
         if (clock.waited() > timeout_) throw timed_out(call, clock.waited());
       }
     } catch (...) {
-      may_have_lost_a_rank() = stranded_ = true;
+      may_have_lost_a_rank() = abandoned_ = true;
       std::rethrow_exception(after_waiting(clock.waited()));
     }
   }
@@ -195,18 +199,20 @@ class MpiTransport final : public Transport {
 
   void gather(const Call& call, std::byte* host, std::span<const std::size_t> offsets) {
     for (int rank = 0; rank < size(); ++rank) {
-      held_->displacements[rank] = static_cast<int>(offsets[rank] / kUnit);
-      held_->counts[rank] = static_cast<int>((offsets[rank + 1] - offsets[rank]) / kUnit);
+      resources_->displacements[rank] = static_cast<int>(offsets[rank] / kCountBytes);
+      resources_->counts[rank] =
+          static_cast<int>((offsets[rank + 1] - offsets[rank]) / kCountBytes);
     }
     run(call, [&](MPI_Request* request) {
-      return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, host, held_->counts.data(),
-                             held_->displacements.data(), held_->unit, held_->comm, request);
+      return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, host, resources_->counts.data(),
+                             resources_->displacements.data(), resources_->count_type,
+                             resources_->comm, request);
     });
   }
 
   void gather_in_slices(const Call& call, std::byte* buffer, std::span<const std::size_t> offsets) {
     std::byte* host = staging(call);
-    const std::size_t slice = kStagingBytes / kUnit / size() * kUnit;
+    const std::size_t slice = kStagingBytes / kCountBytes / size() * kCountBytes;
     std::vector<std::size_t> staged(size() + 1);
     const auto length = [&](int rank) { return staged[rank + 1] - staged[rank]; };
     for (std::size_t done = 0;; done += slice) {
@@ -228,20 +234,20 @@ class MpiTransport final : public Transport {
 
   std::byte* staging(const Call& call, std::size_t bytes = kStagingBytes) {
     if (!call.stream.is_cuda()) {
-      held_->pageable.resize(kStagingBytes);
-      return held_->pageable.data();
+      resources_->pageable.resize(kStagingBytes);
+      return resources_->pageable.data();
     }
-    if (held_->pinned_bytes < bytes) {
-      held_->pinned = gpu::make_pinned(std::max(bytes, kStagingBytes));
-      held_->pinned_bytes = std::max(bytes, kStagingBytes);
+    if (resources_->pinned_bytes < bytes) {
+      resources_->pinned = gpu::make_pinned(std::max(bytes, kStagingBytes));
+      resources_->pinned_bytes = std::max(bytes, kStagingBytes);
     }
-    return held_->pinned.get();
+    return resources_->pinned.get();
   }
 
   std::chrono::milliseconds timeout_;
-  std::unique_ptr<Resources> held_ = std::make_unique<Resources>();
+  std::unique_ptr<Resources> resources_ = std::make_unique<Resources>();
   int rank_ = 0;
-  bool stranded_ = false;
+  bool abandoned_ = false;
 };
 
 }  // namespace

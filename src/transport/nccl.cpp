@@ -48,7 +48,7 @@ void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm, int device,
         gpu::set_device(device);  // First, or what follows would open a context on device 0.
       } catch (...) {  // NOLINT(bugprone-empty-catch): a lost device's communicator must end too.
       }
-      const gpu::RelaxedCaptureGuard outside;
+      const gpu::RelaxedCaptureGuard relaxed;
       return end(comm);
     });
     const auto ended = task.get_future();
@@ -87,12 +87,12 @@ class NcclTransport final : public Transport {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     issue(kCreation, [&] { return ncclCommInitRankConfig(&comm_, size, id, rank, &config); });
-    meet(node);
+    gather_nodes(node);
   }
 
   void borrow(ncclComm_t comm) {
     comm_ = comm;
-    meet(node_id());
+    gather_nodes(node_id());
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -166,7 +166,8 @@ class NcclTransport final : public Transport {
     });
   }
 
-  // A communicator of its own, since a split of a borrowed one could be neither timed nor aborted.
+  // It creates a new NCCL communicator, since a split of a borrowed one could be neither timed out
+  // nor aborted.
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
     const int rank = rank_among(members);
@@ -186,7 +187,7 @@ class NcclTransport final : public Transport {
 
  private:
   /// Learns the ranks' nodes, which also makes NCCL connect them.
-  void meet(std::uint64_t node) {
+  void gather_nodes(std::uint64_t node) {
     int size = 0;
     check_nccl(ncclCommCount(comm_, &size), kCreation);
     check_nccl(ncclCommUserRank(comm_, &rank_), kCreation);
@@ -206,16 +207,16 @@ class NcclTransport final : public Transport {
 
   template <class Transfer>
   Join enqueue(const Call& call, bool overlap, Transfer transfer) {
-    // A non-blocking NCCL launches from a thread of its own, where that handle names another
-    // stream.
-    const bool aside = overlap || gpu::native(call.stream) == cudaStreamPerThread;
-    const Stream stream = aside ? own_stream() : call.stream;
+    // A non-blocking NCCL launches from a thread of its own, where cudaStreamPerThread names
+    // another stream.
+    const bool on_side_stream = overlap || gpu::native(call.stream) == cudaStreamPerThread;
+    const Stream stream = on_side_stream ? own_stream() : call.stream;
     gpu::Event start = gpu::record(call.stream);
-    if (aside) gpu::order_after(stream, start);
+    if (on_side_stream) gpu::order_after(stream, start);
     issue(call, [&] { return transfer(gpu::native(stream)); }, start);
     gpu::Event end = gpu::record(stream);
     watchdog_.watch(call, std::move(start), end);
-    if (aside && !overlap) gpu::order_after(call.stream, end);
+    if (on_side_stream && !overlap) gpu::order_after(call.stream, end);
     if (!overlap) return {};
     return [end, waiter = call.stream] { gpu::order_after(waiter, end); };
   }
@@ -253,7 +254,7 @@ class NcclTransport final : public Transport {
     check_nccl(state, call);
   }
 
-  /// Null if it is borrowed, or gone.
+  /// Takes the NCCL communicator away. Null if it is borrowed, or was taken already.
   ncclComm_t take_owned() {
     const std::scoped_lock lock(inside_nccl_);
     return owned_ ? std::exchange(comm_, nullptr) : nullptr;

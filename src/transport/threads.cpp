@@ -15,7 +15,7 @@ namespace fp8comm::detail {
 namespace {
 
 /// What a rank lets the others read, and what it expects of them.
-struct Offer {
+struct Contribution {
   const std::byte* data = nullptr;
   std::size_t bytes = 0;
   std::size_t total = 0;
@@ -23,17 +23,19 @@ struct Offer {
   Stream stream;
 };
 
-/// Where the ranks wait for each other. Its first failure is everyone's.
-class Meeting {
+/// Lets the ranks of a collective read each other's memory. Its first failure is thrown on every
+/// rank.
+class Rendezvous {
  public:
-  Meeting(int size, std::chrono::milliseconds timeout) : offers_(size), timeout_(timeout) {}
+  Rendezvous(int size, std::chrono::milliseconds timeout)
+      : contributions_(size), timeout_(timeout) {}
 
-  /// Runs `read(offers)` once all have made theirs, and returns once all have read.
+  /// Runs `read(contributions)` once every rank has given its own, and returns once all have read.
   template <class Read>
-  void attend(const Call& call, int rank, const Offer& offer, Read read) {
+  void exchange(const Call& call, int rank, const Contribution& contribution, Read read) {
     std::unique_lock lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
-    offers_[rank] = offer;
+    contributions_[rank] = contribution;
     const std::uint64_t opening = arrive();
     if (!changed_.wait_for(lock, timeout_,
                            [&] { return phase_ != opening || failure_ || gone_; })) {
@@ -46,7 +48,7 @@ class Meeting {
     lock.unlock();
     std::exception_ptr error;
     try {
-      read(offers_);
+      read(contributions_);
     } catch (...) {
       error = std::current_exception();
     }
@@ -67,7 +69,7 @@ class Meeting {
 
  private:
   std::uint64_t arrive() {
-    if (++arrived_ < offers_.size()) return phase_;
+    if (++arrived_ < contributions_.size()) return phase_;
     arrived_ = 0;
     changed_.notify_all();
     return phase_++;
@@ -80,35 +82,35 @@ class Meeting {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Offer> offers_;
+  std::vector<Contribution> contributions_;
   std::chrono::milliseconds timeout_;
   std::size_t arrived_ = 0;
   std::uint64_t phase_ = 0;
   std::optional<int> gone_;
   std::exception_ptr failure_;
-  /// The failure as the last meeting closed. A quick rank may since have failed the next one.
+  /// The failure at the end of the last exchange. A quick rank may since have failed the next one.
   std::exception_ptr outcome_;
 };
 
 /// What the ranks of a group share.
-struct Room {
-  Room(int size, std::chrono::milliseconds limit)
-      : timeout(limit), meeting(size, limit), mailbox(limit) {}
+struct SharedState {
+  SharedState(int size, std::chrono::milliseconds limit)
+      : timeout(limit), rendezvous(size, limit), mailbox(limit) {}
 
   std::chrono::milliseconds timeout;
-  Meeting meeting;
+  Rendezvous rendezvous;
   Mailbox mailbox;
 };
 
 class ThreadTransport final : public Transport {
  public:
-  ThreadTransport(std::shared_ptr<Room> room, int rank, std::vector<std::uint64_t> nodes)
-      : room_(std::move(room)), rank_(rank), nodes_(std::move(nodes)) {}
+  ThreadTransport(std::shared_ptr<SharedState> state, int rank, std::vector<std::uint64_t> nodes)
+      : state_(std::move(state)), rank_(rank), nodes_(std::move(nodes)) {}
   ThreadTransport(const ThreadTransport&) = delete;
   ThreadTransport& operator=(const ThreadTransport&) = delete;
   ~ThreadTransport() override {
-    room_->meeting.leave(rank_);
-    room_->mailbox.leave(rank_);
+    state_->rendezvous.leave(rank_);
+    state_->mailbox.leave(rank_);
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -131,70 +133,73 @@ class ThreadTransport final : public Transport {
     copy_bytes(own.data(), values, bytes, call.stream);
     synchronize(call.stream);
     std::vector<std::int32_t> most = own;
-    const Offer offer{reinterpret_cast<const std::byte*>(own.data()), bytes, bytes, true};
-    room_->meeting.attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
-      for (int peer = 0; peer < size(); ++peer) {
-        require_match(call, offer, peer, offers[peer], bytes);
-        const auto* theirs = reinterpret_cast<const std::int32_t*>(offers[peer].data);
-        for (std::size_t i = 0; i < count; ++i) most[i] = std::max(most[i], theirs[i]);
-      }
-    });
+    const Contribution contribution{reinterpret_cast<const std::byte*>(own.data()), bytes, bytes,
+                                    true};
+    state_->rendezvous.exchange(
+        call, rank_, contribution, [&](const std::vector<Contribution>& contributions) {
+          for (int peer = 0; peer < size(); ++peer) {
+            require_match(call, contribution, peer, contributions[peer], bytes);
+            const auto* theirs = reinterpret_cast<const std::int32_t*>(contributions[peer].data);
+            for (std::size_t i = 0; i < count; ++i) most[i] = std::max(most[i], theirs[i]);
+          }
+        });
     copy_bytes(values, most.data(), bytes, call.stream);
     synchronize(call.stream);
   }
 
   Join transfer(const Call& call, std::span<const PeerBuffer> sends,
                 std::span<const PeerBuffer> receives) override {
-    room_->mailbox.transfer(call, rank_, sends, receives);
+    state_->mailbox.transfer(call, rank_, sends, receives);
     return {};
   }
 
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
     struct Proposal {
-      std::shared_ptr<Room> room;
+      std::shared_ptr<SharedState> state;
       std::uint64_t node;
     };
     const auto count = static_cast<int>(members.size());
-    const Proposal own{std::make_shared<Room>(count, room_->timeout), node};
-    std::shared_ptr<Room> room;
+    const Proposal own{std::make_shared<SharedState>(count, state_->timeout), node};
+    std::shared_ptr<SharedState> state;
     std::vector<std::uint64_t> nodes;
-    room_->meeting.attend(call, rank_, {reinterpret_cast<const std::byte*>(&own)},
-                          [&](const std::vector<Offer>& offers) {
-                            for (const int member : members) {
-                              const auto* theirs =
-                                  reinterpret_cast<const Proposal*>(offers[member].data);
-                              if (!room) room = theirs->room;
-                              nodes.push_back(theirs->node);
-                            }
-                          });
-    if (!room) return nullptr;
+    state_->rendezvous.exchange(
+        call, rank_, {reinterpret_cast<const std::byte*>(&own)},
+        [&](const std::vector<Contribution>& contributions) {
+          for (const int member : members) {
+            const auto* theirs = reinterpret_cast<const Proposal*>(contributions[member].data);
+            if (!state) state = theirs->state;
+            nodes.push_back(theirs->node);
+          }
+        });
+    if (!state) return nullptr;
     const int rank = rank_among(members);
-    return std::make_unique<ThreadTransport>(std::move(room), rank, std::move(nodes));
+    return std::make_unique<ThreadTransport>(std::move(state), rank, std::move(nodes));
   }
 
  private:
   Join gather(const Call& call, const std::byte* send, std::byte* receive,
               std::span<const std::size_t> offsets) {
     const auto bytes = [&](int rank) { return offsets[rank + 1] - offsets[rank]; };
-    const Offer offer{send, bytes(rank_), offsets.back(), false, call.stream};
+    const Contribution contribution{send, bytes(rank_), offsets.back(), false, call.stream};
     synchronize(call.stream);
-    room_->meeting.attend(call, rank_, offer, [&](const std::vector<Offer>& offers) {
-      for (int peer = 0; peer < size(); ++peer) {
-        require_match(call, offer, peer, offers[peer], bytes(peer));
-      }
-      for (int peer = 0; peer < size(); ++peer) {
-        if (bytes(peer) == 0) continue;
-        copy_between_devices(receive + offsets[peer], call.stream, offers[peer].data,
-                             offers[peer].stream, bytes(peer));
-      }
-      synchronize(call.stream);
-    });
+    state_->rendezvous.exchange(
+        call, rank_, contribution, [&](const std::vector<Contribution>& contributions) {
+          for (int peer = 0; peer < size(); ++peer) {
+            require_match(call, contribution, peer, contributions[peer], bytes(peer));
+          }
+          for (int peer = 0; peer < size(); ++peer) {
+            if (bytes(peer) == 0) continue;
+            copy_between_devices(receive + offsets[peer], call.stream, contributions[peer].data,
+                                 contributions[peer].stream, bytes(peer));
+          }
+          synchronize(call.stream);
+        });
     return {};
   }
 
-  void require_match(const Call& call, const Offer& own, int peer, const Offer& theirs,
-                     std::size_t expected) const {
+  void require_match(const Call& call, const Contribution& own, int peer,
+                     const Contribution& theirs, std::size_t expected) const {
     const char* field = own.reduces != theirs.reduces ? "the scaling or the shards' sizes"
                         : own.total != theirs.total || theirs.bytes != expected
                             ? "the message's size, which follows from shapes and recipes"
@@ -204,7 +209,7 @@ class ThreadTransport final : public Transport {
         fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_, peer, field));
   }
 
-  std::shared_ptr<Room> room_;
+  std::shared_ptr<SharedState> state_;
   int rank_;
   std::vector<std::uint64_t> nodes_;
 };
@@ -213,12 +218,12 @@ class ThreadTransport final : public Transport {
 
 std::vector<std::unique_ptr<Transport>> make_thread_transports(int size,
                                                                std::chrono::milliseconds timeout) {
-  const auto room = std::make_shared<Room>(size, timeout);
+  const auto state = std::make_shared<SharedState>(size, timeout);
   std::vector<std::unique_ptr<Transport>> transports;
   transports.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     transports.push_back(
-        std::make_unique<ThreadTransport>(room, rank, std::vector<std::uint64_t>(size)));
+        std::make_unique<ThreadTransport>(state, rank, std::vector<std::uint64_t>(size)));
   }
   return transports;
 }

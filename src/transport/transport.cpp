@@ -40,7 +40,7 @@ std::uint64_t node_id() {
 Join Transport::all_to_all(const Call& call, const std::byte* send,
                            std::span<const std::size_t> send_offsets, std::byte* receive,
                            std::span<const std::size_t> receive_offsets) {
-  const auto parcels = [&](std::byte* data, std::span<const std::size_t> offsets) {
+  const auto buffers = [&](std::byte* data, std::span<const std::size_t> offsets) {
     std::vector<PeerBuffer> result;
     for (int peer = 0; peer < size(); ++peer) {
       const std::size_t bytes = offsets[peer + 1] - offsets[peer];
@@ -50,8 +50,8 @@ Join Transport::all_to_all(const Call& call, const std::byte* send,
   };
   copy_bytes(receive + receive_offsets[rank()], send + send_offsets[rank()],
              send_offsets[rank() + 1] - send_offsets[rank()], call.stream);
-  return transfer(call, parcels(const_cast<std::byte*>(send), send_offsets),
-                  parcels(receive, receive_offsets));
+  return transfer(call, buffers(const_cast<std::byte*>(send), send_offsets),
+                  buffers(receive, receive_offsets));
 }
 
 Join Transport::broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) {

@@ -14,34 +14,35 @@
 
 namespace fp8comm::detail {
 
-/// Orders the call's stream after a transfer. Empty where it already is.
+/// What starting a transfer returns. Calling it orders the call's stream after the transfer. It is
+/// empty where the stream is ordered already.
 using Join = std::function<void()>;
 
 inline void wait_for(const Join& join) {
   if (join) join();
 }
 
-/// Equal for the processes of one machine.
+/// A number that is equal for the processes of one machine.
 std::uint64_t node_id();
 
 /// The offsets of `size` parts of equal length, and their end.
 std::vector<std::size_t> even_offsets(int size, std::size_t bytes_per_rank);
 
-/// Some bytes for another rank, or from it. Never empty.
+/// Bytes to send to another rank, or to receive from it. It is never empty.
 struct PeerBuffer {
   std::byte* data;
   std::size_t bytes;
   int peer;
 };
 
-/// A reduction of one dense tensor.
+/// A reduction of one dense tensor: an all-reduce, a reduce-scatter, or a reduction to a root.
 struct Reduction {
   enum Kind : std::uint8_t { kAll, kScatter, kRoot };
 
   Kind kind;
   const void* send;
   void* receive;
-  std::size_t count;  ///< Of elements to receive.
+  std::size_t count;  ///< The count of elements to receive.
   DType dtype;
   ReduceOp op;
   int root;
@@ -74,8 +75,8 @@ class Transport {
   /// Throws a failure that came to light after its call had returned. Safe from any thread.
   virtual void check() const {}
 
-  // For the waits of peer memory, where someone else owns the transport: the timeout that holds at
-  // present, and the sign of an abort.
+  // Where a framework owns the transport, these tell the waits of peer memory its present timeout,
+  // and whether it has aborted the group.
   [[nodiscard]] virtual std::optional<std::chrono::milliseconds> owners_timeout(
       Stream /*stream*/) const {
     return {};
@@ -106,7 +107,7 @@ class Transport {
                                         std::byte* receive,
                                         std::span<const std::size_t> receive_offsets);
 
-  /// Never empty. By default it is a transfer().
+  /// `bytes` is never zero. By default it is a transfer().
   [[nodiscard]] virtual Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes,
                                        int root);
 
@@ -114,7 +115,8 @@ class Transport {
   [[nodiscard]] virtual Join transfer(const Call& call, std::span<const PeerBuffer> sends,
                                       std::span<const PeerBuffer> receives);
 
-  /// Whether reduce() takes these. The library does all other reductions with its own kernels.
+  /// Whether reduce() takes this dtype and op. The library does all other reductions with its own
+  /// kernels.
   [[nodiscard]] virtual bool reduces(DType /*dtype*/, ReduceOp /*op*/) const { return false; }
   /// Ordered on the call's stream.
   virtual void reduce(const Call& call, std::span<const Reduction> reductions);

@@ -13,13 +13,14 @@
 
 namespace fp8comm::detail {
 
-/// A thread that times the transfers queued on one GPU, which run in the order given.
+/// A thread that times out the transfers queued on one GPU. They must run in the order of the calls
+/// of watch().
 class Watchdog {
  public:
   struct Hooks {
     /// Throws if the transfer is known to have failed.
     std::function<void(const Call&)> probe;
-    /// Frees the streams, once check() throws.
+    /// Unblocks the streams after a failure. By then check() throws.
     std::function<void()> release;
   };
 
@@ -31,7 +32,7 @@ class Watchdog {
   /// The clock starts when the stream reaches `start`, so that work queued ahead costs no time.
   void watch(const Call& call, gpu::Event start, gpu::Event end);
 
-  /// Takes a failure that was met elsewhere.
+  /// Records a failure that another thread has met.
   void fail(const std::exception_ptr& error);
 
   /// Throws the first failure.

@@ -58,12 +58,13 @@ nvtxDomainHandle_t domain() {
   return handle;
 }
 
-/// Making an event takes a lock of the driver's, for which threads queue far longer than they work.
-class SpareEvents {
+/// Reuses events. Creating one takes a lock of the driver's, for which threads queue far longer
+/// than they work.
+class EventPool {
  public:
-  static SpareEvents& instance() {
-    static SpareEvents& spares = *new SpareEvents;  // Events may outlive static destructors.
-    return spares;
+  static EventPool& instance() {
+    static EventPool& pool = *new EventPool;  // Events may outlive static destructors.
+    return pool;
   }
 
   /// An event's deleter, from which is_done() learns its device.
@@ -76,8 +77,8 @@ class SpareEvents {
     cudaEvent_t event = nullptr;
     {
       const std::scoped_lock lock(mutex_);
-      Shelf& shelf = shelves_[device];
-      if (shelf.count > 0) event = shelf.events[--shelf.count];
+      FreeList& list = free_lists_[device];
+      if (list.count > 0) event = list.events[--list.count];
     }
     if (event == nullptr)
       check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
@@ -85,7 +86,7 @@ class SpareEvents {
   }
 
  private:
-  struct Shelf {
+  struct FreeList {
     std::array<cudaEvent_t, 256> events;
     std::size_t count = 0;
   };
@@ -93,15 +94,15 @@ class SpareEvents {
   void put(int device, cudaEvent_t event) {
     {
       const std::scoped_lock lock(mutex_);
-      Shelf& shelf = shelves_[device];
-      if (shelf.count < shelf.events.size())
-        shelf.events[shelf.count++] = std::exchange(event, nullptr);
+      FreeList& list = free_lists_[device];
+      if (list.count < list.events.size())
+        list.events[list.count++] = std::exchange(event, nullptr);
     }
     if (event != nullptr) OnDevice<cudaEvent_t>{cudaEventDestroy, device}(event);
   }
 
   std::mutex mutex_;
-  std::map<int, Shelf> shelves_;
+  std::map<int, FreeList> free_lists_;
 };
 
 cudaMemPool_t pool_of(int device) {
@@ -120,7 +121,8 @@ cudaMemPool_t pool_of(int device) {
   std::uint64_t keep = std::numeric_limits<std::uint64_t>::max();
   check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep),
         "cudaMemPoolSetAttribute");
-  // Waiting for another stream's memory could deadlock two collectives that ranks order unalike.
+  // Waiting for another stream's memory could deadlock two collectives that the ranks start in
+  // different orders.
   int allow = 0;
   check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &allow),
         "cudaMemPoolSetAttribute");
@@ -173,13 +175,13 @@ DeviceGuard::~DeviceGuard() {
 }
 
 Event record(Stream stream) {
-  Event event = SpareEvents::instance().take(stream.device);
+  Event event = EventPool::instance().take(stream.device);
   check(cudaEventRecord(native(event), native(stream)), "cudaEventRecord");
   return event;
 }
 
 bool is_done(const Event& event) {
-  const DeviceGuard guard(Stream::cuda(std::get_deleter<SpareEvents::Recycle>(event)->device));
+  const DeviceGuard guard(Stream::cuda(std::get_deleter<EventPool::Recycle>(event)->device));
   const RelaxedCaptureGuard outside;
   const cudaError_t status = cudaEventQuery(native(event));
   if (status == cudaErrorNotReady) return false;

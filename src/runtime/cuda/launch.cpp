@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <optional>
 #include <vector>
 
 #include "src/runtime/cuda/upload.hpp"
@@ -12,23 +13,21 @@
 namespace fp8comm::detail::cuda {
 namespace {
 
-/// A graph replays its arguments unchanged, so there the stochastic are offset on the device: by
-/// the caller's key if it has one there, and otherwise by a count of replays.
+/// A CUDA graph replays its kernels' arguments unchanged, and would repeat its random numbers. So
+/// under capture they are offset on the device: by the caller's key if that has a part there, and
+/// otherwise by a count of launches, which this queues. It must live until the launch is queued.
 class GraphRngOffset {
  public:
-  GraphRngOffset(Frame& frame, bool stochastic, Stream stream)
-      : offset_(*default_allocator(),
-                stochastic && frame.device_rng_offset == nullptr && gpu::is_capturing(stream)
-                    ? sizeof *frame.device_rng_offset
-                    : 0,
-                stream) {
-    if (offset_.data() == nullptr) return;
-    frame.device_rng_offset = reinterpret_cast<const std::uint64_t*>(offset_.data());
-    start_kernel(rng_offset_kernel(), 1, 1, static_cast<void*>(&frame.device_rng_offset), stream);
+  GraphRngOffset(Frame& frame, bool stochastic, Stream stream) {
+    auto& offset = frame.device_rng_offset;
+    if (!stochastic || offset != nullptr || !gpu::is_capturing(stream)) return;
+    memory_.emplace(*default_allocator(), sizeof *offset, stream);
+    offset = reinterpret_cast<const std::uint64_t*>(memory_->data());
+    start_kernel(rng_offset_kernel(), 1, 1, static_cast<void*>(&offset), stream);
   }
 
  private:
-  Workspace offset_;
+  std::optional<Workspace> memory_;
 };
 
 void launch_reduction(const void* kernel, std::span<const Sum> sums, const Terms& terms,

@@ -15,20 +15,21 @@
 namespace fp8comm::detail::cuda {
 namespace {
 
-struct Stage {
+struct StagingBuffer {
   std::shared_ptr<std::byte> pinned;
   gpu::Event copied;
 };
 
 /// Pinned buffers by capacity, oldest first. They are kept, since freeing one waits for the GPU.
-class Stages {
+class StagingPool {
  public:
   std::shared_ptr<std::byte> take(std::size_t capacity) {
     {
       const std::scoped_lock lock(mutex_);
-      std::deque<Stage>& queue = queues_[capacity];
+      std::deque<StagingBuffer>& queue = queues_[capacity];
       const auto oldest = queue.begin() + std::min<std::ptrdiff_t>(std::ssize(queue), 8);
-      const auto idle = std::ranges::find_if(queue.begin(), oldest, gpu::is_done, &Stage::copied);
+      const auto idle =
+          std::ranges::find_if(queue.begin(), oldest, gpu::is_done, &StagingBuffer::copied);
       if (idle != oldest) {
         std::shared_ptr<std::byte> pinned = std::move(idle->pinned);
         queue.erase(idle);
@@ -38,14 +39,14 @@ class Stages {
     return gpu::make_pinned(capacity);
   }
 
-  void put(std::size_t capacity, Stage stage) {
+  void put(std::size_t capacity, StagingBuffer buffer) {
     const std::scoped_lock lock(mutex_);
-    queues_[capacity].push_back(std::move(stage));
+    queues_[capacity].push_back(std::move(buffer));
   }
 
  private:
   std::mutex mutex_;
-  std::map<std::size_t, std::deque<Stage>> queues_;
+  std::map<std::size_t, std::deque<StagingBuffer>> queues_;
 };
 
 /// Copies host bytes to the device within the arguments of launches.
@@ -65,12 +66,12 @@ void write_by_arguments(std::byte* to, std::span<const std::byte> bytes, Stream 
 void Upload::send(std::span<const std::byte> bytes, Stream stream) {
   // A graph would read a staging buffer again at each replay, but it keeps its kernels' arguments.
   if (gpu::is_capturing(stream)) return write_by_arguments(memory_.data(), bytes, stream);
-  static Stages& stages = *new Stages;  // CUDA may be gone before static destructors run.
+  static StagingPool& pool = *new StagingPool;  // CUDA may be gone before static destructors run.
   const std::size_t capacity = std::bit_ceil(bytes.size());
-  std::shared_ptr<std::byte> pinned = stages.take(capacity);
+  std::shared_ptr<std::byte> pinned = pool.take(capacity);
   std::memcpy(pinned.get(), bytes.data(), bytes.size());
   gpu::copy(memory_.data(), pinned.get(), bytes.size(), stream);
-  stages.put(capacity, {std::move(pinned), gpu::record(stream)});
+  pool.put(capacity, {std::move(pinned), gpu::record(stream)});
 }
 
 void start_kernel(const void* kernel, std::int64_t blocks, int threads, void* argument,

@@ -13,8 +13,9 @@
 
 namespace fp8comm::detail::cuda {
 
-/// Fills a table, and owns what it had to upload until the launch is queued. It does not wait for
-/// the stream, and `items` may be dropped at once.
+/// Fills a Table in a kernel's argument. A list that does not fit is copied to device memory, which
+/// this owns, so it must live until the launch is queued. It does not wait for the stream, and
+/// `items` may be dropped at once.
 class Upload {
  public:
   template <class T, std::size_t kInline>

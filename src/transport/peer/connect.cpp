@@ -15,10 +15,11 @@
 namespace fp8comm::detail::peer {
 namespace {
 
-constexpr std::uint64_t kGreeting = 0x7265657038706620;
+constexpr std::uint64_t kMagic = 0x7265657038706620;
 
-struct Offer {
-  std::uint64_t greeting = kGreeting;
+/// What each rank tells the others, so that they can map its memory.
+struct Handshake {
+  std::uint64_t magic = kMagic;
   Segment::Handle segment;  ///< Only rank 0 makes one.
   std::uint64_t process = 0;
   std::size_t capacity = 0;
@@ -33,7 +34,8 @@ std::uint64_t random_key() {
   return std::uint64_t{source()} << 32 | source();
 }
 
-/// Process ids repeat among containers, and a fork keeps the key.
+/// Identifies this process. Its id alone may repeat among containers, and a random key alone
+/// survives a fork.
 std::uint64_t this_process() {
   static const std::uint64_t key = random_key();
   return hash_of(key, getpid());
@@ -49,7 +51,7 @@ void copy_by_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, St
 }
 
 /// Uses each buffer twice without a pause, so that a stale cache or an early reuse would show.
-void try_out(Link& link, const Call& call, std::chrono::milliseconds timeout) {
+void self_check(Link& link, const Call& call, std::chrono::milliseconds timeout) {
   constexpr int kRounds = 4;
   constexpr std::size_t kWords = 512;
   constexpr std::size_t kBytes = kWords * sizeof(std::uint64_t);
@@ -101,15 +103,16 @@ class Connector {
         buffers_{stream.device, capacity} {}
 
   Connection run(std::chrono::milliseconds timeout) {
-    // All ranks have just met, so there is no need to wait long for signals that do not work.
-    const auto briefly = std::min<std::chrono::milliseconds>(timeout, std::chrono::seconds(20));
+    // All ranks have just exchanged messages, so a long wait means that signals do not work.
+    const auto short_timeout =
+        std::min<std::chrono::milliseconds>(timeout, std::chrono::seconds(20));
     attempt([&] { allocate(); });
-    offers_ = share(transport_, call_, own_);
+    handshakes_ = share(transport_, call_, own_);
     require_alike();
     if (!all_succeeded()) return std::move(result_);
-    attempt([&] { result_.link = map(briefly); });
+    attempt([&] { result_.link = map(short_timeout); });
     if (!all_succeeded()) return std::move(result_);
-    attempt([&] { try_out(*result_.link, call_, briefly); });
+    attempt([&] { self_check(*result_.link, call_, short_timeout); });
     if (all_succeeded()) result_.link->set_timeout(timeout);
     return std::move(result_);
   }
@@ -135,11 +138,11 @@ class Connector {
 
   void require_alike() const {
     for (int rank = 0; rank < transport_.size(); ++rank) {
-      const Offer& offer = offers_[rank];
-      const char* field = offer.greeting != kGreeting || offer.rank != rank ? "FP8COMM_TRANSPORT"
-                          : offer.capacity != own_.capacity                 ? "chunk_bytes"
-                          : (offer.device >= 0) != on_gpu() ? "whether the call is on a GPU"
-                                                            : nullptr;
+      const Handshake& handshake = handshakes_[rank];
+      const char* field = handshake.magic != kMagic || handshake.rank != rank ? "FP8COMM_TRANSPORT"
+                          : handshake.capacity != own_.capacity               ? "chunk_bytes"
+                          : (handshake.device >= 0) != on_gpu() ? "whether the call is on a GPU"
+                                                                : nullptr;
       if (field == nullptr) continue;
       throw Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", call_.operation, own_.rank,
                                  rank, field));
@@ -147,19 +150,19 @@ class Connector {
   }
 
   std::unique_ptr<Link> map(std::chrono::milliseconds timeout) {
-    segment_ = Segment::open(offers_[0].segment, segment_bytes());
-    for (const Offer& offer : offers_) buffers_.starts.push_back(address_of(offer));
+    segment_ = Segment::open(handshakes_[0].segment, segment_bytes());
+    for (const Handshake& handshake : handshakes_) buffers_.starts.push_back(address_of(handshake));
     return std::make_unique<Link>(SignalPad(segment_, own_.rank, transport_.size()), buffers_,
                                   timeout, transport_.abort_flag());
   }
 
-  std::byte* address_of(const Offer& offer) {
-    if (!on_gpu()) return segment_->data() + SignalPad::kBytes + 2 * own_.capacity * offer.rank;
-    if (offer.process != own_.process)
-      return buffers_.imported.emplace_back(gpu::import_memory(offer.handle)).get();
-    if (offer.rank != own_.rank) buffers_.threads.push_back(offer.rank);
-    if (offer.device != own_.device) gpu::enable_peer_access(offer.device);
-    return offer.memory;
+  std::byte* address_of(const Handshake& handshake) {
+    if (!on_gpu()) return segment_->data() + SignalPad::kBytes + 2 * own_.capacity * handshake.rank;
+    if (handshake.process != own_.process)
+      return buffers_.imported.emplace_back(gpu::import_memory(handshake.handle)).get();
+    if (handshake.rank != own_.rank) buffers_.threads.push_back(handshake.rank);
+    if (handshake.device != own_.device) gpu::enable_peer_access(handshake.device);
+    return handshake.memory;
   }
 
   template <class Step>
@@ -186,8 +189,8 @@ class Connector {
 
   Transport& transport_;
   Call call_;
-  Offer own_;
-  std::vector<Offer> offers_;
+  Handshake own_;
+  std::vector<Handshake> handshakes_;
   std::array<char, 256> problem_{};
   std::shared_ptr<Segment> segment_;
   Buffers buffers_;

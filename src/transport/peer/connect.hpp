@@ -9,7 +9,7 @@
 
 namespace fp8comm::detail::peer {
 
-/// A link, or else why there is none. All ranks have the same of the two.
+/// A link, or else the reason why there is none. Either all ranks have a link, or none has.
 struct Connection {
   std::unique_ptr<Link> link;
   std::string obstacle;

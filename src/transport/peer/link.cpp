@@ -9,7 +9,8 @@
 namespace fp8comm::detail::peer {
 namespace {
 
-/// CUDA forbids freeing memory that another process has mapped, and ranks go in any order.
+/// The memory of a destroyed link. CUDA forbids freeing it while another process has it mapped, and
+/// ranks end in any order.
 struct Retired {
   SignalPad pad;
   std::shared_ptr<std::byte> memory;
@@ -54,13 +55,13 @@ Link::~Link() {
   if (device() < 0) return;
   try {
     const gpu::DeviceGuard guard(Stream::cuda(device()));
-    const gpu::RelaxedCaptureGuard outside;
+    const gpu::RelaxedCaptureGuard relaxed;
     drain();
     await_readers();
     const bool has_importers = !buffers_.imported.empty();
     buffers_.imported.clear();
     watchdog_.reset();
-    // Processes mostly go together, and none would come back to free this one's memory.
+    // Processes mostly end together, and this one may never call free_retired() again.
     const Backoff backoff;
     while (has_importers && pad_.is_anyone_present() && backoff.waited() < 250ms) backoff.pause();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the device is lost, and reads no more.
@@ -72,7 +73,7 @@ Link::~Link() {
   free_retired();
 }
 
-// The process may exit next, and take its buffers along.
+// The process may exit next, and its buffers would vanish while others read them.
 void Link::await_readers() const {
   const Backoff backoff;
   const auto reads = [&](int rank) {
@@ -121,7 +122,8 @@ std::span<std::byte* const> Link::barrier(const Call& call) {
     await(call, buffers_.threads, &RankSignals::queued);
     gpu::signal(nullptr, arrivals_, round_, call.stream);
   }
-  // Ranks that have been released no longer keep in step, and the seal discards what is read.
+  // After a failure the ranks no longer keep in step, so each reads only its own buffer, and
+  // poison_on_failure() discards the result.
   std::vector<std::byte*>& table = tables_[round_ % 2];
   if (pad_.has_failed()) std::ranges::fill(table, +table[pad_.rank()]);
   return table;
@@ -132,7 +134,7 @@ void Link::await(const Call& call, const std::vector<int>& ranks,
   const Backoff backoff;
   for (const int rank : ranks) {
     while (!has_reached(load(pad_.signals(rank).*counter), round_) && !pad_.has_failed()) {
-      // The watchdog comes first, unless the GPU is lost and this rank never arrives.
+      // The watchdog times out first, unless the GPU is lost and this rank never arrives.
       if (backoff.waited() > timeout_ + std::chrono::seconds(1))
         pad_.fail(timed_out(call, backoff.waited()));
       backoff.pause();

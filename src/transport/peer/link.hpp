@@ -15,19 +15,20 @@ namespace fp8comm::detail::peer {
 /// Every rank's two buffers, end to end, as this rank's device addresses them.
 struct Buffers {
   int device = -1;
-  std::size_t capacity = 0;  ///< Of one.
+  std::size_t capacity = 0;  ///< The bytes of one buffer.
   std::vector<std::byte*> starts;
-  // On a GPU. The host's are in the pad's segment.
+  // These own the memory on a GPU. On the host, the buffers are in the signal pad's segment.
   std::shared_ptr<std::byte> own;
   std::vector<std::shared_ptr<std::byte>> imported;
   std::vector<int> threads;  ///< The other ranks of this process.
 };
 
-/// One rank's access to the others' memory, in rounds. In each, every rank writes its own buffer,
-/// meets the others, and then reads theirs. Rounds use two buffers by turns, so a rank may write
-/// the next round's while it reads, but queues all reads before its next meeting.
+/// One rank's access to the others' memory, in rounds. In each round, every rank writes its own
+/// buffer, passes a barrier, and then reads the others' buffers. Rounds use two buffers by turns,
+/// so a rank may write the next round's while it reads, but must queue all reads before its next
+/// barrier.
 ///
-/// docs/peer.md says why that is sound. Streams are of its device, which must be current.
+/// docs/peer.md says why that is sound. Streams belong to the link's device, which must be current.
 class Link {
  public:
   Link(SignalPad pad, Buffers buffers, std::chrono::milliseconds timeout, AbortFlag aborted);
@@ -39,22 +40,24 @@ class Link {
   [[nodiscard]] const SignalPad& signal_pad() const { return pad_; }
   [[nodiscard]] int device() const { return buffers_.device; }
   [[nodiscard]] std::size_t capacity() const { return buffers_.capacity; }
-  /// For the rounds that follow.
+  /// It holds for the rounds that follow.
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
-  /// Makes sure that so much of its own buffers can be written.
+  /// Backs the first `bytes` of its own buffers with memory, or throws OutOfMemory.
   void reserve(std::size_t bytes);
 
   /// This rank's buffer of the next round, for work on `stream`.
   std::byte* next_buffer(Stream stream);
 
-  /// Returns every rank's buffer of that round, for later work on the call's stream.
+  /// Orders the call's stream after every rank's writes of that round, and returns all their
+  /// buffers.
   std::span<std::byte* const> barrier(const Call& call);
 
-  /// After the last read. If the group has failed by then, the outputs become NaN.
+  /// Queue it after a call's last read. If the group has failed by then, the outputs become NaN.
   void poison_on_failure(std::span<const OutputRegion> outputs, Stream stream);
 
-  /// Takes an event behind the call that has just been queued, for the next one to follow.
+  /// `done` follows the call that has just been queued. A later call on another stream waits for
+  /// it.
   void end_call(const gpu::Event& done);
 
   /// Blocks until all calls have ended.
@@ -70,10 +73,10 @@ class Link {
   std::chrono::milliseconds timeout_;
   SignalPad::Words* words_;  ///< As the device addresses them.
   std::vector<int> others_;
-  std::vector<std::uint32_t*> arrivals_;  ///< Of the others.
+  std::vector<std::uint32_t*> arrivals_;  ///< The other ranks' counters `arrived`.
   std::array<std::vector<std::byte*>, 2> tables_;
   std::size_t reserved_ = 0;
-  std::uint32_t round_ = kFirstEpoch;
+  std::uint32_t round_ = kInitialRound;
   bool in_call_ = false;
   std::uint64_t last_stream_ = 0;
   gpu::Event last_call_;

@@ -34,16 +34,16 @@ void PeerWatchdog::run() {
   changed_.notify_all();
   while (!changed_.wait_for(lock, 10ms, [&] { return stopping_; })) {
     try {
-      if (!pad_.has_failed()) look();
+      if (!pad_.has_failed()) poll();
     } catch (const std::exception& error) {
       pad_.fail(error);
     }
-    if (pad_.has_failed()) release();
+    if (pad_.has_failed()) release_waits();
   }
   pad_.leave();
 }
 
-void PeerWatchdog::look() {
+void PeerWatchdog::poll() {
   const std::uint32_t round = load(pad_.signals(pad_.rank()).arrived);
   while (waits_.size() > last_round_ - round + std::size_t{1}) {
     waits_.pop_front();
@@ -82,8 +82,8 @@ void PeerWatchdog::look() {
                   describe(call), clock_->waited().count(), *late));
 }
 
-// At every look, since arrivals that are still queued set the counters back.
-void PeerWatchdog::release() const {
+// It is repeated at every poll, since arrivals that are still queued set the counters back.
+void PeerWatchdog::release_waits() const {
   constexpr std::uint32_t kFarAhead = 1U << 30;
   for (int peer = 0; peer < pad_.size(); ++peer)
     store(pad_.signals(peer).arrived, last_round_ + kFarAhead);

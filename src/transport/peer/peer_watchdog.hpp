@@ -13,8 +13,8 @@
 
 namespace fp8comm::detail::peer {
 
-/// A thread that ends every wait of one rank. It reads the pad, and makes no CUDA call. The rank
-/// is present on the pad for as long as this lives.
+/// A thread that ends one rank's waits when a peer is late, dead or has withdrawn. It reads the
+/// signal pad, and makes no CUDA call. The rank counts as present for as long as this lives.
 class PeerWatchdog {
  public:
   /// `aborted` may be null.
@@ -23,7 +23,7 @@ class PeerWatchdog {
   PeerWatchdog& operator=(const PeerWatchdog&) = delete;
   ~PeerWatchdog();
 
-  /// Numbers the next round. Its clock starts when this rank has arrived in it.
+  /// Returns the number of the next round, whose clock starts when this rank has arrived in it.
   std::uint32_t watch(const Call& call, std::chrono::milliseconds timeout);
 
  private:
@@ -33,8 +33,8 @@ class PeerWatchdog {
   };
 
   void run();
-  void look();
-  void release() const;
+  void poll();
+  void release_waits() const;
 
   SignalPad pad_;
   AbortFlag aborted_;
@@ -42,10 +42,10 @@ class PeerWatchdog {
   std::condition_variable changed_;
   bool entered_ = false;
   bool stopping_ = false;
-  std::uint32_t last_round_ = kFirstEpoch;
-  /// The last is that of `last_round_`. Those of rounds that this rank has left are dropped.
+  std::uint32_t last_round_ = kInitialRound;
+  /// One for each round up to `last_round_`, but for those that this rank has left.
   std::deque<Wait> waits_;
-  std::optional<Backoff> clock_;  ///< Of the first.
+  std::optional<Backoff> clock_;  ///< It times the first of them.
   std::thread thread_;
 };
 

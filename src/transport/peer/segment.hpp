@@ -12,7 +12,7 @@ namespace fp8comm::detail::peer {
 /// that ends.
 class Segment {
  public:
-  /// Where other processes find it, for as long as its maker keeps it.
+  /// How other processes find it, for as long as its creator keeps it.
   struct Handle {
     std::uint64_t key = 0;  ///< Random.
     int process = 0;

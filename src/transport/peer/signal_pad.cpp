@@ -23,7 +23,7 @@ void SignalPad::enter() const {
   pthread_mutexattr_destroy(&attributes);
   pthread_mutex_lock(&own.alive);
   for (std::uint32_t* counter : {&own.arrived, &own.finished, &own.queued})
-    store(*counter, kFirstEpoch);
+    store(*counter, kInitialRound);
   store(own.present, 1);
 }
 

@@ -13,11 +13,11 @@
 
 namespace fp8comm::detail::peer {
 
-/// One batch of a stream's memory operations waits for all of them, and holds fewer than 256.
+/// One batch of a stream's memory operations must wait for every rank, and holds fewer than 256.
 constexpr int kMostRanks = 128;
 
 /// Rounds are counted modulo 2^32 from here, so that every run soon passes the wrap.
-constexpr std::uint32_t kFirstEpoch = 0U - 16;
+constexpr std::uint32_t kInitialRound = 0U - 16;
 
 inline bool has_reached(std::uint32_t counter, std::uint32_t round) {
   return static_cast<std::int32_t>(counter - round) >= 0;
@@ -26,33 +26,37 @@ inline bool has_reached(std::uint32_t counter, std::uint32_t round) {
 inline std::uint32_t load(std::uint32_t& word) { return std::atomic_ref(word).load(); }
 inline void store(std::uint32_t& word, std::uint32_t value) { std::atomic_ref(word).store(value); }
 
-/// What one rank tells the others. The first three are rounds.
+/// What one rank tells the others. The first three hold the number of the last round in which:
 struct RankSignals {
-  alignas(128) std::uint32_t arrived;   ///< Its buffer is written. From its stream.
-  alignas(128) std::uint32_t finished;  ///< It has read the others'. From its stream.
-  alignas(128) std::uint32_t queued;    ///< Its thread has put the arrival on the stream.
+  alignas(128) std::uint32_t arrived;   ///< Its stream has written its buffer.
+  alignas(128) std::uint32_t finished;  ///< Its stream has read the others' buffers.
+  alignas(128) std::uint32_t queued;    ///< Its thread has queued the store of `arrived`.
   std::uint32_t present;
-  pthread_mutex_t alive;  ///< Robust, so that the kernel marks it when its holder dies.
+  /// Held while it is present. The operating system marks this robust mutex when its holder dies.
+  pthread_mutex_t alive;
+  // Set by withdraw(): a flag, and the message of the error.
   std::uint32_t withdrawn;
   std::array<char, 250> withdrawal;
-  // If it has failed the group.
+  // Set by fail().
   bool timed_out;
   std::array<char, 320> reason;
 };
 
-/// The signals of a group. They are in host memory, so that a thread can end a stream's wait with
-/// a plain store, where a CUDA call might queue behind that very wait.
+/// The signals that the ranks of a group exchange, in memory that they share. That is host memory,
+/// so that a thread can end a stream's wait with a plain store, where a CUDA call might queue
+/// behind that very wait.
 class SignalPad {
  public:
   struct Words {
-    /// One more than the first rank to give up, whose signals has the reason. It is never cleared.
+    /// Zero, or one more than the first rank that failed the group, whose signals have the reason.
+    /// It is never cleared.
     alignas(128) std::uint32_t failed;
     std::array<RankSignals, kMostRanks> ranks;
   };
   static constexpr std::size_t kBytes = 2 << 16;
   static_assert(sizeof(Words) <= kBytes);
 
-  /// On the first kBytes of the segment.
+  /// It takes the first kBytes of the segment.
   SignalPad(std::shared_ptr<Segment> segment, int rank, int size);
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -68,11 +72,12 @@ class SignalPad {
   [[nodiscard]] bool is_present(int rank) const;
   [[nodiscard]] bool is_anyone_present() const;
 
-  /// This rank will queue no more rounds, which fails the group if another comes to wait for it.
+  /// Says that this rank will queue no more rounds. The group fails only if another rank then waits
+  /// for it.
   void withdraw(const std::exception& error) const;
 
   [[nodiscard]] bool has_failed() const { return load(words().failed) != 0; }
-  /// Fails the group, unless a rank has. Safe from any thread.
+  /// Fails the group, unless a rank already has. Safe from any thread.
   void fail(const std::exception& error) const;
   /// Throws the group's failure, which is the same on every rank.
   void check() const;

@@ -20,20 +20,22 @@ inline void check_mpi(int status, const Call& call) {
   throw CommunicationError(fmt::format("{}: MPI reports: {}", describe(call), text.data()));
 }
 
-/// The parcels for one peer, or from one. They go in slices, so that staging is bounded. Each lane
-/// keeps its own pace, since the peers may have grouped their transfers differently.
-class Lane {
+/// The buffers to send to one peer, or to receive from one. They go in slices, so that staging is
+/// bounded. Each queue keeps its own pace, since the peers may have grouped their transfers
+/// differently.
+class PeerQueue {
  public:
   static constexpr std::size_t kSliceBytes = std::size_t{2} << 20;
 
-  void add(const PeerBuffer& parcel) { parcels_.push_back(parcel); }
+  void add(const PeerBuffer& buffer) { buffers_.push_back(buffer); }
 
-  /// Returns whether all is done. `stage` is null for host memory.
-  bool advance(const Call& call, MPI_Comm comm, int rank, bool sends, std::byte* stage) {
-    while (!parcels_.empty()) {
-      auto& [data, left, peer] = parcels_.front();
+  /// Makes what progress it can without blocking, and returns whether all is done. `staging` is
+  /// null for host memory.
+  bool advance(const Call& call, MPI_Comm comm, int rank, bool sends, std::byte* staging) {
+    while (!buffers_.empty()) {
+      auto& [data, left, peer] = buffers_.front();
       const std::size_t bytes = std::min(left, kSliceBytes);
-      std::byte* host = stage != nullptr ? stage : data;
+      std::byte* host = staging != nullptr ? staging : data;
       if (request_ == MPI_REQUEST_NULL) {
         if (sends) copy(host, data, bytes, call.stream);
         const auto count = static_cast<int>(bytes);
@@ -60,8 +62,9 @@ class Lane {
       data += bytes;
       left -= bytes;
       done_ = bytes < kSliceBytes ? 0 : done_ + bytes;
-      // A short slice, if need be an empty one, ends a parcel, so that the ends compare all of it.
-      if (bytes < kSliceBytes) parcels_.pop_front();
+      // A buffer always ends with a short slice, if need be an empty one, so that the receiver
+      // notices any difference in size.
+      if (bytes < kSliceBytes) buffers_.pop_front();
     }
     return true;
   }
@@ -72,8 +75,8 @@ class Lane {
     synchronize(stream);
   }
 
-  std::deque<PeerBuffer> parcels_;
-  std::size_t done_ = 0;  ///< Of the first.
+  std::deque<PeerBuffer> buffers_;
+  std::size_t done_ = 0;  ///< The bytes of the first buffer that have been moved.
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 
