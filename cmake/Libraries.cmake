@@ -44,26 +44,26 @@ fp8comm_library(
   src/bridge/runtime.cpp
   src/collectives/all_gather.cpp
   src/collectives/all_to_all.cpp
+  src/collectives/barrier.cpp
   src/collectives/broadcast.cpp
-  src/collectives/communicator.cpp
-  src/collectives/gather_plan.cpp
-  src/collectives/gatherer.cpp
-  src/collectives/groups.cpp
-  src/collectives/health.cpp
-  src/collectives/make_threads.cpp
-  src/collectives/moves.cpp
-  src/collectives/options.cpp
-  src/collectives/part.cpp
-  src/collectives/peers.cpp
-  src/collectives/reducer.cpp
+  src/collectives/gather_scatter.cpp
+  src/collectives/items.cpp
+  src/collectives/maximum.cpp
+  src/collectives/reduce_ops.cpp
   src/collectives/reductions.cpp
-  src/collectives/rooted.cpp
   src/collectives/send_receive.cpp
-  src/collectives/sharding.cpp
-  src/collectives/signature.cpp
-  src/collectives/transfers.cpp
-  src/collectives/wire_table.cpp
-  src/collectives/work.cpp
+  src/collectives/split.cpp
+  src/communicator/call_cache.cpp
+  src/communicator/communicator.cpp
+  src/communicator/group.cpp
+  src/communicator/health.cpp
+  src/communicator/make_threads.cpp
+  src/communicator/options.cpp
+  src/communicator/peer_links.cpp
+  src/communicator/signature.cpp
+  src/communicator/work.cpp
+  src/execute/executor.cpp
+  src/execute/steps.cpp
   src/fsdp/gradients.cpp
   src/fsdp/layout.cpp
   src/fsdp/parameters.cpp
@@ -72,11 +72,20 @@ fp8comm_library(
   src/fsdp/unit.cpp
   src/fsdp/unsharded.cpp
   src/fsdp/weight_gather.cpp
-  src/fsdp/weight_plan.cpp
+  src/fsdp/weight_layout.cpp
   src/ops/adamw.cpp
   src/ops/cast.cpp
   src/ops/concat.cpp
   src/ops/fill.cpp
+  src/plan/all_to_all.cpp
+  src/plan/builder.cpp
+  src/plan/call_spec.cpp
+  src/plan/gather.cpp
+  src/plan/gather_layout.cpp
+  src/plan/hops.cpp
+  src/plan/message_layout.cpp
+  src/plan/pieces.cpp
+  src/plan/reduction.cpp
   src/runtime/arguments.cpp
   src/runtime/device_check.cpp
   src/runtime/launch.cpp
@@ -124,15 +133,15 @@ set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(fp8comm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 
 if(FP8COMM_HAS_MPI)
-  fp8comm_library(mpi src/collectives/make_mpi.cpp src/transport/mpi.cpp)
+  fp8comm_library(mpi src/communicator/make_mpi.cpp src/transport/mpi.cpp)
   target_link_libraries(fp8comm_mpi PUBLIC fp8comm::core MPI::MPI_CXX)
 endif()
 if(FP8COMM_HAS_NCCL)
-  fp8comm_library(nccl src/collectives/make_nccl.cpp src/transport/nccl.cpp
+  fp8comm_library(nccl src/communicator/make_nccl.cpp src/transport/nccl.cpp
                   src/transport/watchdog.cpp)
   target_link_libraries(fp8comm_nccl PUBLIC fp8comm::core NCCL::nccl)
 endif()
 if(FP8COMM_HAS_NCCL AND FP8COMM_HAS_MPI)
-  fp8comm_library(nccl_mpi src/collectives/make_nccl_mpi.cpp)
+  fp8comm_library(nccl_mpi src/communicator/make_nccl_mpi.cpp)
   target_link_libraries(fp8comm_nccl_mpi PUBLIC fp8comm::nccl fp8comm::mpi)
 endif()

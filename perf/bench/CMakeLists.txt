@@ -10,6 +10,9 @@ target_link_libraries(fp8comm-bench-copies PRIVATE fp8comm_bench)
 add_executable(fp8comm-bench-growth growth.cpp)
 target_link_libraries(fp8comm-bench-growth PRIVATE fp8comm_bench)
 
+add_executable(fp8comm-bench-plans plans.cpp)
+target_link_libraries(fp8comm-bench-plans PRIVATE fp8comm_bench)
+
 if(FP8COMM_HAS_CUDA)
   target_link_libraries(fp8comm_bench PUBLIC CUDA::cudart_static)
   target_link_options(fp8comm-bench-copies PRIVATE LINKER:--wrap=cudaLaunchKernel)

@@ -9,7 +9,7 @@
 
 #include "perf/bench/meter.hpp"
 #include "perf/bench/timing.hpp"
-#include "src/collectives/make_communicator.hpp"
+#include "src/communicator/make_communicator.hpp"
 #include "src/runtime/backoff.hpp"
 #include "src/runtime/cuda/check.hpp"
 #include "src/runtime/gpu.hpp"

@@ -33,6 +33,7 @@ rm -f "$results/sweep.json" "$results/steps.svg"
 record kernels "$bin/fp8comm-bench-kernels"
 record copies "$bin/fp8comm-bench-copies"
 record growth "$bin/fp8comm-bench-growth"
+record plans "$bin/fp8comm-bench-plans"
 record cat "$python" "$root/perf/bench/cat.py"
 record accuracy "$python" "$root/perf/sweep/accuracy.py" "$bin/fp8comm-perf" "$results"
 fetch='import huggingface_hub as hub, sys; hub.hf_hub_download(sys.argv[1], "model.safetensors")'

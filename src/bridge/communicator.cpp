@@ -1,6 +1,7 @@
 #include "src/bridge/communicator.hpp"
 
 #include "src/collectives/all_gather.hpp"
+#include "src/collectives/maximum.hpp"
 #include "src/fsdp/traffic.hpp"
 
 namespace fp8comm::bridge {
@@ -10,21 +11,15 @@ const Options& options_of(const Communicator& communicator) {
 }
 
 void count_unquantized(Communicator& communicator, std::size_t bytes, bool scatters) {
-  Communicator::Impl::of(communicator).count_unquantized(bytes, scatters);
+  Communicator::Impl::of(communicator).counters().add_unquantized(bytes, scatters);
 }
 
 void count_fallbacks(Communicator& communicator, std::string_view reason, std::size_t tensors) {
-  Communicator::Impl::of(communicator).count_fallbacks(reason, tensors);
+  Communicator::Impl::of(communicator).counters().add_fallbacks(reason, tensors);
 }
 
 void all_reduce_max(Communicator& communicator, std::span<std::int32_t> values, Stream stream) {
-  Communicator::Impl& group = Communicator::Impl::of(communicator);
-  group.run(
-      "all_reduce", stream, 0,
-      [&](detail::Signature& signature) { signature.add({}, Shape{std::ssize(values)}); },
-      [&](const Call& call, std::byte*) {
-        group.take_maximum(call, std::as_writable_bytes(values).data(), values.size_bytes());
-      });
+  detail::take_maximum(Communicator::Impl::of(communicator), "all_reduce", values, stream);
 }
 
 Work all_gather_with_amax(Communicator& communicator, const GatherItem& item, float* amax,

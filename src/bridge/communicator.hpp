@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include "fp8comm/communicator.hpp"
-#include "src/collectives/make_communicator.hpp"
-#include "src/collectives/policy.hpp"
-#include "src/collectives/wire_table.hpp"
+#include "src/collectives/fallback.hpp"
+#include "src/collectives/reduce_ops.hpp"
+#include "src/communicator/make_communicator.hpp"
 #include "src/transport/transport.hpp"
 
 // The part of the bridge (see runtime.hpp) that makes a communicator on a framework's own

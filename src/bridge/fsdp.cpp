@@ -10,11 +10,11 @@
 namespace fp8comm::bridge {
 namespace {
 
-std::vector<detail::End> with_pointers(std::vector<detail::End> ends,
-                                       std::span<void* const> pointers) {
-  ends.resize(pointers.size());
-  for (std::size_t i = 0; i < ends.size(); ++i) ends[i].data = pointers[i];
-  return ends;
+/// Without scales.
+std::vector<detail::TensorPointers> pointers_of(std::span<void* const> data) {
+  std::vector<detail::TensorPointers> pointers(data.size());
+  for (std::size_t i = 0; i < data.size(); ++i) pointers[i].data = data[i];
+  return pointers;
 }
 
 }  // namespace
@@ -25,9 +25,6 @@ struct PendingWeights::State {
 
 struct WeightGather::Impl {
   detail::WeightGather gather;
-  // These hold the dtypes. Each call brings the pointers.
-  std::vector<detail::End> shards;
-  std::vector<detail::End> wholes;
 
   [[nodiscard]] const detail::Message& message_of(const PendingWeights& pending) const {
     gather.require_own(pending.state->message->scales);
@@ -41,25 +38,18 @@ WeightGather::WeightGather(Communicator& communicator, std::string unit,
     : impl_(new Impl{{Communicator::Impl::of(communicator),
                       std::move(unit),
                       parameters,
-                      {recipes.decoded, recipes.kept}}}) {
-  for (const fsdp::Parameter& parameter : parameters) {
-    impl_->shards.push_back({.dtype = parameter.shard_dtype});
-    impl_->wholes.push_back(
-        {.dtype = parameter.keep_fp8 ? std::nullopt : std::optional(parameter.dtype)});
-  }
-}
+                      {recipes.decoded, recipes.kept}}}) {}
 
 PendingWeights WeightGather::start(std::span<void* const> shards, Stream stream,
                                    std::span<void* const> wholes) const {
   auto state = std::make_shared<PendingWeights::State>();
-  state->message = impl_->gather.start(with_pointers(impl_->shards, shards), nullptr, stream,
-                                       with_pointers(impl_->wholes, wholes));
+  state->message = impl_->gather.start(pointers_of(shards), nullptr, stream, pointers_of(wholes));
   return {std::move(state), stream};
 }
 
 void WeightGather::finish(const PendingWeights& pending, std::span<void* const> wholes,
                           Stream stream) const {
-  impl_->gather.finish(impl_->message_of(pending), with_pointers(impl_->wholes, wholes), stream);
+  detail::WeightGather::finish(impl_->message_of(pending), pointers_of(wholes), stream);
 }
 
 void WeightGather::read_amaxes(const PendingWeights& pending, Stream stream,
@@ -95,7 +85,7 @@ void GradientScatter::run(std::span<const std::size_t> present, const ConstTenso
   const auto& [communicator, unit, parameters, recipe] = *impl_;
   FP8COMM_REQUIRE(std::isfinite(divisor) && divisor != 0,
                   "unit '{}': the gradient divide factor is {}", unit, divisor);
-  const int ranks = communicator.transport().size();
+  const int ranks = communicator.size();
   const DType dtype = output.dtype;
   const std::size_t row = numel(output.shape) * size_of(dtype);
   const std::size_t given = numel(input.shape) * size_of(dtype);
@@ -103,10 +93,8 @@ void GradientScatter::run(std::span<const std::size_t> present, const ConstTenso
   std::size_t offset = 0;
   for (const std::size_t i : present) {
     const Shape padded = detail::padded_shape(parameters.at(i), ranks);
-    gradients.push_back({&parameters[i],
-                         padded,
-                         {static_cast<const std::byte*>(input.data) + offset, nullptr, dtype, row},
-                         {static_cast<std::byte*>(output.data) + offset, nullptr, dtype}});
+    gradients.push_back({&parameters[i], padded, static_cast<const std::byte*>(input.data) + offset,
+                         dtype, static_cast<std::byte*>(output.data) + offset, dtype, row});
     offset += numel(padded) / ranks * size_of(dtype);
   }
   FP8COMM_REQUIRE(offset == row && given == row * ranks,

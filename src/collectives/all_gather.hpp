@@ -2,13 +2,13 @@
 
 #include <span>
 
-#include "src/collectives/communicator_impl.hpp"
+#include "src/communicator/group.hpp"
 
 namespace fp8comm::detail {
 
 /// Communicator::all_gather. With `amax` there is one item, which has elements and is quantized by
 /// `tensor` scaling; every rank then gets its largest magnitude there.
-Work all_gather(Communicator::Impl& communicator, std::span<const GatherItem> items, Stream stream,
+Work all_gather(Communicator::Impl& group, std::span<const GatherItem> items, Stream stream,
                 float* amax = nullptr);
 
 }  // namespace fp8comm::detail

@@ -1,60 +1,36 @@
-#include "src/collectives/gatherer.hpp"
-#include "src/collectives/moves.hpp"
-#include "src/runtime/arguments.hpp"
-#include "src/runtime/launch.hpp"
+#include "src/collectives/items.hpp"
 
 namespace fp8comm {
 
 Work Communicator::broadcast(std::span<const BroadcastItem> items, int root, Stream stream) {
   using namespace detail;
-  constexpr std::string_view kName = "broadcast";
-  Impl& communicator = impl();
-  const Options& options = communicator.options();
+  static constexpr std::string_view kName = "broadcast";
   require_rank(root, size(), kName, "root");
-
-  Gather gather{.root = root};
-  HeaderMaker header(hash_of(*options.chunk_bytes, root));
-  std::size_t original = 0;
   TensorChecker checker(kName, stream);
-  checker.check_items(items.size(), [&](std::size_t i) {
-    const Output& tensor = items[i].tensor;
-    const Shape& shape = shape_of(tensor);
-    const Input input = std::visit([](const auto& end) { return Input(end); }, tensor);
-    const Encoding encoding =
-        choose_encoding(input, tensor, items[i].recipe, "the tensor", "the tensor");
-    checker.add_either(tensor, TensorChecker::kWrite, "tensor");
-    static_cast<Encoding&>(
-        gather.shardings.emplace_back(give_to_root(extent_of(shape), root, size()))) = encoding;
-    const End& end = gather.shards.emplace_back(end_of(tensor));
-    header.add(encoding, shape, {});
-    original += numel(shape) * original_width(end, end);
+  CallKey key(kName, root);
+  for (const auto& [tensor, recipe] : items) key.add(tensor, recipe);
+  PreparedCall& call = impl().cache().find(std::move(key), [&] {
+    PreparedCall made{{.operation = kName, .root = root},
+                      [](PlanBuilder& plan, const CallSpec& spec) { plan_gather(plan, spec); }};
+    checker.check_items(items.size(), [&](std::size_t i) {
+      const Output& tensor = items[i].tensor;
+      const std::int64_t count = numel(shape_of(tensor));
+      TensorSpec& spec =
+          made.spec.items.emplace_back(give_to_root(extent_of(shape_of(tensor)), root, size()));
+      spec.shape = shape_of(tensor);
+      set_operands(spec, i, std::visit([](const auto& held) { return Input(held); }, tensor),
+                   tensor, items[i].recipe, "the tensor", "the tensor");
+      if (rank() == root) made.spec.original_bytes += count * spec.original_width();
+    });
+    return made;
   });
-  gather.wholes = gather.shards;
-  gather.header = header.header();
-  const bool direct = items.size() == 1 && !gather.header;
-  const Gatherer gatherer(
-      communicator, kName, stream, gather,
-      direct || size() == 1
-          ? GatherPlan{}
-          : plan_gather(gather.shardings, size(), *options.chunk_bytes, gather.header.has_value()));
 
-  const auto sign = [&](Signature& signature) {
-    signature.set_root(root);
-    for (std::size_t i = 0; i < items.size(); ++i)
-      signature.add(gather.shardings[i], shape_of(items[i].tensor));
-  };
-  const auto body = [&](const Call& call, std::byte* workspace) {
-    if (direct) {
-      wait_for(
-          communicator.broadcast_bytes(call, mutable_bytes(gather.shards[0].data), original, root));
-    } else {
-      gatherer.run(call, workspace);
-    }
-    if (rank() == root) return communicator.count_original(original);
-    for (const BroadcastItem& item : items)
-      write_empty_scales(item.tensor, stream, *options.allocator);
-  };
-  return communicator.run(kName, stream, gatherer.workspace_bytes(), sign, body);
+  Bindings bindings;
+  checker.check_items(items.size(), [&](std::size_t i) {
+    checker.add_either(items[i].tensor, TensorChecker::kWrite, "tensor");
+    bindings.add(pointers_of(items[i].tensor), pointers_of(items[i].tensor));
+  });
+  return impl().execute(call, std::move(bindings), stream);
 }
 
 }  // namespace fp8comm

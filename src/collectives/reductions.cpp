@@ -1,12 +1,11 @@
 // Reduce-scatter, all-reduce and reduce, which differ in their slices and in who gets the result.
 
 #include <algorithm>
+#include <ranges>
 
-#include "src/collectives/all_reduce_slices.hpp"
-#include "src/collectives/reducer.hpp"
-#include "src/collectives/wire_table.hpp"
-#include "src/runtime/arguments.hpp"
-#include "src/runtime/require.hpp"
+#include "src/collectives/items.hpp"
+#include "src/collectives/reduce_ops.hpp"
+#include "src/plan/all_reduce_slices.hpp"
 
 namespace fp8comm {
 namespace detail {
@@ -17,126 +16,125 @@ struct Request {
   Reduction::Kind kind;
   ReduceOp op;
   int root = 0;
+
+  [[nodiscard]] bool delivers_to(int rank) const {
+    return kind != Reduction::kRoot || rank == root;
+  }
 };
 
-Sharding check_item(const Request& request, const ReduceItem& item, std::size_t number, int rank,
-                    int size) {
+/// What this rank would send of an item that stays in its own dtype.
+std::size_t unquantized_bytes(const Request& request, const TensorSpec& item, int rank) {
+  const std::int64_t kept = request.kind == Reduction::kAll ? 0 : volume(item.box_of(rank).extent);
+  return (volume(item.whole) - kept) * size_of(*item.input.dtype);
+}
+
+void add_item(CallSpec& call, const Request& request, const ReduceItem& item, int rank, int size) {
   const Shape& shape = item.input.shape;
   numel(shape);
-  const bool receives = request.kind != Reduction::kRoot || rank == request.root;
-  Output output = item.output;
-  if (!receives) std::get<Tensor>(output).dtype = item.input.dtype;
-  const Encoding encoding =
-      choose_encoding(item.input, output, item.recipe, "the input", "the output");
-  if (!item.recipe) require_reducible(encoding.dtype, request.op);
+  Tensor output = item.output;
+  if (!request.delivers_to(rank)) output.dtype = item.input.dtype;
+  TensorSpec spec;
+  set_operands(spec, call.items.size(), item.input, output, item.recipe, "the input", "the output");
+  if (!item.recipe) require_reducible(spec.dtype, request.op);
   FP8COMM_REQUIRE(!item.recipe || request.op == ReduceOp::sum || request.op == ReduceOp::avg,
                   "op is {}; with a recipe it takes sum or avg", name(request.op));
   FP8COMM_REQUIRE(item.sizes.empty() || request.kind == Reduction::kScatter,
                   "sizes is given, but only a reduce-scatter takes it");
 
-  Sharding sharding = request.kind == Reduction::kScatter
+  TensorSpec slices = request.kind == Reduction::kScatter
                           ? divide(shape, 0, item.sizes, size, {"the input"})
                       : request.kind == Reduction::kAll
-                          ? spread(cuttable(shape, encoding), number, size)
-                          : give_to_root(cuttable(shape, encoding).whole, request.root, size);
-  static_cast<Encoding&>(sharding) = encoding;
+                          ? spread(cuttable(shape, spec), call.items.size(), size)
+                          : give_to_root(cuttable(shape, spec).whole, request.root, size);
+  spec.whole = slices.whole;
+  spec.axis = slices.axis;
+  spec.bounds = std::move(slices.bounds);
+  spec.shape = shape;
   const Shape expected =
       request.kind == Reduction::kScatter ? shard_shape(shape, 0, item.sizes, rank, size) : shape;
-  FP8COMM_REQUIRE(!receives || item.output.shape == expected,
+  FP8COMM_REQUIRE(!request.delivers_to(rank) || output.shape == expected,
                   "the output has shape {}, but rank {}'s result has shape {}",
-                  describe(item.output.shape), rank, describe(expected));
-  return sharding;
+                  describe(output.shape), rank, describe(expected));
+  call.original_bytes += unquantized_bytes(request, spec, rank);
+  call.items.push_back(std::move(spec));
 }
 
-/// The items of a call, by who reduces them.
-struct Sorted {
-  Slices quantized;
-  Slices plain;
-  std::vector<Reduction> native;
-  std::vector<Sharding> all;
-  std::size_t original_bytes = 0;
-  std::size_t native_bytes = 0;
-};
+/// Whether the transport's own reduction can take an item, and gives what the library promises.
+bool is_native(const Transport& transport, const Request& request, const TensorSpec& item) {
+  const auto is_even = [&](int rank) { return item.box_of(rank).extent == item.box_of(0).extent; };
+  return transport.size() > 1 && volume(item.whole) > 0 &&
+         (request.kind != Reduction::kScatter ||
+          std::ranges::all_of(std::views::iota(0, transport.size()), is_even)) &&
+         may_reduce_natively(item.dtype, request.op) && transport.reduces(item.dtype, request.op);
+}
 
-Sorted sort_items(const Communicator::Impl& communicator, const Request& request,
-                  std::span<const ReduceItem> items, Stream stream) {
-  const Transport& transport = communicator.transport();
+/// Wide items share the message of any that are quantized. The others are plain.
+void plan_call(PlanBuilder& plan, const CallSpec& call, const Transport& transport,
+               const Request& request) {
   const int rank = transport.rank();
-  const int size = transport.size();
-  require_rank(request.root, size, request.name, "root");
-  Sorted sorted;
-  HeaderMaker header(hash_of(*communicator.options().chunk_bytes,
-                             communicator.options().ranks_per_node.value_or(0), request.kind,
-                             request.op));
-  const bool any_quantized =
-      std::ranges::any_of(items, [](const ReduceItem& item) { return item.recipe.has_value(); });
+  const bool has_header = call.has_header();
+  std::vector<TensorSpec> quantized;
+  std::vector<TensorSpec> plain;
+  transfer::Reductions native;
+  for (const TensorSpec& item : call.items) {
+    if (has_header && is_wide(*item.input.dtype)) {
+      quantized.push_back(item);
+    } else if (!is_native(transport, request, item)) {
+      plain.push_back(item);
+    } else {
+      const Index received =
+          request.kind == Reduction::kScatter ? item.box_of(rank).extent : item.whole;
+      native.list.push_back(
+          {{request.kind, nullptr, nullptr, static_cast<std::size_t>(volume(received)), item.dtype,
+            request.op, request.root},
+           item.input.data,
+           request.delivers_to(rank) ? item.output.data : Address{}});
+      native.bytes += unquantized_bytes(request, item, rank);
+    }
+  }
+  plan_reduction(plan, quantized, {request.op, call.divisor, call.shares_results, true});
+  plan_reduction(plan, plain, {request.op, call.divisor, call.shares_results, false});
+  if (native.list.empty()) return;
+  plan.begin_phase();
+  plan.add(std::move(native));
+}
+
+Work run(Communicator::Impl& group, const Request& request, std::span<const ReduceItem> items,
+         Stream stream) {
+  const int rank = group.rank();
+  require_rank(request.root, group.size(), request.name, "root");
   TensorChecker checker(request.name, stream);
+  CallKey key(request.name, request.op, request.root);
+  for (const auto& [input, output, recipe, sizes] : items) key.add(input, output, recipe, sizes);
+  PreparedCall& call = group.cache().find(std::move(key), [&] {
+    PreparedCall made{
+        {.operation = request.name,
+         .root = request.root,
+         .op = request.op,
+         .divisor = static_cast<float>(request.op == ReduceOp::avg ? group.size() : 1),
+         .shares_results = request.kind == Reduction::kAll},
+        [&transport = group.transport(), request](PlanBuilder& plan, const CallSpec& spec) {
+          plan_call(plan, spec, transport, request);
+        }};
+    checker.check_items(items.size(), [&](std::size_t i) {
+      add_item(made.spec, request, items[i], rank, group.size());
+    });
+    return made;
+  });
+
+  Bindings bindings;
   checker.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, recipe, sizes] = items[i];
-    const Sharding& sharding =
-        sorted.all.emplace_back(check_item(request, items[i], i, rank, size));
-    const End from{input.data, nullptr, input.dtype};
-    const End to{output.data, nullptr, output.dtype};
-    const bool receives = request.kind != Reduction::kRoot || rank == request.root;
+    const bool receives = request.delivers_to(rank);
     const bool in_place =
         receives && (request.kind == Reduction::kScatter
-                         ? is_in_place(to, from, sharding, rank)
+                         ? is_in_place(output.data, input.data, call.spec.items[i], rank)
                          : input.data == output.data && input.dtype == output.dtype);
     checker.add(input, in_place ? TensorChecker::kWrite : TensorChecker::kRead, "input");
     if (receives && !in_place) checker.add(output, TensorChecker::kWrite, "output");
-
-    const std::int64_t count = numel(input.shape);
-    const std::int64_t own = volume(sharding.box_of(rank).extent);
-    const std::size_t bytes =
-        (request.kind == Reduction::kAll ? count : count - own) * size_of(input.dtype);
-    sorted.original_bytes += bytes;
-    const bool even = std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end();
-    const bool rides_along = any_quantized && is_wide(input.dtype);
-    if (!rides_along && size > 1 && count > 0 && even &&
-        may_reduce_natively(input.dtype, request.op) &&
-        transport.reduces(input.dtype, request.op)) {
-      sorted.native.push_back(
-          {request.kind, input.data, receives ? output.data : nullptr,
-           static_cast<std::size_t>(request.kind == Reduction::kScatter ? own : count), input.dtype,
-           request.op, request.root});
-      sorted.native_bytes += bytes;
-      return;
-    }
-    Slices& slices = rides_along ? sorted.quantized : sorted.plain;
-    slices.shardings.push_back(sharding);
-    slices.inputs.push_back(from);
-    slices.outputs.push_back(to);
-    header.add(sharding, input.shape, sharding.bounds);
-    // A slice's owner decides for all ranks what overflows.
-    if (request.kind == Reduction::kAll) header.add_name(name(output.dtype));
+    bindings.add({input.data}, {output.data});
   });
-  sorted.quantized.header = header.header();
-  return sorted;
-}
-
-Work run(Communicator::Impl& communicator, const Request& request,
-         std::span<const ReduceItem> items, Stream stream) {
-  Sorted sorted = sort_items(communicator, request, items, stream);
-  const int divisor = request.op == ReduceOp::avg ? communicator.transport().size() : 1;
-  const ReduceRule rule{request.op, static_cast<float>(divisor), request.kind == Reduction::kAll};
-  Reducer quantized(communicator, request.name, stream, std::move(sorted.quantized), rule);
-  Reducer plain(communicator, request.name, stream, std::move(sorted.plain), rule);
-
-  const auto sign = [&](Signature& signature) {
-    signature.set_root(request.root);
-    signature.set_op(request.op);
-    for (std::size_t i = 0; i < items.size(); ++i)
-      signature.add(sorted.all[i], items[i].input.shape, sorted.all[i].bounds);
-  };
-  const auto body = [&](const Call& call, std::byte* workspace) {
-    quantized.run(call, workspace);
-    plain.run(call, workspace);
-    communicator.reduce_natively(call, sorted.native, sorted.native_bytes);
-    communicator.count_original(sorted.original_bytes);
-  };
-  return communicator.run(request.name, stream,
-                          std::max(quantized.workspace_bytes(), plain.workspace_bytes()), sign,
-                          body);
+  return group.execute(call, std::move(bindings), stream);
 }
 
 }  // namespace

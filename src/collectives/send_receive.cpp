@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "src/collectives/communicator_impl.hpp"
+#include "src/communicator/group.hpp"
 #include "src/runtime/arguments.hpp"
 #include "src/runtime/launch.hpp"
 #include "src/runtime/require.hpp"
@@ -28,11 +28,11 @@ Work Communicator::send_receive(std::span<const SendItem> sends,
                     sending ? sends[i].to : receives[i - sends.size()].from});
   });
 
-  const auto take_own = [&](std::vector<PeerBuffer>& parcels) {
+  const auto take_own = [&](std::vector<PeerBuffer>& buffers) {
     const auto own = std::ranges::stable_partition(
-        parcels, [&](const PeerBuffer& parcel) { return parcel.peer != rank(); });
+        buffers, [&](const PeerBuffer& buffer) { return buffer.peer != rank(); });
     std::vector<PeerBuffer> taken(own.begin(), own.end());
-    parcels.erase(own.begin(), own.end());
+    buffers.erase(own.begin(), own.end());
     return taken;
   };
   const std::vector<PeerBuffer> to_self = take_own(out);
@@ -43,11 +43,17 @@ Work Communicator::send_receive(std::span<const SendItem> sends,
       kName, rank());
 
   Impl& communicator = impl();
-  return communicator.run_among_peers(kName, stream, [&](const Call& call, std::byte*) {
+  return communicator.run_point_to_point(kName, stream, [&](const Call& call) {
     for (std::size_t i = 0; i < to_self.size(); ++i)
       copy_bytes(from_self[i].data, to_self[i].data, to_self[i].bytes, stream);
-    wait_for(communicator.transfer(call, out, in));
-    for (const PeerBuffer& parcel : out) communicator.count_original(parcel.bytes);
+    if (out.empty() && in.empty()) return;
+    Traffic traffic;
+    for (const PeerBuffer& buffer : out)
+      traffic.add(buffer.bytes, node_of(buffer.peer) != node_of(rank()));
+    communicator.begin_transfer(call, Link::transport, traffic);
+    const gpu::ProfilerRange range("wire");
+    wait_for(communicator.transport().transfer(call, out, in));
+    communicator.counters().add_original(traffic.wire_bytes);
   });
 }
 

@@ -1,84 +1,87 @@
 #include "src/fsdp/gradients.hpp"
 
-#include <bit>
-
-#include "src/runtime/launch.hpp"
+#include "src/plan/pieces.hpp"
+#include "src/plan/planners.hpp"
 
 namespace fp8comm::detail {
 namespace {
 
 /// Sums read dense slices, so those of a gradient that is divided along a later dim are copied.
-/// Returns the distance between the copies, or zero if there is no need.
-std::size_t staging_stride(const Sharding& item, const End& whole) {
-  if (whole.slice_stride != 0 || item.has_dense_shards()) return 0;
-  return aligned(volume(item.box_of(0).extent) * size_of(*whole.dtype));
-}
-
-/// Points the inputs at `staging`, and returns the copies that fill it.
-std::vector<Piece> stage(Slices& slices, int ranks, std::byte* staging) {
-  std::vector<Piece> copies;
-  for (std::size_t i = 0; i < slices.inputs.size(); ++i) {
-    const Sharding& item = slices.shardings[i];
-    End& whole = slices.inputs[i];
-    const std::size_t stride = staging_stride(item, whole);
-    if (stride == 0) continue;
+/// Returns the items with their inputs at those copies.
+std::vector<TensorSpec> stage_slices(PlanBuilder& plan, std::vector<TensorSpec> items) {
+  const int ranks = plan.topology().ranks();
+  step::Pack copies{.is_message = false};
+  Address next{Buffer::staging};
+  for (TensorSpec& item : items) {
+    if (item.input.slice_stride != 0 || item.has_dense_shards()) continue;
+    const DType dtype = item.input.dtype.value_or(item.dtype);
+    const std::size_t stride = aligned(volume(item.box_of(0).extent) * size_of(dtype));
     for (int rank = 0; rank < ranks && volume(item.box_of(rank).extent) > 0; ++rank) {
-      copies.push_back(copy_piece(whole.data, *whole.dtype, item.whole, item.box_of(rank)));
-      copies.back().codes = staging + rank * stride;
+      copies.pieces.push_back(copy_at(item.input.data, dtype, item.whole, item.box_of(rank)));
+      copies.pieces.back().codes = next + rank * stride;
     }
-    whole = {staging, nullptr, whole.dtype, stride};
-    staging += ranks * stride;
+    item.input = {next, dtype, stride};
+    next = next + ranks * stride;
   }
-  return copies;
+  plan.reserve(Buffer::staging, next.offset);
+  plan.add(std::move(copies));
+  return items;
 }
 
 }  // namespace
 
+PreparedCall& prepare_gradients(Communicator::Impl& communicator,
+                                std::span<const Gradient> gradients,
+                                const std::optional<Recipe>& recipe, const GradientEnding& ending) {
+  static constexpr std::string_view kName = "reduce_gradients";
+  std::vector<std::size_t> zeroed_bytes;
+  for (const Tensor& shard : ending.zeroed)
+    zeroed_bytes.push_back(numel(shard.shape) * size_of(shard.dtype));
+  CallKey key(kName, recipe, bits_of(ending.divisor), ending.accumulate, zeroed_bytes);
+  std::vector<Route> routes;
+  for (const Gradient& each : gradients) {
+    const Route& route =
+        routes.emplace_back(gradient_route(*each.parameter, each.whole_dtype, recipe));
+    key.add(each.shape, each.parameter->dim, each.whole_dtype, each.shard_dtype, each.slice_stride,
+            route.quantized, route.fallback);
+  }
+
+  return communicator.cache().find(std::move(key), [&] {
+    CallSpec spec{.operation = kName, .divisor = ending.divisor, .always_has_header = true};
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      const Gradient& each = gradients[i];
+      TensorSpec& item = spec.items.emplace_back(
+          shard_parameter(each.shape, each.parameter->dim, communicator.size()));
+      item.encode(encoding_of(routes[i], each.whole_dtype, recipe));
+      item.input = {input_of(i), each.whole_dtype, each.slice_stride};
+      item.output = {output_of(i), each.shard_dtype};
+      const std::int64_t own = volume(item.box_of(communicator.rank()).extent);
+      spec.original_bytes += (numel(each.shape) - own) * size_of(each.whole_dtype);
+      if (!routes[i].fallback.empty()) ++spec.fallbacks[routes[i].fallback];
+    }
+    const ReduceRule rule{.divisor = ending.divisor, .accumulates = ending.accumulate};
+    return PreparedCall{std::move(spec),
+                        [rule, zeroed_bytes](PlanBuilder& plan, const CallSpec& call) {
+                          for (std::uint32_t i = 0; i < zeroed_bytes.size(); ++i)
+                            plan.add(step::Fill{{Buffer::held, i}, zeroed_bytes[i]});
+                          plan_reduction(plan, stage_slices(plan, call.items), rule);
+                        }};
+  });
+}
+
 Work scatter_gradients(Communicator::Impl& communicator, std::string_view unit,
                        std::span<const Gradient> gradients, const std::optional<Recipe>& recipe,
                        const GradientEnding& ending, Stream stream) {
-  constexpr std::string_view kName = "reduce_gradients";
-  const Options& options = communicator.options();
-  const int rank = communicator.transport().rank();
-  const int ranks = communicator.transport().size();
-  HeaderMaker header(hash_of(*options.chunk_bytes, options.ranks_per_node.value_or(0),
-                             std::bit_cast<std::uint32_t>(ending.divisor)));
-  header.add_name(unit);
-  Slices slices;
-  Tally tally;
-  std::size_t staging_bytes = 0;
-  for (const auto& [parameter, shape, whole, shard] : gradients) {
-    Sharding& item = slices.shardings.emplace_back(shard_parameter(shape, parameter->dim, ranks));
-    const Route route = gradient_route(*parameter, *whole.dtype, recipe);
-    static_cast<Encoding&>(item) = encoding_of(route, *whole.dtype, recipe);
-    slices.inputs.push_back(whole);
-    slices.outputs.push_back(shard);
-    header.add(item, shape, item.bounds, item.axis);
-    header.add_name(parameter->name);  // Ranks may have left out different ones of one shape.
-    tally.add(route, (numel(shape) - volume(item.box_of(rank).extent)) * size_of(*whole.dtype));
-    staging_bytes += ranks * staging_stride(item, whole);
+  Bindings bindings{.tag = hash_of_text(unit)};
+  for (const Gradient& gradient : gradients) {
+    bindings.add({gradient.whole}, {gradient.shard});
+    // Ranks may have left out different parameters of one shape.
+    bindings.tag = hash_of(bindings.tag, hash_of_text(gradient.parameter->name));
   }
-  slices.header = header.sure_header();
-
-  const gpu::DeviceGuard guard(stream);
-  const Workspace staging(*options.allocator, staging_bytes, stream);
-  std::vector<Piece> copies = stage(slices, ranks, staging.data());
-  Reducer reducer(communicator, kName, stream, slices,
-                  {.divisor = ending.divisor, .accumulates = ending.accumulate});
-  const auto sign = [&](Signature& signature) {
-    for (std::size_t i = 0; i < gradients.size(); ++i) {
-      const Sharding& item = slices.shardings[i];
-      signature.add(item, gradients[i].shape, item.bounds, item.axis);
-    }
-  };
-  const auto body = [&](const Call& call, std::byte* workspace) {
-    for (const Tensor& shard : ending.zeroed)
-      zero_bytes(shard.data, numel(shard.shape) * size_of(shard.dtype), stream);
-    run_pack(std::move(copies), {}, stream);
-    reducer.run(call, workspace);
-    tally.count(communicator);
-  };
-  return communicator.run(kName, stream, reducer.workspace_bytes(), sign, body);
+  for (const Tensor& shard : ending.zeroed)
+    bindings.held.push_back(static_cast<std::byte*>(shard.data));
+  return communicator.execute(prepare_gradients(communicator, gradients, recipe, ending),
+                              std::move(bindings), stream);
 }
 
 }  // namespace fp8comm::detail

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "src/collectives/policy.hpp"
+#include "src/collectives/fallback.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -54,7 +54,7 @@ Encoding encoding_of(const Route& route, DType dtype, const std::optional<Recipe
   return {Source::quantize, *recipe, recipe->dtype};
 }
 
-Sharding shard_parameter(const Shape& shape, int dim, int ranks) {
+TensorSpec shard_parameter(const Shape& shape, int dim, int ranks) {
   dim = shard_dim(shape, dim);
   return divide(shape, dim, chunk_sizes(shape, dim, ranks), ranks, {"it"});
 }
@@ -69,16 +69,6 @@ Shape padded_shape(const Parameter& parameter, int ranks) {
   std::int64_t& length = padded[shard_dim(padded, parameter.dim)];
   length = round_up<std::int64_t>(length, ranks);
   return padded;
-}
-
-void Tally::add(const Route& route, std::size_t original_bytes) {
-  original_bytes_ += original_bytes;
-  if (!route.fallback.empty()) ++fallbacks_[route.fallback];
-}
-
-void Tally::count(Communicator::Impl& communicator) const {
-  communicator.count_original(original_bytes_);
-  for (const auto& [reason, tensors] : fallbacks_) communicator.count_fallbacks(reason, tensors);
 }
 
 }  // namespace fp8comm::detail

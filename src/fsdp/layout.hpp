@@ -1,12 +1,11 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "fp8comm/fsdp.hpp"
-#include "src/collectives/communicator_impl.hpp"
+#include "src/plan/call_spec.hpp"
 #include "src/runtime/arguments.hpp"
 
 // How a parameter is divided, and in which format it travels.
@@ -28,7 +27,7 @@ Route gradient_route(const Parameter& parameter, DType dtype, const std::optiona
 Encoding encoding_of(const Route& route, DType dtype, const std::optional<Recipe>& recipe);
 
 /// Throws InvalidArgument for a parameter that cannot be divided.
-Sharding shard_parameter(const Shape& shape, int dim, int ranks);
+TensorSpec shard_parameter(const Shape& shape, int dim, int ranks);
 Shape shard_shape(const Parameter& parameter, int rank, int ranks);
 /// Of the whole, if every rank's shard were as long as the first.
 Shape padded_shape(const Parameter& parameter, int ranks);
@@ -42,16 +41,5 @@ auto in_unit(std::string_view unit, const Parameter* parameter, Check check) {
   };
   return with_error_prefix(prefix, check);
 }
-
-/// What one collective adds to its communicator's Stats, besides its transfers.
-class Tally {
- public:
-  void add(const Route& route, std::size_t original_bytes);
-  void count(Communicator::Impl& communicator) const;
-
- private:
-  std::size_t original_bytes_ = 0;
-  std::map<std::string, std::size_t> fallbacks_;
-};
 
 }  // namespace fp8comm::detail

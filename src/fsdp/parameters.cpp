@@ -36,8 +36,7 @@ ShardedParameters::ShardedParameters(Communicator::Impl& communicator, std::stri
     transport.accept({"creation", 0, stream});
   });
   allocate(communicator.options().allocator, stream);
-  for (const Parameter& parameter : list_)
-    ends_.push_back({parameter.shard, nullptr, parameter.shard_dtype});
+  for (const Parameter& parameter : list_) pointers_.push_back({parameter.shard});
 }
 
 void ShardedParameters::allocate(std::shared_ptr<Allocator> allocator, Stream stream) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "src/communicator/group.hpp"
 #include "src/fsdp/layout.hpp"
 #include "src/runtime/multi_stream_buffer.hpp"
 
@@ -31,7 +32,7 @@ class ShardedParameters {
 
   /// With every pointer filled in.
   [[nodiscard]] const std::vector<Parameter>& list() const { return list_; }
-  [[nodiscard]] std::span<const End> ends() const { return ends_; }
+  [[nodiscard]] std::span<const TensorPointers> pointers() const { return pointers_; }
 
   /// Throws InvalidArgument, which lists the names.
   [[nodiscard]] std::size_t find(std::string_view name) const;
@@ -52,7 +53,7 @@ class ShardedParameters {
 
   std::vector<Parameter> list_;
   std::vector<Shape> shapes_;
-  std::vector<End> ends_;
+  std::vector<TensorPointers> pointers_;
   std::map<std::string, std::size_t, std::less<>> numbers_;
   std::unique_ptr<MultiStreamBuffer> owned_;
 };

@@ -27,12 +27,10 @@ void ScaleStore::publish(std::span<ScaleStore* const> stores, std::span<const Sn
   }
   if (agree != nullptr && !next.empty()) {
     std::vector<std::uint64_t> all(next.size() * agree->transport().size());
-    agree->run(
-        "refresh_scales", stream, 0, [](Signature&) {},
-        [&](const Call& call, std::byte*) {
-          share(agree->transport(), call, std::as_bytes(std::span(next)),
-                std::as_writable_bytes(std::span(all)));
-        });
+    agree->run("refresh_scales", stream, [&](const Call& call) {
+      share(agree->transport(), call, std::as_bytes(std::span(next)),
+            std::as_writable_bytes(std::span(all)));
+    });
     for (std::size_t i = 0; i < all.size(); ++i)
       next[i % next.size()] = std::max(next[i % next.size()], all[i]);
   }

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "fp8comm/fsdp.hpp"
-#include "src/collectives/communicator_impl.hpp"
+#include "src/communicator/group.hpp"
 #include "src/runtime/multi_stream_buffer.hpp"
 
 namespace fp8comm {

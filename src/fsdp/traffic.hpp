@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <span>
 
-#include "src/collectives/policy.hpp"
-#include "src/fsdp/weight_plan.hpp"
+#include "src/collectives/fallback.hpp"
+#include "src/fsdp/weight_layout.hpp"
 
-// The bytes that all ranks together send, from the plans that the calls themselves follow: codes,
+// The bytes that all ranks together send, from the layouts that the calls themselves follow: codes,
 // scales, headers, padding and shared magnitudes. A byte counts once for each rank that receives
 // it. These send nothing, and need no communicator.
 

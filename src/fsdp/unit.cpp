@@ -50,12 +50,12 @@ class Unit::Impl {
   }
 
   void prefetch(const detail::Snapshot& scales, Stream stream,
-                std::span<const detail::End> wholes = {}) {
+                std::span<const detail::TensorPointers> wholes = {}) {
     if (message && message_is_for == scales) return;
     message.reset();
     loaded.await(stream);
     if (!scales && !taken) taken = refreshes.take();
-    message = gather.start(parameters.ends(), scales ? scales : *taken, stream, wholes);
+    message = gather.start(parameters.pointers(), scales ? scales : *taken, stream, wholes);
     if (!scales) taken.reset();
     message_is_for = scales;
     parameters.note_use(stream);
@@ -64,10 +64,10 @@ class Unit::Impl {
   void unshard(const detail::Snapshot& scales, Stream stream) {
     auto fresh = std::make_unique<detail::Unsharded>(parameters.list(), recipes.weights,
                                                      communicator.options().allocator, stream);
-    prefetch(scales, stream, fresh->ends());
+    prefetch(scales, stream, fresh->pointers());
     const std::unique_ptr<detail::Message> arrived = std::move(message);
     drop_message();
-    fresh->decode(gather, *arrived);
+    fresh->decode(*arrived);
     unsharded = std::move(fresh);
   }
 
@@ -163,8 +163,8 @@ void Unit::load(std::string_view parameter, const ConstTensor& whole, Stream str
   });
   invalidate();
 
-  const detail::Sharding& sharding = unit.gather.sharding(i);
-  const detail::Box box = sharding.box_of(unit.communicator.transport().rank());
+  const detail::TensorSpec& sharding = unit.gather.sharding(i);
+  const detail::Box box = sharding.box_of(unit.communicator.rank());
   if (detail::volume(box.extent) == 0) return;
   detail::Piece copy = detail::copy_piece(whole.data, whole.dtype, sharding.whole, box);
   copy.codes = static_cast<std::byte*>(target.shard);
@@ -234,13 +234,11 @@ Work Unit::reduce_gradients(std::span<const std::optional<ConstTensor>> gradient
                       detail::describe(whole->shape));
       detail::require_wide(whole->dtype, "the gradient");
       checker.add(*whole, TensorChecker::kRead, "the gradient");
-      present.push_back({&parameter,
-                         parameter.shape,
-                         {whole->data, nullptr, whole->dtype},
-                         {parameter.gradient, nullptr, parameter.shard_dtype}});
+      present.push_back({&parameter, parameter.shape, whole->data, whole->dtype, parameter.gradient,
+                         parameter.shard_dtype});
     });
   });
-  const int divisor = options.op == ReduceOp::avg ? unit.communicator.transport().size() : 1;
+  const int divisor = options.op == ReduceOp::avg ? unit.communicator.size() : 1;
   if (options.accumulate) absent.clear();
   unit.reduced.await(stream);
   Work work =
@@ -274,7 +272,7 @@ void refresh_scales(std::span<Unit* const> units, Communicator& communicator, St
     });
     unit.loaded.await(stream);
     apart |= &unit.communicator != &group;
-    shards.push_back({&unit.gather, unit.parameters.ends()});
+    shards.push_back({&unit.gather, unit.parameters.pointers()});
     stores.push_back(&unit.refreshes);
   }
   const std::vector<detail::Snapshot> snapshots =

@@ -5,8 +5,7 @@
 namespace fp8comm::detail {
 
 Unsharded::Unsharded(std::span<const Parameter> parameters, const std::optional<Recipe>& recipe,
-                     std::shared_ptr<Allocator> allocator, Stream stream)
-    : allocator_(std::move(allocator)) {
+                     std::shared_ptr<Allocator> allocator, Stream stream) {
   Arena arena;
   std::vector<std::size_t> data;
   std::vector<std::size_t> scales;
@@ -17,7 +16,7 @@ Unsharded::Unsharded(std::span<const Parameter> parameters, const std::optional<
     scales.push_back(
         arena.place(scaled ? scale_bytes(extent_of(parameter.shape), recipe->scaling) : 0));
   }
-  memory_ = std::make_unique<MultiStreamBuffer>(allocator_, arena.bytes(), stream);
+  memory_ = std::make_unique<MultiStreamBuffer>(std::move(allocator), arena.bytes(), stream);
   std::byte* base = memory_->data();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const Parameter& parameter = parameters[i];
@@ -38,17 +37,16 @@ Unsharded::~Unsharded() {
   }
 }
 
-std::vector<End> Unsharded::ends() const {
-  std::vector<End> ends;
-  ends.reserve(wholes_.size());
-  for (const Output& whole : wholes_) ends.push_back(end_of(whole));
-  return ends;
+std::vector<TensorPointers> Unsharded::pointers() const {
+  std::vector<TensorPointers> list;
+  list.reserve(wholes_.size());
+  for (const Output& whole : wholes_) list.push_back(pointers_of(whole));
+  return list;
 }
 
-void Unsharded::decode(const WeightGather& gather, const Message& message) {
+void Unsharded::decode(const Message& message) {
   const Stream stream = memory_->home();
-  gather.finish(message, ends(), stream);
-  for (const Output& whole : wholes_) write_empty_scales(whole, stream, *allocator_);
+  WeightGather::finish(message, pointers(), stream);
   decoded_.record(stream);
   scales_ = message.scales;
 }

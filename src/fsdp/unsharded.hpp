@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "src/collectives/items.hpp"
 #include "src/fsdp/parameters.hpp"
 #include "src/fsdp/weight_gather.hpp"
 
@@ -17,8 +18,8 @@ class Unsharded {
   Unsharded& operator=(const Unsharded&) = delete;
   ~Unsharded();
 
-  [[nodiscard]] std::vector<End> ends() const;
-  void decode(const WeightGather& gather, const Message& message);
+  [[nodiscard]] std::vector<TensorPointers> pointers() const;
+  void decode(const Message& message);
 
   /// Orders `reader` after the decode, and the memory's release after `reader`.
   const Output& read(std::size_t parameter, Stream reader);
@@ -26,7 +27,6 @@ class Unsharded {
   [[nodiscard]] const Snapshot& scales() const { return scales_; }
 
  private:
-  std::shared_ptr<Allocator> allocator_;
   std::unique_ptr<MultiStreamBuffer> memory_;
   std::vector<Output> wholes_;
   Snapshot scales_;

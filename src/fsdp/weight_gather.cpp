@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "src/runtime/arguments.hpp"
-#include "src/runtime/launch.hpp"
+#include "src/collectives/maximum.hpp"
+#include "src/plan/pieces.hpp"
+#include "src/plan/planners.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -14,18 +15,45 @@ std::uint64_t new_identity() {
   return ++count;
 }
 
-/// Runs a collective that writes to `memory`, which a failed transfer may go on doing.
-Work run_into(MultiStreamBuffer& memory, Communicator::Impl& communicator,
-              std::string_view operation, const Communicator::Impl::Sign& sign,
-              const Communicator::Impl::Body& body) {
-  return communicator.run(operation, memory.home(), 0, sign, [&](const Call& call, std::byte*) {
-    try {
-      body(call, memory.data());
-    } catch (...) {
-      if (communicator.may_still_write()) memory.abandon();
-      throw;
+// The memory that outlasts an unshard's call, in the order of Bindings::held.
+constexpr Address kTable{Buffer::held, 0};
+constexpr Address kMessage{Buffer::held, 1};
+
+void plan_unshard(PlanBuilder& plan, const CallSpec& spec, const AmaxEntries& entries,
+                  bool decodes_at_once) {
+  const int ranks = plan.topology().ranks();
+  for (const ChunkLayout& chunk : lay_out_weights(spec.items, entries, ranks).chunks) {
+    const GatherSlots slots(chunk, kOneChunk);
+    const Link link = plan.choose_link(std::ranges::max(chunk.bytes));
+    const Hop hop = gather_hop(plan, link, chunk, slots, {}, kMessage);
+    const bool decodes = decodes_at_once && link == Link::peer_memory;
+    if (plan.topology().deterministic && !decodes)
+      plan.add(step::Fill{kMessage, slots.offsets.back(), 0xFF});
+    send_gather(plan, spec, chunk, hop, kTable);
+    if (decodes) {
+      plan.add(unpack_gather(spec, chunk, hop));
+      plan.release_peers(output_regions(spec.items));
+      continue;
     }
-  });
+    // The other ranks' buffers are theirs again after this call, so what is in them is copied.
+    const Hop kept = gather_hop(plan, Link::transport, chunk, slots, {}, kMessage);
+    for (int turn = 0; link == Link::peer_memory && turn < ranks; ++turn) {
+      const int sender = (hop.first_sender + turn) % ranks;
+      plan.add(step::Copy{kept.inboxes[sender], hop.inboxes[sender], chunk.bytes[sender]});
+    }
+    plan.release_peers({{kMessage, slots.offsets.back()}});
+    plan.add_last(unpack_gather(spec, chunk, kept));
+  }
+  plan_empty_scales(plan, spec.items);
+}
+
+/// Either list may be empty.
+void bind_tensors(Bindings& bindings, std::span<const TensorPointers> shards,
+                  std::span<const TensorPointers> wholes) {
+  for (std::size_t i = 0; i < std::max(shards.size(), wholes.size()); ++i) {
+    bindings.add(shards.empty() ? TensorPointers{} : shards[i],
+                 wholes.empty() ? TensorPointers{} : wholes[i]);
+  }
 }
 
 }  // namespace
@@ -34,70 +62,83 @@ WeightGather::WeightGather(Communicator::Impl& communicator, std::string unit,
                            std::span<const Parameter> parameters, const WeightRecipes& recipes)
     : communicator_(communicator),
       unit_(std::move(unit)),
-      plan_(plan_weights(unit_, parameters, communicator.transport().size(), recipes)),
-      identity_(new_identity()) {
-  const int rank = communicator.transport().rank();
-  HeaderMaker header(0);
-  header.add_name(unit_);
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const Parameter& parameter = parameters[i];
-    const Sharding& item = plan_.items[i];
-    shapes_.push_back(parameter.shape);
-    header.add(item, parameter.shape, item.bounds, item.axis);
-    header.add_name(parameter.name);
-    tally_.add(plan_.routes[i], volume(item.box_of(rank).extent) * size_of(parameter.dtype));
-  }
-  header_ = header.sure_header();
+      serial_number_(new_identity()),
+      identity_(serial_number_) {
+  WeightSpec spec =
+      describe_weights(unit_, parameters, communicator.rank(), communicator.size(), recipes);
+  entries_ = std::move(spec.entries);
+  table_ = lay_out_weights(spec.call.items, entries_, communicator.size());
+  for (const ChunkLayout& chunk : std::exchange(table_.chunks, {}))
+    message_bytes_ = GatherSlots(chunk, kOneChunk).offsets.back();
+  std::erase_if(table_.measured,
+                [&](const Part& part) { return part.rank != communicator.rank(); });
+  table_.measured.shrink_to_fit();
+
+  const auto planner = [&](bool decodes_at_once) {
+    return [entries = entries_, decodes_at_once](PlanBuilder& plan, const CallSpec& call) {
+      plan_unshard(plan, call, entries, decodes_at_once);
+    };
+  };
+  if (*communicator.options().peer_memory) immediate_ = {spec.call, planner(true)};
+  deferred_ = {std::move(spec.call), planner(false)};
+  names_hash_ = hash_of_text(unit_);
+  for (const Parameter& parameter : parameters)
+    names_hash_ = hash_of(names_hash_, hash_of_text(parameter.name));
 }
 
-void WeightGather::sign(Signature& signature) const {
-  for (std::size_t i = 0; i < plan_.items.size(); ++i)
-    signature.add(plan_.items[i], shapes_[i], plan_.items[i].bounds, plan_.items[i].axis);
+// The units' tables lie end to end, so that one launch fills them and one reduction serves all.
+PreparedCall WeightGather::prepare_measuring(std::span<const Shards> units) {
+  CallSpec spec{"measure_scales"};
+  GatherBatch tables;
+  for (const Shards& unit : units) {
+    const GatherBatch& table = unit.gather->table_;
+    for (Part part : table.measured) {
+      part.item += spec.items.size();
+      part.amax += static_cast<std::int64_t>(tables.table_bytes / sizeof(float));
+      tables.measured.push_back(part);
+    }
+    for (TensorSpec item : unit.gather->deferred_.spec.items) {
+      item.input.data = input_of(spec.items.size());
+      spec.items.push_back(std::move(item));
+    }
+    tables.table_bytes += table.table_bytes;
+    tables.spans_ranks |= table.spans_ranks;
+  }
+  return {std::move(spec), [tables](PlanBuilder& plan, const CallSpec& call) {
+            measure_gather(plan, call.items, tables, kTable);
+          }};
 }
 
 std::vector<Snapshot> WeightGather::measure(std::span<const Shards> units,
                                             Communicator::Impl& communicator, Stream stream) {
   std::size_t bytes = 0;
-  bool spans_ranks = false;
-  for (const auto& [gather, shards] : units) {
-    bytes += gather->plan_.round.table_bytes;
-    spans_ranks |= gather->plan_.round.spans_ranks;
-  }
+  for (const Shards& unit : units) bytes += unit.gather->table_bytes();
   std::vector<fsdp::Scales::State> states(units.size());
   if (bytes > 0) {
     const auto memory =
         std::make_shared<MultiStreamBuffer>(communicator.options().allocator, bytes, stream);
-    const auto sign = [&](Signature& signature) {
-      for (const Shards& unit : units) unit.gather->sign(signature);
-    };
-    const auto body = [&](const Call& call, std::byte* tables) {
-      std::vector<Piece> pieces;
-      std::byte* table = tables;
-      for (std::size_t i = 0; i < units.size(); ++i) {
-        const WeightGather& gather = *units[i].gather;
-        if (gather.plan_.round.table_bytes == 0) continue;
-        gather.steps().add_measuring(pieces, gather.plan_.round, units[i].shards, table);
-        states[i] = {.version = call.sequence, .memory = memory, .table = table};
-        table += gather.plan_.round.table_bytes;
-      }
-      zero_bytes(tables, bytes, stream);
-      run_amax(std::move(pieces), stream);
-      if (spans_ranks) communicator.take_maximum(call, tables, bytes);
-    };
-    const Work work = run_into(*memory, communicator, "measure_scales", sign, body);
+    CallKey key("measure_scales");
+    Bindings bindings{.held = {memory->data()}};
+    for (const auto& [gather, shards] : units) {
+      key.add(gather->serial_number_);
+      bind_tensors(bindings, shards, {});
+    }
+    PreparedCall& call =
+        communicator.cache().find(std::move(key), [&] { return prepare_measuring(units); });
+    const Work work = communicator.start(call, bindings, stream, memory.get());
+
+    std::byte* table = memory->data();
     for (std::size_t i = 0; i < units.size(); ++i) {
-      if (!states[i].memory) continue;
-      states[i].measured = work;
-      for (const WeightPlan::Peers& peers : units[i].gather->plan_.peers) {
-        for (Communicator::Impl* group : peers.groups) {
-          states[i].measured = run_into(
-              *memory, *group, "share_scales",
-              [&](Signature& signature) { signature.add({}, std::array{peers.count}); },
-              [&](const Call& call, std::byte*) {
-                group->take_maximum(call, states[i].table + peers.first * sizeof(float),
-                                    peers.count * sizeof(float));
-              });
-        }
+      const WeightGather& gather = *units[i].gather;
+      if (gather.table_bytes() == 0) continue;
+      states[i] = {.version = bindings.frame.header.sequence,
+                   .memory = memory,
+                   .table = std::exchange(table, table + gather.table_bytes()),
+                   .measured = work};
+      for (const auto& [groups, first, count] : gather.entries_.shared) {
+        const std::span entries(reinterpret_cast<std::int32_t*>(states[i].table) + first, count);
+        for (Communicator::Impl* group : groups)
+          states[i].measured = take_maximum(*group, "share_scales", entries, stream, memory.get());
       }
     }
   }
@@ -110,73 +151,41 @@ std::vector<Snapshot> WeightGather::measure(std::span<const Shards> units,
   return snapshots;
 }
 
-std::unique_ptr<Message> WeightGather::start(std::span<const End> shards, Snapshot scales,
-                                             Stream stream, std::span<const End> wholes) const {
+std::unique_ptr<Message> WeightGather::start(std::span<const TensorPointers> shards,
+                                             Snapshot scales, Stream stream,
+                                             std::span<const TensorPointers> wholes) {
   if (scales) require_own(scales);
-  const Options& options = communicator_.options();
-  const int rank = communicator_.transport().rank();
-  peer::Link* link = communicator_.link_for(
-      "unshard", stream, plan_.layout ? std::ranges::max(plan_.round.chunks.front().bytes) : 0);
-  const bool decodes = link != nullptr && !wholes.empty();
-  const std::size_t bytes = plan_.layout && !decodes ? plan_.layout->offsets.back() : 0;
-  auto message = std::make_unique<Message>(options.allocator, bytes, stream);
-  message->decoded = decodes;
+  const bool may_decode = immediate_ && !wholes.empty();
+  PreparedCall& call = may_decode ? *immediate_ : deferred_;
+  const Plan& plan = communicator_.plan_for(call, stream);
+  auto message =
+      std::make_unique<Message>(communicator_.options().allocator,
+                                may_decode && plan.peer_bytes > 0 ? 0 : message_bytes_, stream);
   if (!scales) scales = measure(std::array{Shards{this, shards}}, communicator_, stream).front();
   if (scales->memory && scales->memory->home() != stream) scales->measured.wait(stream);
 
-  const auto body = [&](const Call& call, std::byte* buffer) {
-    if (!plan_.layout) return;
-    if (*options.deterministic) set_bytes(buffer, 0xFF, bytes, stream);
-    message->frame = communicator_.frame_for(call, header_);
-    message->frame.header.layout ^= scales->version;
-    const Chunk& chunk = plan_.round.chunks.front();
-    const std::size_t own = chunk.bytes[rank];
-    const auto slot = link != nullptr ? std::span(communicator_.begin_round(call, *link, own), own)
-                                      : plan_.layout->slot(buffer, rank);
-    steps().pack(chunk, slot, shards, scales->table, {}, message->frame, stream);
-    if (scales->memory) scales->memory->note_use(stream);
-    if (link != nullptr) {
-      read_peers(call, *link, *message, wholes);
-    } else {
-      wait_for(communicator_.gather_slots(call, buffer, *plan_.layout));
-    }
-    tally_.count(communicator_);
-  };
-  message->arrived =
-      run_into(message->buffer, communicator_, "unshard", [&](Signature& to) { sign(to); }, body);
+  message->plan = &plan;
+  Bindings& bindings = message->bindings;
+  bindings.held = {scales->table, message->buffer.data()};
+  bindings.tag = hash_of(names_hash_, scales->version);
+  bind_tensors(bindings, shards, wholes);
+  message->arrived = communicator_.start(call, bindings, stream, &message->buffer);
+  if (scales->memory) scales->memory->note_use(stream);
   message->scales = std::move(scales);
   return message;
 }
 
-void WeightGather::read_peers(const Call& call, peer::Link& link, const Message& message,
-                              std::span<const End> wholes) const {
-  const Chunk& chunk = plan_.round.chunks.front();
-  GatherSteps own = steps();
-  own.staggered = true;
-  const auto slots = communicator_.meet(call, link, chunk.bytes[own.rank]);
-  if (message.decoded) {
-    own.unpack(chunk, slots, wholes, message.frame, call.stream);
-    return link.poison_on_failure(regions_of(wholes, plan_.items), call.stream);
-  }
-  std::byte* buffer = message.buffer.data();
-  for (std::size_t turn = 0; turn < slots.size(); ++turn) {
-    const std::size_t sender = (own.rank + turn) % slots.size();
-    copy_bytes(buffer + plan_.layout->offsets[sender], slots[sender], chunk.bytes[sender],
-               call.stream);
-  }
-  link.poison_on_failure(std::array{OutputRegion{buffer, plan_.layout->offsets.back()}},
-                         call.stream);
-}
-
-void WeightGather::finish(const Message& message, std::span<const End> wholes,
-                          Stream stream) const {
+void WeightGather::finish(const Message& message, std::span<const TensorPointers> wholes,
+                          Stream stream) {
   message.arrived.wait(stream);
-  if (!plan_.layout || message.decoded) return;
+  if (message.plan->finish.empty()) return;
+  Bindings bindings = message.bindings;
+  bindings.tensors.clear();
+  bind_tensors(bindings, {}, wholes);
   const gpu::DeviceGuard guard(stream);
-  steps().unpack(plan_.round.chunks.front(), plan_.layout->slots(message.buffer.data()), wholes,
-                 message.frame, stream);
+  detail::finish(*message.plan, bindings, stream);
   message.buffer.note_use(stream);
-  if (!stream.is_cuda()) message.arrived.wait();  // It reports a foreign header.
+  if (!stream.is_cuda()) message.arrived.wait();  // It reports a header that differs.
 }
 
 void WeightGather::require_own(const Snapshot& scales) const {

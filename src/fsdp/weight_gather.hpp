@@ -7,10 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "src/collectives/gatherer.hpp"
-#include "src/fsdp/layout.hpp"
 #include "src/fsdp/scales.hpp"
-#include "src/fsdp/weight_plan.hpp"
+#include "src/fsdp/weight_layout.hpp"
 
 namespace fp8comm::detail {
 
@@ -21,19 +19,19 @@ struct Message {
 
   MultiStreamBuffer buffer;
   Snapshot scales;
-  Frame frame;
   Work arrived;
-  bool decoded = false;  ///< Then it has no buffer.
+  // What the rest of its plan needs. The plan is its WeightGather's.
+  const Plan* plan = nullptr;
+  Bindings bindings;
 };
 
-/// A unit's unshard, planned once, in two steps that may run on different streams. It is one
-/// message whatever the chunk size, since all of it waits between the steps. Callers check the
-/// pointers, of which there is one for each parameter.
+/// A unit's unshard, planned once, in two steps that may run on different streams. Callers check
+/// the pointers, of which there is one for each parameter.
 class WeightGather {
  public:
   struct Shards {
-    const WeightGather* gather;
-    std::span<const End> shards;
+    WeightGather* gather;
+    std::span<const TensorPointers> shards;
   };
 
   WeightGather(Communicator::Impl& communicator, std::string unit,
@@ -48,43 +46,43 @@ class WeightGather {
   /// A caller that finishes at once, on `stream`, gives its `wholes`: over peer memory they are
   /// then decoded straight from the other ranks. Without them the codes are copied, which overlaps
   /// compute.
-  [[nodiscard]] std::unique_ptr<Message> start(std::span<const End> shards, Snapshot scales,
-                                               Stream stream,
-                                               std::span<const End> wholes = {}) const;
+  [[nodiscard]] std::unique_ptr<Message> start(std::span<const TensorPointers> shards,
+                                               Snapshot scales, Stream stream,
+                                               std::span<const TensorPointers> wholes = {});
 
-  /// Decodes. A whole with keep_fp8 has no dtype, and may lack its scale.
-  void finish(const Message& message, std::span<const End> wholes, Stream stream) const;
+  /// Decodes. A whole with keep_fp8 may lack its scales.
+  static void finish(const Message& message, std::span<const TensorPointers> wholes, Stream stream);
 
   /// Throws InvalidArgument unless `scales` are this unit's, and younger than outdate_scales().
   void require_own(const Snapshot& scales) const;
   void outdate_scales();
 
   [[nodiscard]] const std::string& unit() const { return unit_; }
-  [[nodiscard]] const Sharding& sharding(std::size_t parameter) const {
-    return plan_.items[parameter];
+  [[nodiscard]] const TensorSpec& sharding(std::size_t parameter) const {
+    return deferred_.spec.items[parameter];
   }
-  [[nodiscard]] bool has_peers() const { return !plan_.peers.empty(); }
+  [[nodiscard]] bool has_peers() const { return !entries_.shared.empty(); }
 
   // With `tensor` scaling, the table of a snapshot has an f32 for every parameter.
-  [[nodiscard]] std::size_t table_bytes() const { return plan_.round.table_bytes; }
+  [[nodiscard]] std::size_t table_bytes() const { return table_.table_bytes; }
   [[nodiscard]] std::int64_t entry_of(std::size_t parameter) const {
-    return plan_.entries.at(parameter);
+    return entries_.of_parameter.at(parameter);
   }
 
  private:
-  void sign(Signature& signature) const;
-  [[nodiscard]] GatherSteps steps() const {
-    return {plan_.items, communicator_.transport().rank()};
-  }
-  void read_peers(const Call& call, peer::Link& link, const Message& message,
-                  std::span<const End> wholes) const;
+  static PreparedCall prepare_measuring(std::span<const Shards> units);
 
   Communicator::Impl& communicator_;
   std::string unit_;
-  WeightPlan plan_;
-  std::vector<Shape> shapes_;
-  Header header_;
-  Tally tally_;
+  AmaxEntries entries_;
+  GatherBatch table_;  ///< Without its chunk, and with only this rank's parts.
+  std::size_t message_bytes_ = 0;
+  /// It leaves every rank's codes in a Message, for finish() to decode.
+  PreparedCall deferred_;
+  /// The same on a transport, but over peer memory it decodes at once. Unset if none is asked for.
+  std::optional<PreparedCall> immediate_;
+  std::uint64_t names_hash_ = 0;
+  std::uint64_t serial_number_;  ///< Unlike `identity_`, it lasts as long as the unit.
   std::atomic<std::uint64_t> identity_;
 };
 

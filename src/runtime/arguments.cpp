@@ -38,6 +38,11 @@ void require_rank_limit(int size) {
                   limits::kRanks);
 }
 
+void require_rank(int rank, int ranks, std::string_view operation, std::string_view argument) {
+  FP8COMM_REQUIRE(rank >= 0 && rank < ranks, "{}: {} is {}; it takes a rank from 0 to {}",
+                  operation, argument, rank, ranks - 1);
+}
+
 void require_wide(DType dtype, std::string_view argument) {
   FP8COMM_REQUIRE(is_wide(dtype), "{} has dtype {}; casts take f32, bf16 or f16", argument,
                   name(dtype));

@@ -30,6 +30,8 @@ void require_fixed_stream(Stream stream);
 
 void require_rank_limit(int size);
 
+void require_rank(int rank, int ranks, std::string_view operation, std::string_view argument);
+
 inline bool is_wide(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
 }

@@ -1,30 +1,77 @@
 #include <gtest/gtest.h>
 
-#include "src/collectives/gather_plan.hpp"
+#include "fp8comm/threads.hpp"
+#include "src/communicator/call_cache.hpp"
+#include "src/plan/planners.hpp"
 #include "tests/support/samples.hpp"
 
 namespace fp8comm::test {
 namespace {
 
-using detail::Sharding;
+using detail::CallKey;
+using detail::CallSpec;
+using detail::Plan;
+using detail::TensorSpec;
 
-Sharding evenly(detail::Index whole, int axis, int ranks, Scaling scaling) {
-  Sharding item{{detail::Source::quantize, {scaling}}, whole, axis};
+/// Adds a bf16 tensor that the ranks share as evenly as they can.
+void add_evenly(CallSpec& call, detail::Index whole, int axis, int ranks, Scaling scaling) {
+  TensorSpec item{{detail::Source::quantize, {scaling}}, whole, axis};
   for (int rank = 0; rank <= ranks; ++rank) item.bounds.push_back(whole[axis] * rank / ranks);
-  return item;
+  item.input = {detail::input_of(call.items.size()), DType::bf16};
+  item.output = {detail::output_of(call.items.size()), DType::bf16};
+  call.items.push_back(item);
+}
+
+/// As rank 0, with eight ranks a node.
+template <class Planner>
+Plan plan_of(const CallSpec& call, int ranks, std::size_t chunk_bytes, Planner planner) {
+  std::vector<std::uint64_t> nodes(ranks);
+  for (int rank = 0; rank < ranks; ++rank) nodes[rank] = rank / 8;
+  detail::PlanBuilder builder({0, nodes, chunk_bytes});
+  planner(builder);
+  return std::move(builder).finish(call, 0);
+}
+
+Plan gather_plan(const CallSpec& call, int ranks, std::size_t chunk_bytes) {
+  return plan_of(call, ranks, chunk_bytes, [&](auto& plan) { detail::plan_gather(plan, call); });
+}
+
+/// The pieces of every step of one kind.
+template <class Kind>
+std::vector<detail::Piece> pieces_of(const Plan& plan) {
+  std::vector<detail::Piece> pieces;
+  for (const detail::Phase& phase : plan.phases) {
+    for (const detail::Chunk& chunk : phase.chunks) {
+      for (const detail::Stage& stage : chunk.stages) {
+        for (const detail::Step& step : stage.steps) {
+          if (!std::holds_alternative<Kind>(step)) continue;
+          for (const auto& planned : std::get<Kind>(step).pieces) pieces.push_back(planned.piece);
+        }
+      }
+    }
+  }
+  return pieces;
+}
+
+std::int64_t elements_of(const std::vector<detail::Piece>& pieces) {
+  std::int64_t elements = 0;
+  for (const detail::Piece& piece : pieces)
+    elements += detail::volume(piece.extent) * piece.senders;
+  return elements;
 }
 
 TEST(LocalPlan, ALlamaBlockIsOneChunkOfHalfTheBytes) {
-  std::vector<Sharding> items;
+  CallSpec call;
   std::int64_t elements = 0;
   for (const std::int64_t rows : {4096, 1024, 1024, 4096, 14336, 14336, 14336}) {
-    items.push_back(evenly({1, 1, rows, 4096}, detail::kRowAxis, 8, Scaling::block));
+    add_evenly(call, {1, 1, rows, 4096}, detail::kRowAxis, 8, Scaling::block);
     elements += rows * 4096;
   }
-  const detail::GatherPlan plan = detail::plan_gather(items, 8, 256 << 20, true);
-  ASSERT_EQ(plan.rounds.size(), 1);
-  ASSERT_EQ(plan.rounds[0].chunks.size(), 1);
-  EXPECT_TRUE(detail::GatherLayout(plan.rounds[0].chunks[0], 256 << 20).even);
+  const Plan plan = gather_plan(call, 8, 256 << 20);
+  ASSERT_EQ(plan.phases.size(), 1);
+  ASSERT_EQ(plan.phases[0].chunks.size(), 1);
+  EXPECT_TRUE(std::holds_alternative<detail::transfer::AllGather>(
+      plan.phases[0].chunks[0].stages.at(0).transfer));
   EXPECT_EQ(plan.workspace_bytes(), elements + elements / 32 + 8 * 16);
 }
 
@@ -37,21 +84,88 @@ TEST(LocalPlan, WorkspaceIsBoundedAndEveryElementTravelsOnce) {
     while (detail::volume(whole) < std::int64_t{20} * static_cast<std::int64_t>(chunk)) {
       whole[sampler.below(4)] *= sampler.pick(std::array{2, 3, 31});
     }
-    const Sharding item =
-        evenly(whole, 1 + static_cast<int>(sampler.below(3)), ranks, sampler.pick(kScalings));
+    CallSpec call;
+    const int axis = 1 + static_cast<int>(sampler.below(3));
+    add_evenly(call, whole, axis, ranks, sampler.pick(kScalings));
     SCOPED_TRACE(trial);
-    const detail::GatherPlan plan = detail::plan_gather(std::span(&item, 1), ranks, chunk, true);
+    const Plan plan = gather_plan(call, ranks, chunk);
     EXPECT_LE(plan.workspace_bytes(), 2 * chunk + chunk / 16 + ranks * 33 * 1024);
+    EXPECT_EQ(elements_of(pieces_of<detail::step::Unpack>(plan)), detail::volume(whole));
 
-    std::int64_t elements = 0;
-    for (const detail::Round& round : plan.rounds) {
-      for (const detail::Chunk& each : round.chunks) {
+    for (const detail::GatherBatch& batch :
+         detail::lay_out_gather(call.items, ranks, chunk, true)) {
+      for (const detail::ChunkLayout& each : batch.chunks) {
         for (const std::size_t offset : each.bytes) ASSERT_EQ(offset % 16, 0);
-        for (const detail::Part& part : each.parts) elements += detail::volume(part.box.extent);
       }
     }
-    EXPECT_EQ(elements, detail::volume(whole));
   }
+}
+
+TEST(LocalPlan, ItsCastsDoNotGrowWithTheCountOfRanks) {
+  for (const int ranks : {64, 4096}) {
+    CallSpec call;
+    for (int i = 0; i < 3; ++i)
+      add_evenly(call, {1, 1, 4096, 512}, detail::kRowAxis, ranks, Scaling::block);
+    EXPECT_EQ(pieces_of<detail::step::Unpack>(gather_plan(call, ranks, 256 << 20)).size(), 3);
+
+    const auto packed = pieces_of<detail::step::Pack>(plan_of(
+        call, ranks, 256 << 20, [&](auto& plan) { detail::plan_reduction(plan, call.items, {}); }));
+    EXPECT_EQ(packed.size(), 3 * 7) << "one for each tensor and each other rank of the node";
+    EXPECT_EQ(elements_of(packed), 3 * 4096 * 512 / 8 * 7);
+  }
+}
+
+TEST(LocalCallCache, ACallIsPreparedOnceUntilManyOthersDisplaceIt) {
+  detail::CallCache cache(2);
+  int prepared = 0;
+  const auto find = [&](int number) {
+    const int before = prepared;
+    cache.find(CallKey(number), [&] {
+      ++prepared;
+      return detail::PreparedCall{};
+    });
+    return prepared == before;
+  };
+  EXPECT_FALSE(find(0));
+  EXPECT_FALSE(find(1));
+  for (int other = 2; other < 2000; ++other) {
+    EXPECT_FALSE(find(other));
+    ASSERT_TRUE(find(0)) << "it is in use";
+  }
+  EXPECT_FALSE(find(1));
+}
+
+TEST(LocalCallCache, ARepeatedCallTakesItsOwnPointersAndChecksThem) {
+  std::vector<Communicator> group = make_thread_communicators(1);
+  const auto gather = [&](const std::vector<float>& shard, float* whole) {
+    group[0].all_gather(GatherItem{ConstTensor{shard.data(), DType::f32, {1, 2}},
+                                   Tensor{whole, DType::f32, {1, 2}}, Recipe{}},
+                        Stream::host());
+  };
+  std::vector<float> first(2);
+  std::vector<float> second(2);
+  gather({448, 1}, first.data());
+  gather({2, 448}, second.data());
+  EXPECT_EQ(first, (std::vector<float>{448, 1}));
+  EXPECT_EQ(second, (std::vector<float>{2, 448}));
+  EXPECT_THROW(gather({1, 1}, nullptr), InvalidArgument);
+}
+
+TEST(LocalCallCache, KeysDifferInAllButPointers) {
+  float value = 0;
+  const Tensor tensor{nullptr, DType::f32, {2, 3}};
+  const std::vector<CallKey> keys = {
+      CallKey(tensor, Shape{}),
+      CallKey(Tensor{nullptr, DType::f32, {2}}, Shape{3}),
+      CallKey(Tensor{nullptr, DType::f16, {2, 3}}, Shape{}),
+      CallKey(tensor, std::optional(Recipe{})),
+      CallKey(tensor, std::optional(Recipe{.scaling = Scaling::row})),
+      CallKey(tensor, std::optional(Recipe{.dtype = DType::e5m2})),
+      CallKey(tensor, std::optional(Recipe{.pow2 = true})),
+      CallKey(tensor, std::optional(Recipe{.stochastic = true})),
+      CallKey(tensor, std::optional(Recipe{.seed = 1}))};
+  for (const CallKey& key : keys) EXPECT_EQ(std::ranges::count(keys, key), 1);
+  EXPECT_TRUE(CallKey(Tensor{&value, DType::f32, {2, 3}}, Shape{}) == keys[0]);
 }
 
 }  // namespace

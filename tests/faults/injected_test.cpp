@@ -3,7 +3,7 @@
 #include <cmath>
 #include <thread>
 
-#include "src/collectives/make_communicator.hpp"
+#include "src/communicator/make_communicator.hpp"
 #include "src/transport/threads.hpp"
 #include "tests/collectives/gather_check.hpp"
 #include "tests/faults/workload.hpp"

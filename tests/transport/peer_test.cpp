@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "src/collectives/communicator_impl.hpp"
+#include "src/communicator/group.hpp"
 #include "src/runtime/backoff.hpp"
 #include "tests/collectives/gather_check.hpp"
 #include "tests/collectives/reduce_check.hpp"
@@ -148,8 +148,9 @@ TEST_P(Peer, ABufferIsNotReusedWhileASlowRankReadsIt) {
     const auto mark = [](int round, int rank) { return round * 16 + rank; };
     const Buffer seen(stream, kBytes * kRounds * size);
     auto& impl = Communicator::Impl::of(communicator);
-    detail::peer::Link* link = impl.link_for("test", stream, kBytes);
-    const auto body = [&](const detail::Call& call, std::byte*) {
+    detail::peer::Link* link = impl.connection("test", stream)->link.get();
+    link->reserve(kBytes);
+    const auto body = [&](const detail::Call& call) {
       for (int round = 0; round < kRounds; ++round) {
         detail::set_bytes(link->next_buffer(stream), mark(round, communicator.rank()), kBytes,
                           stream);
@@ -162,7 +163,7 @@ TEST_P(Peer, ABufferIsNotReusedWhileASlowRankReadsIt) {
       }
       link->poison_on_failure({}, stream);
     };
-    impl.run("test", stream, 0, [](detail::Signature&) {}, body).wait();
+    impl.run("test", stream, body).wait();
     Bytes expected;
     for (int i = 0; i < kRounds * size; ++i)
       expected.insert(expected.end(), kBytes, mark(i / size, i % size));

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "src/plan/call_spec.hpp"
+#include "src/plan/plan.hpp"
+
+namespace fp8comm::detail {
+
+/// What a plan depends on besides its call.
+struct Topology {
+  int rank = 0;
+  std::span<const std::uint64_t> nodes;  ///< By rank.
+  std::size_t chunk_bytes = 0;
+  std::size_t peer_capacity = 0;  ///< Of one buffer of peer memory. Zero if there is none.
+  bool deterministic = false;     ///< See Options.
+
+  [[nodiscard]] int ranks() const { return static_cast<int>(nodes.size()); }
+};
+
+/// Appends to a plan. Steps go to the open stage of the open chunk, and a transfer ends that stage.
+class PlanBuilder {
+ public:
+  explicit PlanBuilder(const Topology& topology) : topology_(topology) {}
+
+  [[nodiscard]] const Topology& topology() const { return topology_; }
+
+  /// Peer memory if it can hold `bytes`, the most that any rank will write at once. Nothing there
+  /// compares the sizes of messages, so one without a header keeps to the transport.
+  Link choose_link(std::size_t bytes, bool has_header = true);
+
+  /// Its chunks will use `link`, which decides how many of them can be in flight.
+  void begin_phase(Link link = Link::none);
+  void begin_chunk(std::size_t number);
+
+  /// Makes a buffer of the workspace at least so large, and returns its start.
+  Address reserve(Buffer buffer, std::size_t bytes);
+
+  void add(Step step);
+  void add(Transfer transfer);
+  /// Of integers among all ranks, in place. Magnitudes keep their order as such, and a NaN wins.
+  void add_maximum(Address int32s, std::size_t bytes);
+  /// With nothing to do unless peer memory has been read since the last time.
+  void release_peers(std::vector<PlannedRegion> outputs);
+  /// Adds to Plan::finish.
+  void add_last(Step step);
+
+  void set_agreed_chunks(std::size_t count) { plan_.agreed_chunks = count; }
+
+  /// `options_hash` stands for the options on which the ranks must agree.
+  [[nodiscard]] Plan finish(const CallSpec& spec, std::uint64_t options_hash) &&;
+
+ private:
+  Stage& open_stage();
+
+  Topology topology_;
+  Plan plan_;
+  bool reads_peers_ = false;
+};
+
+}  // namespace fp8comm::detail
