@@ -125,7 +125,11 @@ def run_all(names):
         else:
             for pipe in wait(list(running)):
                 name, process = running.pop(pipe)
-                outcomes[name] = pipe.recv()
+                try:
+                    outcomes[name] = pipe.recv()
+                except EOFError:
+                    process.join()
+                    outcomes[name] = "failed", f"its process ended with code {process.exitcode}"
                 process.join()
     return outcomes
 
