@@ -47,9 +47,9 @@ TP = (
 )
 PANELS = (
     Panel("FSDP2 step", "fsdp-step-2.json", ("step_ms",), FSDP),
-    Panel("FSDP2 step", "fsdp-step-4.json", ("step_ms",), FSDP),
-    Panel("DDP step", "clients-ddp.json", ("bucket_cap_mb=25", "step_ms"), DDP),
     Panel("Sequence-parallel forward", "clients-tp.json", ("ms",), TP),
+    Panel("DDP step, 25 MiB buckets", "clients-ddp.json", ("bucket_cap_mb=25", "step_ms"), DDP),
+    Panel("DDP step, 200 MiB buckets", "clients-ddp.json", ("bucket_cap_mb=200", "step_ms"), DDP),
 )
 
 

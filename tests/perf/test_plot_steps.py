@@ -10,9 +10,8 @@ FSDP = {"stock bf16": [900, 300, 290], "torchao precomputed": [200], "fp8comm": 
 DDP = {"bf16_compress_hook": [250], "fp8comm": [200]}
 TP = {"bf16: forward": [1200], "fp8comm block, Linear: forward": [400]}
 RUNS = {
-    "fsdp-step-2.json": {"step_ms": FSDP},
-    "fsdp-step-4.json": {"step_ms": FSDP, "ranks": 4},
-    "clients-ddp.json": {"bucket_cap_mb=25": {"step_ms": DDP}},
+    "fsdp-step-2.json": {"step_ms": FSDP, "ranks": 4},
+    "clients-ddp.json": {f"bucket_cap_mb={size}": {"step_ms": DDP} for size in (25, 200)},
     "clients-tp.json": {"ms": TP},
 }
 
