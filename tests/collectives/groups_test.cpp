@@ -186,12 +186,11 @@ class Recorder final : public Allocator {
 TEST(LocalGroups, DeterministicWorkspaceStartsAsNan) {
   for (const bool deterministic : {false, true}) {
     const auto recorder = std::make_shared<Recorder>();
-    Communicator communicator = std::move(
-        make_thread_communicators(1, {.allocator = recorder, .deterministic = deterministic})[0]);
-    check_gather(pattern_case({4, 16}, communicator, {Scaling::tensor}), communicator,
-                 Stream::host());
-    // The table of magnitudes has room to spare.
-    EXPECT_EQ(recorder->memory.at(100), deterministic ? 0xFF : 0);
+    Communicator communicator = std::move(make_thread_communicators(
+        1, {.chunk_bytes = 4096, .allocator = recorder, .deterministic = deterministic})[0]);
+    check_gather(pattern_case({5, 4096}, communicator, Recipe{}), communicator, Stream::host());
+    // The first chunk has two rows, in a buffer that has room for the second's three.
+    EXPECT_EQ(recorder->memory.at(10000), deterministic ? 0xFF : 0);
   }
 }
 
