@@ -215,6 +215,16 @@ def test_float8_and_ordinary_linears_together(group, device, length):
     assert (mixed[1] - plain[1]).float().norm() <= 0.1 * plain[1].float().norm()
 
 
+@NEEDS_TORCHAO
+@pytest.mark.ranks(3)
+def test_ranks_without_a_token_get_the_scale_too(group, device):
+    mesh, whole = mesh_of(group, device), noise(16, 1, 16)
+    model = build(mesh, PrepareFp8Input(**SEQUENCE), "qkv")
+    with torch.no_grad():
+        model(sharded(whole, mesh))
+    assert_same(model.seen._scale, torch.tensor(448.0) / whole.float().abs().max())
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("length", [6, 7])
 @pytest.mark.parametrize("float8", ["", pytest.param("k", marks=NEEDS_TORCHAO)])
