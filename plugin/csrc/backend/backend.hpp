@@ -19,9 +19,9 @@ namespace fp8comm::plugin {
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-/// Backend "fp8": Gloo for CPU tensors and NCCL for CUDA tensors. One-byte floats are moved as
-/// bytes. Their reductions, and what fp8comm.compress quantizes, go to the core. Every other call
-/// passes through as it is.
+/// Backend "fp8". It wraps two of PyTorch's backends, here called its sides: Gloo for CPU tensors
+/// and NCCL for CUDA tensors. One-byte floats are moved as bytes. Their reductions, and what
+/// fp8comm.compress quantizes, go to the core. Every other call passes through to a side.
 class Backend final : public c10d::Backend {
  public:
   using OptionsPtr = c10::intrusive_ptr<Options>;
@@ -53,15 +53,15 @@ class Backend final : public c10d::Backend {
   const BackendPtr& primary() { return cuda_ ? nccl() : cpu_; }
   const std::vector<std::uint64_t>& nodes() const { return nodes_; }
   AbortFlag abort_flag() const { return aborted_; }
-  /// That of the side which serves `device`. The first time on the CPU it may connect Gloo.
+  /// The communicator of the side that serves `device`. For the CPU, it may first connect Gloo.
   std::shared_ptr<SideCommunicator> communicator_of(at::Device device) {
     return communicator_of(side_for(device, Among::all_ranks), device.type());
   }
-  /// That of primary(). It connects nothing.
+  /// The communicator of primary(). It connects nothing.
   std::shared_ptr<SideCommunicator> primary_communicator() {
     return communicator_of(primary(), cuda_ ? at::kCUDA : at::kCPU);
   }
-  /// Of both sides.
+  /// The counters of both sides.
   Stats stats() const;
 
   // The calls that move data, under their older names: newer PyTorch forwards to those.
@@ -182,14 +182,15 @@ class Backend final : public c10d::Backend {
 #endif
 
  private:
-  /// Those that exist so far.
+  /// The sides that exist so far.
   std::vector<BackendPtr> sides() const;
-  /// With the connections of SideCommunicator::max_among_ranks().
+  /// The sides, and the connections of SideCommunicator::max_among_ranks().
   std::vector<BackendPtr> connections() const;
   void describe_sides();
   std::optional<at::Device> bound_gpu() const;
 
-  /// Otherwise a child gets an NCCL of its own, so that a split alone starts none.
+  /// Whether a child's NCCL is split from this one. Otherwise the child makes its own, which
+  /// connects at its first use.
   bool splits_nccl() const { return cuda_ && bound_gpu(); }
   Members members_as(std::string name);
 
@@ -221,8 +222,8 @@ class Backend final : public c10d::Backend {
   /// Gives the request to the core if any of it needs that, and otherwise runs `exactly`.
   WorkPtr route(Request request, c10::function_ref<WorkPtr()> exactly);
 
-  // `call` is for a side. The other functions run only where FP8 is at stake, so that a call which
-  // passes through pays nothing for them.
+  // `call` runs the operation on a side. `describe` and `sent` run only if FP8 is involved, so that
+  // a call which passes through pays nothing for them.
 
   template <typename Call>
   WorkPtr reduce_by(const Tensors& inputs, c10::function_ref<Request()> describe, Call call);

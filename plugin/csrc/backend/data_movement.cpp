@@ -80,8 +80,7 @@ template <typename Call>
 WorkPtr Backend::gather_by(const Tensors& inputs, const Tensors& outputs,
                            c10::function_ref<Request()> describe, Call call) {
   const auto exactly = [&] {
-    return move_by(
-        inputs, outputs, [&] { return to_one(inputs, SentBytes::kToAll); }, call);
+    return move_by(inputs, outputs, [&] { return to_one(inputs, SentBytes::kToAll); }, call);
   };
   return is_compressing() ? route(describe(), exactly) : exactly();
 }
@@ -93,10 +92,7 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
   auto to = as_bytes(outputs);
   auto from = as_bytes(inputs);
   return gather_by(
-      inputs, all,
-      [&] {
-        return gathering({{inputs, all}}, true, options);
-      },
+      inputs, all, [&] { return gathering({{inputs, all}}, true, options); },
       [&](auto& side) { return side.allgather(to, from, options); });
 }
 
@@ -197,8 +193,7 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
     return side.alltoall(to, from, options);
   };
   const auto exactly = [&] {
-    return move_by(
-        inputs, outputs, [&] { return to_each(element_counts(inputs)); }, call);
+    return move_by(inputs, outputs, [&] { return to_each(element_counts(inputs)); }, call);
   };
   if (!is_compressing()) return exactly();
   return route({.collective = Collective::all_to_all,

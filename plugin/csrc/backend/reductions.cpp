@@ -27,19 +27,13 @@ WorkPtr Backend::reduce_by(const Tensors& inputs, c10::function_ref<Request()> d
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   return reduce_by(
-      tensors,
-      [&] {
-        return reduction(Collective::all_reduce, {{tensors, tensors}}, options);
-      },
+      tensors, [&] { return reduction(Collective::all_reduce, {{tensors, tensors}}, options); },
       [&](auto& side) { return side.allreduce(tensors, options); });
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
   return reduce_by(
-      tensors,
-      [&] {
-        return reduction(Collective::all_reduce, {{tensors, tensors}}, options);
-      },
+      tensors, [&] { return reduction(Collective::all_reduce, {{tensors, tensors}}, options); },
       [&](auto& side) { return side.allreduce_sparse(tensors, options); });
 }
 

@@ -51,7 +51,7 @@ class SideCommunicator : public std::enable_shared_from_this<SideCommunicator> {
   /// What max_among_ranks() runs on. Null until then.
   [[nodiscard]] BackendPtr host_channel() const;
 
-  /// One call that went to the side itself.
+  /// Counts one call that passed through to the side.
   void count(std::span<const SentBytes> messages);
   void count_fallbacks(std::span<const std::string_view> reasons);
   [[nodiscard]] Stats stats() const;

@@ -54,9 +54,9 @@ at::Tensor result_buffer_for(const Tensors& parts) {
   return as_bytes(parts[0]).new_empty(c10::sum_integers(element_counts(parts)));
 }
 
-void copy_result(const at::Tensor& room, const Tensors& parts) {
+void copy_result(const at::Tensor& buffer, const Tensors& parts) {
   if (is_one_array(parts)) return;
-  const Tensors pieces = room.split_with_sizes(element_counts(parts));
+  const Tensors pieces = buffer.split_with_sizes(element_counts(parts));
   for (std::size_t i = 0; i < parts.size(); ++i) {
     as_bytes(parts[i]).copy_(pieces[i].view(parts[i].sizes()));
   }

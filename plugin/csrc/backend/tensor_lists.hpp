@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-// One end of a c10d call: a tensor, or a list of them with one for each rank.
+// The inputs or the outputs of a c10d call: a tensor, or a list with one part for each rank.
 
 namespace fp8comm::plugin {
 
@@ -31,7 +31,7 @@ std::vector<Item> as_bytes(std::vector<Item> list) {
   return list;
 }
 
-/// A side would refuse two dtypes, had as_bytes() not made them equal.
+/// Refuses two different dtypes, as Gloo and NCCL would if as_bytes() did not hide them.
 void check_same_format(const char* operation, std::span<const at::Tensor> outputs,
                        std::span<const at::Tensor> inputs);
 
@@ -39,9 +39,9 @@ void check_same_format(const char* operation, std::span<const at::Tensor> output
 
 /// The elements of the parts in order, as a contiguous vector. A view where it can be.
 at::Tensor joined(const Tensors& parts);
-/// The same, for a result: nothing is copied.
+/// A vector with room for all the parts, into which nothing is copied. A view where it can be.
 at::Tensor result_buffer_for(const Tensors& parts);
 /// Copies what result_buffer_for() gave into the parts, unless it is their own memory.
-void copy_result(const at::Tensor& room, const Tensors& parts);
+void copy_result(const at::Tensor& buffer, const Tensors& parts);
 
 }  // namespace fp8comm::plugin

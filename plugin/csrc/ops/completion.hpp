@@ -12,7 +12,8 @@ class Completion {
  public:
   Completion(Work work, c10::Device device);
 
-  /// Takes in what the device's current stream, which is the collective's, now holds.
+  /// Extends it to all that is now queued on the device's current stream, which is the
+  /// collective's.
   void extend();
 
   [[nodiscard]] bool is_completed() const;

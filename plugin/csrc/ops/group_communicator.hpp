@@ -29,7 +29,7 @@ class GroupCommunicator {
   [[nodiscard]] Communicator& core(at::Device device);
   /// For counters and settings. It connects nothing.
   [[nodiscard]] Communicator& any_core() { return own_ ? *own_ : primary_->core(); }
-  /// Without those of shared communicators, which the backend reports.
+  /// It leaves out the counters of shared communicators, which the backend reports.
   [[nodiscard]] Stats stats() const { return own_ ? own_->stats() : Stats(); }
 
   Completion all_gather(const Operand& whole, const Operand& x, const std::optional<Recipe>& recipe,

@@ -6,7 +6,7 @@
 
 namespace fp8comm::plugin {
 
-/// One end of a collective.
+/// The input or the output of a collective.
 using Operand = std::variant<at::Tensor, Scaled>;
 
 /// Its values or codes, and then any scales.

@@ -104,7 +104,8 @@ bool nccl_waits_block() {
   return c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
 }
 
-/// Null unless it keeps track of errors. The base class throws where a backend does not.
+/// The backend, or null unless it keeps track of errors. The base class throws where a backend does
+/// not.
 BackendPtr if_watched(BackendPtr backend) {
   try {
     backend->getError();
@@ -123,7 +124,7 @@ void require_no_error(c10d::Backend& backend) {
                ", and results since then are not to be used; PyTorch's log names the call"));
 }
 
-/// For what the backend does not see: the waits of peer memory and of the store.
+/// The timeout for waits that the backend does not see: those of peer memory and of the store.
 std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
   try {
     // To c10d, zero means no timeout.
@@ -372,7 +373,7 @@ const Backend* our_backend(c10d::ProcessGroup& group) {
 
 /// The device on which `group` can be used now, whatever the caller's tensors turn out to be on.
 /// Unset if it has several backends, which other threads may be using, or if its GPU is not known.
-std::optional<at::Device> sure_device(c10d::ProcessGroup& group) {
+std::optional<at::Device> usable_device(c10d::ProcessGroup& group) {
   const std::vector<at::Device> devices = group.getDeviceTypes();
   const auto backend_of = [&](at::Device device) { return group.getBackend(device.type()).get(); };
   if (std::ranges::count(devices, backend_of(devices[0]), backend_of) != std::ssize(devices)) {
@@ -389,7 +390,7 @@ std::optional<at::Device> sure_device(c10d::ProcessGroup& group) {
 /// Collective, and blocks. The group's store is the second choice: up to PyTorch 2.13, a group that
 /// was split off may have another prefix there on each rank, which NCCL never notices.
 std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group, std::chrono::milliseconds timeout) {
-  const std::optional<at::Device> device = sure_device(group);
+  const std::optional<at::Device> device = usable_device(group);
   if (!device) return exchange_nodes(*group.getStore(), group.getRank(), group.getSize(), timeout);
   // A dispatch mode must not see calls that only a group's first use makes.
   const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);

@@ -17,7 +17,8 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using CurrentGroup = std::function<GroupPtr()>;
 
-/// Of backend "fp8". c10d has no way to ask a backend whether it has been aborted.
+/// Backend "fp8" sets it when it is aborted. c10d has no way to ask a backend whether it has been
+/// aborted.
 using bridge::AbortFlag;
 
 /// Collective. On any process group.

@@ -10,7 +10,8 @@ from fp8comm.optim._shards import is_wrapper, placed_as
 
 MOMENT, SQUARE, MAX_SQUARE = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
-_, _BLOCK, _ = _C.SCALE_GROUPS["block"]
+# The columns of a group of "block" scaling, which the first moment has.
+_BLOCK = _C.SCALE_GROUPS["block"][1]
 
 
 def wide_dtype(key: str, shape: torch.Size) -> torch.dtype:
