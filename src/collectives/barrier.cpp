@@ -9,9 +9,8 @@ Work Communicator::barrier(Stream stream) {
     plan.add(step::Fill{zeros, kWireAlignment});
     plan.add_maximum(zeros, kWireAlignment);
   };
-  PreparedCall& call = impl().cache().find(CallKey("barrier"), [&] {
-    return PreparedCall{{"barrier"}, planner};
-  });
+  PreparedCall& call =
+      impl().cache().find(CallKey("barrier"), [&] { return PreparedCall{{"barrier"}, planner}; });
   return impl().execute(call, {}, stream);
 }
 

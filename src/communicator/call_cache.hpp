@@ -45,8 +45,10 @@ class CallKey {
 
  private:
   template <class Value>
-  requires std::integral<Value> || std::is_enum_v<Value>
-  void put(Value value) { words_.push_back(static_cast<std::uint64_t>(value)); }
+    requires std::integral<Value> || std::is_enum_v<Value>
+  void put(Value value) {
+    words_.push_back(static_cast<std::uint64_t>(value));
+  }
 
   template <std::ranges::sized_range List>
   void put(const List& list) {
@@ -74,14 +76,14 @@ class CallKey {
   }
 
   template <class Plain>
-  requires std::same_as<Plain, Tensor> || std::same_as<Plain, ConstTensor>
+    requires std::same_as<Plain, Tensor> || std::same_as<Plain, ConstTensor>
   void put(const Plain& tensor) {
     const auto& [data, dtype, shape] = tensor;
     add(dtype, shape);
   }
 
   template <class Scaled>
-  requires std::same_as<Scaled, ScaledTensor> || std::same_as<Scaled, ConstScaledTensor>
+    requires std::same_as<Scaled, ScaledTensor> || std::same_as<Scaled, ConstScaledTensor>
   void put(const Scaled& tensor) {
     const auto& [data, scale, shape, recipe] = tensor;
     add(shape, recipe);
