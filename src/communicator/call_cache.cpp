@@ -22,15 +22,16 @@ std::size_t CallCache::Entry::bytes() const {
 }
 
 PreparedCall& CallCache::find(CallKey key, const std::function<PreparedCall()>& prepare) {
-  auto found = entries_.find(key);
+  std::string bytes = std::move(key).take();
+  auto found = entries_.find(bytes);
   if (found == entries_.end()) {
-    Entry entry{prepare(), key.bytes()};
+    Entry entry{prepare(), bytes.size()};
     for (const auto* list : {&entry.call.spec.items, &entry.call.spec.received}) {
       for (const TensorSpec& item : *list)
         entry.spec_bytes += sizeof item + item.bounds.size() * sizeof(std::int64_t);
     }
     shrink_to_budget();
-    found = entries_.emplace(std::move(key), std::move(entry)).first;
+    found = entries_.emplace(std::move(bytes), std::move(entry)).first;
   }
   found->second.last_use = ++uses_;
   return found->second.call;

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <functional>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <variant>
 #include <vector>
@@ -36,18 +37,16 @@ class CallKey {
 
   friend bool operator==(const CallKey&, const CallKey&) = default;
 
-  [[nodiscard]] std::size_t bytes() const { return words_.size() * sizeof(std::uint64_t); }
-  [[nodiscard]] std::uint64_t hash() const {
-    Hash hash;
-    for (const std::uint64_t word : words_) hash.add(word);
-    return hash.value();
-  }
+  [[nodiscard]] std::string take() && { return std::move(bytes_); }
 
  private:
+  /// Seven bits a byte, with the eighth set if more follow, since most values are small.
   template <class Value>
     requires std::integral<Value> || std::is_enum_v<Value>
   void put(Value value) {
-    words_.push_back(static_cast<std::uint64_t>(value));
+    auto rest = static_cast<std::uint64_t>(value);
+    for (; rest >= 0x80; rest >>= 7) bytes_.push_back(static_cast<char>(rest | 0x80));
+    bytes_.push_back(static_cast<char>(rest));
   }
 
   template <std::ranges::sized_range List>
@@ -89,7 +88,7 @@ class CallKey {
     add(shape, recipe);
   }
 
-  std::vector<std::uint64_t> words_;
+  std::string bytes_;
 };
 
 /// A communicator's recent calls. Beyond its budget of memory it drops the least recently used.
@@ -108,15 +107,12 @@ class CallCache {
 
     [[nodiscard]] std::size_t bytes() const;
   };
-  struct KeyHash {
-    std::size_t operator()(const CallKey& key) const { return key.hash(); }
-  };
 
   void shrink_to_budget();
 
   std::size_t budget_;
   std::uint64_t uses_ = 0;
-  std::unordered_map<CallKey, Entry, KeyHash> entries_;
+  std::unordered_map<std::string, Entry> entries_;
 };
 
 }  // namespace fp8comm::detail

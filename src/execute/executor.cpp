@@ -94,8 +94,8 @@ void run_phase(const Phase& phase, MemoryMap& memory, const Bindings& bindings, 
 }  // namespace
 
 void Bindings::add(TensorPointers input, TensorPointers output) {
-  for (const void* pointer : {input.data, input.scales, output.data, output.scales})
-    tensors.push_back(mutable_bytes(pointer));
+  tensors.insert(tensors.end(), {mutable_bytes(input.data), mutable_bytes(input.scales),
+                                 mutable_bytes(output.data), mutable_bytes(output.scales)});
 }
 
 void start(const Plan& plan, const Bindings& bindings, const Links& links, const Call& call) {

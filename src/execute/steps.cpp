@@ -24,13 +24,13 @@ struct StepVisitor : StepRunner {
     std::vector<Piece> pieces;
     pieces.reserve(pack.pieces.size());
     for (const PlannedPiece& planned : pack.pieces) {
-      Piece piece = bind(planned);
-      const std::uint32_t repeats = std::exchange(piece.senders, 1);
-      pieces.push_back(piece);
+      const std::uint32_t repeats = planned.piece.senders;
+      bind(pieces.emplace_back(planned.piece), planned);
+      pieces.back().senders = 1;
       for (std::uint32_t i = 1; i < repeats; ++i) {
-        piece.advance(1);
-        piece.rng_offset += planned.rng_step;
-        pieces.push_back(piece);
+        Piece& next = pieces.emplace_back(Piece(pieces.back()));
+        next.advance(1);
+        next.rng_offset += planned.rng_step;
       }
     }
     Frame of_pack = pack.is_message ? frame() : Frame{};
@@ -52,7 +52,8 @@ struct StepVisitor : StepRunner {
     std::vector<Sum> sums;
     sums.reserve(reduce.outputs.size());
     for (const auto& [sources, own, result] : reduce.outputs) {
-      sums.push_back({sources, bind(result)});
+      sums.push_back({sources, result.piece});
+      bind(sums.back().result, result);
       sums.back().own = memory[own];
     }
     const Terms terms{inputs, reduce.op, reduce.divisor, reduce.accumulates};
@@ -83,8 +84,8 @@ struct StepVisitor : StepRunner {
     return of_chunk;
   }
 
-  [[nodiscard]] Piece bind(const PlannedPiece& planned) const {
-    Piece piece = planned.piece;
+  /// `piece` is a copy of the planned one, already in its list.
+  void bind(Piece& piece, const PlannedPiece& planned) const {
     piece.strided = memory[planned.strided];
     piece.codes = memory[planned.codes];
     piece.scales = memory[planned.scales];
@@ -94,14 +95,13 @@ struct StepVisitor : StepRunner {
       piece.rng_offset += hash_of(planned.seed, bindings.rng_key, bindings.rng_rank,
                                   planned.rounding, planned.item);
     }
-    return piece;
   }
 
   [[nodiscard]] std::vector<Piece> bind(std::span<const PlannedPiece> list) const {
     std::vector<Piece> pieces;
     pieces.reserve(list.size());
     for (const PlannedPiece& planned : list) {
-      if (!memory.is_left_out(planned.strided)) pieces.push_back(bind(planned));
+      if (!memory.is_left_out(planned.strided)) bind(pieces.emplace_back(planned.piece), planned);
     }
     return pieces;
   }
