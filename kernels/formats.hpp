@@ -66,11 +66,11 @@ struct FloatFormat {
 /// Names a row of kFormats.
 enum class Format : std::uint8_t { e4m3, e5m2 };
 
-inline constexpr auto kFormats = std::to_array<FloatFormat>({
+inline constexpr std::array kFormats = {
     // dtype, bits, exponent, mantissa, largest, NaN rule
-    {DType::e4m3fn, 8, 4, 3, 448.0F, NanRule::all_ones},
-    {DType::e5m2, 8, 5, 2, 57344.0F, NanRule::ieee},
-});
+    FloatFormat{DType::e4m3fn, 8, 4, 3, 448.0F, NanRule::all_ones},
+    FloatFormat{DType::e5m2, 8, 5, 2, 57344.0F, NanRule::ieee},
+};
 
 template <Format kFormat>
 struct FormatTag {};

@@ -30,14 +30,14 @@ struct ScalingRow {
 };
 
 /// In the order of the enumerators of Scaling.
-inline constexpr auto kScalings = std::to_array<ScalingRow>({
+inline constexpr std::array kScalings = {
     // name, matrices, rows, columns, scale
-    {"tensor", kUnbounded, kUnbounded, kUnbounded, DType::f32},
-    {"row", 1, 1, kUnbounded, DType::f32},
-    {"block", 1, 1, kBlock, DType::f32},
-    {"tile", 1, kBlock, kBlock, DType::f32},
-    {"mx", 1, 1, kMxBlock, DType::e8m0fnu},
-});
+    ScalingRow{"tensor", kUnbounded, kUnbounded, kUnbounded, DType::f32},
+    ScalingRow{"row", 1, 1, kUnbounded, DType::f32},
+    ScalingRow{"block", 1, 1, kBlock, DType::f32},
+    ScalingRow{"tile", 1, kBlock, kBlock, DType::f32},
+    ScalingRow{"mx", 1, 1, kMxBlock, DType::e8m0fnu},
+};
 
 static_assert(
     std::ranges::all_of(kScalings,

@@ -30,6 +30,7 @@ add_executable(
   kernels/refusals_test.cpp
   kernels/shapes_test.cpp
   kernels/stochastic_test.cpp
+  kernels/tables_test.cpp
   kernels/values_test.cpp
   runtime/parse_test.cpp
   runtime/ranges_test.cpp
