@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "fp8comm/recipe.hpp"
+#include "kernels/formats.hpp"
+#include "kernels/scalings.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/names.hpp"
 #include "src/runtime/rng.hpp"
@@ -17,9 +19,13 @@
 namespace fp8comm::bridge {
 
 using detail::default_allocator;
+using detail::has_one_group;
+using detail::has_row_groups;
+using detail::has_tile_groups;
 using detail::parse_reduce_op;
 using detail::parse_scaling;
 using detail::RngKey;
+using detail::storage_bytes;
 using detail::gpu::DeviceGuard;
 using detail::gpu::Event;
 using detail::gpu::is_capturing;

@@ -62,6 +62,7 @@ struct StepVisitor : StepRunner {
   }
 
   void operator()(const step::EmptyScales& empty) const {
+    if (memory.is_left_out(empty.scales)) return;
     QuantizeItem cast;
     cast.input.shape = empty.shape;
     cast.output = {nullptr, memory[empty.scales], empty.shape, empty.recipe};

@@ -169,8 +169,16 @@ std::unique_ptr<Message> WeightGather::start(std::span<const TensorPointers> sha
   bindings.held = {scales->table, message->buffer.data()};
   bindings.tag = hash_of(names_hash_, scales->version);
   bind_tensors(bindings, shards, wholes);
-  message->arrived = communicator_.start(call, bindings, stream, &message->buffer);
-  if (scales->memory) scales->memory->note_use(stream);
+  const auto note_use_of_table = [&] {
+    if (scales->memory) scales->memory->note_use(stream);
+  };
+  try {
+    message->arrived = communicator_.start(call, bindings, stream, &message->buffer);
+  } catch (const CommunicationError&) {
+    note_use_of_table();  // The cast that reads it may have been queued.
+    throw;
+  }
+  note_use_of_table();
   message->scales = std::move(scales);
   return message;
 }

@@ -36,7 +36,7 @@ std::vector<PlannedRegion> output_regions(std::span<const TensorSpec> items,
                                           std::optional<int> rank = {});
 
 /// The pieces of one launch. Those at the same offset in several ranks' messages become one, where
-/// they lie at equal steps.
+/// they lie at equal steps in one buffer. The buffers of peer memory are separate.
 class PieceList {
  public:
   /// `amax_table` is what Part::amax counts from.

@@ -8,6 +8,7 @@
 
 #include "plugin/csrc/ops/views.hpp"
 #include "src/bridge/communicator.hpp"
+#include "src/bridge/runtime.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -28,7 +29,7 @@ Shape common_row(const Tensors& parts) {
 }
 
 bool follows_rows(const Recipe& recipe) {
-  return recipe.scaling == Scaling::row || recipe.scaling == Scaling::tile;
+  return bridge::has_row_groups(recipe.scaling) || bridge::has_tile_groups(recipe.scaling);
 }
 
 /// What keeps the core from running the call at all.

@@ -8,6 +8,7 @@
 
 #include "plugin/csrc/ops/encoding_scales.hpp"
 #include "plugin/csrc/ops/streams.hpp"
+#include "src/bridge/runtime.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -144,7 +145,8 @@ std::vector<void*> WeightGather::wholes_in(const std::vector<at::Tensor>& output
                       unit_, "': unsharded, ", core.name, " has dtype ", outputs[i].scalar_type(),
                       ", not ", parameters_[i].dtype);
     restore_storage(outputs[i]);
-    const std::size_t bytes = numel(core.shape) * (core.keep_fp8 ? 1 : size_of(core.dtype));
+    const std::size_t bytes =
+        bridge::storage_bytes(core.keep_fp8 ? kept_.dtype : core.dtype, numel(core.shape));
     addresses.push_back(address(outputs[i], bytes, device, core.name));
   }
   return addresses;

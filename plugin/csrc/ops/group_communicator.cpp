@@ -88,7 +88,7 @@ Completion GroupCommunicator::all_gather(const Operand& whole, const Operand& x,
 void GroupCommunicator::all_gather_codes(const Scaled& whole, const at::Tensor& x, int dim,
                                          const Sizes& sizes) {
   const auto& [codes, scale, recipe] = whole;
-  TORCH_CHECK_VALUE(recipe.scaling == Scaling::tensor && codes.numel() > 0,
+  TORCH_CHECK_VALUE(bridge::has_one_group(recipe.scaling) && codes.numel() > 0,
                     "all_gather_codes: it takes tensor scaling, and a whole with elements");
   const c10::DeviceGuard guard(x.device());
   const at::Tensor amax = scale.new_empty({});
