@@ -18,6 +18,7 @@ enum class NanRule : std::uint8_t {
   all_ones,       ///< NaN has all exponent and mantissa bits set. There is no Inf.
   ieee,           ///< The highest exponent is reserved for Inf and NaN.
   negative_zero,  ///< NaN takes the code of -0, and the bias is one higher. There is no Inf.
+  none,           ///< Every code is finite. Only a group's scale can be NaN.
 };
 
 /// How many of the highest positive codes a rule takes away from the finite values.
@@ -28,6 +29,7 @@ constexpr std::uint32_t reserved_codes(NanRule rule, int mantissa) {
     case NanRule::ieee:
       return 1U << mantissa;
     case NanRule::negative_zero:
+    case NanRule::none:
       break;
   }
   return 0;
@@ -64,12 +66,13 @@ struct FloatFormat {
 };
 
 /// Names a row of kFormats.
-enum class Format : std::uint8_t { e4m3, e5m2 };
+enum class Format : std::uint8_t { e4m3, e5m2, e2m5 };
 
 inline constexpr std::array kFormats = {
     // dtype, bits, exponent, mantissa, largest, NaN rule
     FloatFormat{DType::e4m3fn, 8, 4, 3, 448.0F, NanRule::all_ones},
     FloatFormat{DType::e5m2, 8, 5, 2, 57344.0F, NanRule::ieee},
+    FloatFormat{DType::e2m5, 8, 2, 5, 7.875F, NanRule::none},
 };
 
 template <Format kFormat>
@@ -83,6 +86,8 @@ FP8COMM_HOST_DEVICE constexpr auto visit_format(Format format, Visit visit) {
   switch (format) {
     case Format::e4m3:
       return visit(FormatTag<Format::e4m3>{});
+    case Format::e2m5:
+      return visit(FormatTag<Format::e2m5>{});
     case Format::e5m2:
       break;
   }
@@ -118,13 +123,9 @@ inline std::int64_t storage_bytes(DType dtype, std::int64_t count) {
   return format ? code_bytes(*format, count) : count * static_cast<std::int64_t>(size_of(dtype));
 }
 
-// Code that relies on one of these asserts it, so a new row shows each place that must change.
-
+/// Code that relies on this asserts it, so a narrower row shows each place that must change.
 constexpr bool kCodesAreBytes =
     std::ranges::all_of(kFormats, [](const FloatFormat& row) { return row.bits == 8; });
-
-constexpr bool kHighestCodeIsNan = std::ranges::all_of(
-    kFormats, [](const FloatFormat& row) { return row.largest_code < row.magnitude_mask; });
 
 // Floats that the kernels read and write, but that no recipe quantizes to.
 

@@ -138,10 +138,8 @@ FP8COMM_HOST_DEVICE float mx_encoding_scale(std::uint8_t exponent) {
   return mx_decoding_scale(exponent == kNanExponent ? exponent : 254 - exponent);
 }
 
-FP8COMM_HOST_DEVICE std::uint8_t nan_code(FloatFormat format) {
-  static_assert(kHighestCodeIsNan, "a format without this code needs another way to keep a NaN");
-  return format.magnitude_mask;
-}
+/// In a format without NaN it is the largest value, and its group's scale is the NaN.
+FP8COMM_HOST_DEVICE std::uint8_t nan_code(FloatFormat format) { return format.magnitude_mask; }
 
 /// Rounds a scaled value to the nearest code. It saturates, even from Inf.
 FP8COMM_HOST_DEVICE std::uint8_t to_code(float scaled, FloatFormat format) {

@@ -78,8 +78,9 @@ FP8COMM_HOST_DEVICE void visit_plain(DType dtype, Visit visit) {
     case DType::e5m2:
     case DType::e4m3fnuz:
     case DType::e5m2fnuz:
-    case DType::e8m0fnu:  // The collectives refuse to reduce these two.
+    case DType::e8m0fnu:  // The collectives refuse to reduce these three.
     case DType::e2m1fn_x2:
+    case DType::e2m5:
       break;
   }
   const bool fnuz = dtype == DType::e4m3fnuz || dtype == DType::e5m2fnuz;

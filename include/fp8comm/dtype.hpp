@@ -21,6 +21,7 @@ enum class DType : std::uint8_t {
   i32,
   i64,
   f64,
+  e2m5,  ///< An FP8 for recipes, with more precision and less range. It has no NaN or Inf.
 };
 
 /// Bytes in one element.

@@ -69,32 +69,45 @@ __device__ __forceinline__ std::uint32_t measure(const Values<Wide>& values) {
   }
 }
 
-/// CUDA's name for a format. One that the hardware cannot convert has none, and does not compile.
+/// CUDA's name for a format that this GPU converts by itself. Others take the scalar definition.
 template <Format kFormat>
-struct HardwareFormat;
+struct HardwareFormat {};
+#if __CUDA_ARCH__ >= 890
 template <>
 struct HardwareFormat<Format::e4m3> : std::integral_constant<__nv_fp8_interpretation_t, __NV_E4M3> {
 };
 template <>
 struct HardwareFormat<Format::e5m2> : std::integral_constant<__nv_fp8_interpretation_t, __NV_E5M2> {
 };
+#endif
+
+template <Format kFormat>
+concept InHardware = requires { HardwareFormat<kFormat>::value; };
 
 template <Format kFormat>
 __device__ __forceinline__ std::uint32_t to_codes(float2 scaled) {
-#if __CUDA_ARCH__ >= 890
-  return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, HardwareFormat<kFormat>::value);
-#else
-  return to_code(scaled.x, format_row(kFormat)) | to_code(scaled.y, format_row(kFormat)) << 8;
-#endif
+  if constexpr (InHardware<kFormat>) {
+    return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, HardwareFormat<kFormat>::value);
+  } else {
+    return to_code(scaled.x, format_row(kFormat)) | to_code(scaled.y, format_row(kFormat)) << 8;
+  }
 }
 
 template <Format kFormat>
 __device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
-#if __CUDA_ARCH__ >= 890
-  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, HardwareFormat<kFormat>::value));
-#else
-  return {widen(codes & 0xFF, format_row(kFormat)), widen(codes >> 8, format_row(kFormat))};
-#endif
+  if constexpr (InHardware<kFormat>) {
+    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, HardwareFormat<kFormat>::value));
+  } else if constexpr (format_row(kFormat).nan == NanRule::none) {
+    // Moved into an f16, a code's fields give its value but for the difference of the biases.
+    constexpr FloatFormat kRow = format_row(kFormat);
+    constexpr int kShift = f16_format().mantissa - kRow.mantissa;
+    const std::uint32_t spread = (codes & 0xFFU) | (codes & 0xFF00U) << 8;
+    const float2 both = widen_pair<F16>((spread & 0x800080) << 8 | (spread & 0x7F007F) << kShift);
+    constexpr float kBiasFactor = 1 << (f16_format().bias - kRow.bias);
+    return {both.x * kBiasFactor, both.y * kBiasFactor};
+  } else {
+    return {widen(codes & 0xFF, format_row(kFormat)), widen(codes >> 8, format_row(kFormat))};
+  }
 }
 
 template <class Wide, Format kFormat, bool kStochastic>

@@ -233,10 +233,10 @@ FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
   constexpr std::uint32_t kSignAndFields = 0x8000 | kRow.magnitude_mask << kShift;
   auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
   const int shift = span.group_shift();
-  static_assert(kBiasFactor <= kRow.largest, "a scale that never saturates must stay finite");
-  const bool never_saturating =
-      never_saturates<Wide>(float_of(measure_group<F32>(scales, span.groups())), kRow);
-  const std::int64_t end = never_saturating ? span.count / kStep * kStep : 0;
+  const float largest_scale = float_of(measure_group<F32>(scales, span.groups()));
+  const bool stays_finite =
+      never_saturates<Wide>(largest_scale, kRow) && largest_scale * kBiasFactor <= F32::kLargest;
+  const std::int64_t end = stays_finite ? span.count / kStep * kStep : 0;
   for (std::int64_t at = 0; at < end; at += kStep) {
     prefetch(wide + at + kDecodeAhead);
     __builtin_prefetch(span.codes + at + kDecodeAhead);

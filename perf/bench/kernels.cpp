@@ -20,6 +20,7 @@ struct Case {
   bool misaligned;
   int target;  ///< A percentage, or zero for none.
   bool stochastic = false;
+  DType format = DType::e4m3fn;
 };
 
 constexpr auto kGpuCases = std::to_array<Case>({
@@ -30,9 +31,11 @@ constexpr auto kGpuCases = std::to_array<Case>({
     {"f16, 4096 columns", 4096, DType::f16, false, 0},
     {"f32, 4096 columns", 4096, DType::f32, false, 0},
     {"bf16, stochastic", 4096, DType::bf16, false, 0, true},
+    {"bf16 to e2m5", 4096, DType::bf16, false, 90, false, DType::e2m5},
 });
 constexpr auto kHostCases =
-    std::to_array<Case>({{"bf16, 4096 columns", 4096, DType::bf16, false, 35}});
+    std::to_array<Case>({{"bf16, 4096 columns", 4096, DType::bf16, false, 35},
+                         {"bf16 to e2m5", 4096, DType::bf16, false, 35, false, DType::e2m5}});
 
 void run(std::span<const Case> cases, Stream stream, int repeats) {
   Allocator& pool = *detail::default_allocator();
@@ -40,7 +43,7 @@ void run(std::span<const Case> cases, Stream stream, int repeats) {
   const detail::Workspace output(pool, kWideBytes + 16, stream);
   const detail::Workspace codes(pool, kWideBytes / 2 + 16, stream);
   const detail::Workspace scales(pool, kWideBytes / 32, stream);
-  fmt::print("\n{}: 512 MiB, e4m3, medians of {}\n", device_name(stream), repeats);
+  fmt::print("\n{}: 512 MiB, e4m3 unless said, medians of {}\n", device_name(stream), repeats);
   fmt::print("{:<21}{:<8}{:>10}{:>13}{:>7}{:>15}{:>7}{:>8}\n", "input", "scaling", "copy GB/s",
              "quantize us", "share", "dequantize us", "share", "target");
   for (const Case& c : cases) {
@@ -52,10 +55,11 @@ void run(std::span<const Case> cases, Stream stream, int repeats) {
     fill_normal(input.data(), (kWideBytes + 16) / width, c.dtype, stream);
     for (const Scaling scaling :
          {Scaling::tensor, Scaling::row, Scaling::block, Scaling::tile, Scaling::mx}) {
-      const ScaledTensor scaled{codes.data() + skew,
-                                scales.data(),
-                                shape,
-                                {.scaling = scaling, .stochastic = c.stochastic}};
+      const ScaledTensor scaled{
+          codes.data() + skew,
+          scales.data(),
+          shape,
+          {.scaling = scaling, .dtype = c.format, .stochastic = c.stochastic}};
       const QuantizeItem forth{from, scaled};
       const DequantizeItem back{scaled, to};
       const double copy_rate =

@@ -7,7 +7,7 @@ import argparse
 import logging
 import logging.handlers
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -30,7 +30,8 @@ import pretrained
 import report
 import training
 
-RECIPES = ("auto", *training.SCALINGS)
+RECIPES: dict[str, fp8comm.Recipe | str] = {name: name for name in ("auto", *training.SCALINGS)}
+RECIPES["e2m5"] = fp8comm.Recipe("block", "e2m5")
 # Tokens of a rank's passage. The encoders have fewer positions.
 LENGTH, ENCODER_LENGTH = 768, 512
 CROPS = 4
@@ -119,7 +120,7 @@ class Divergence(NamedTuple):
     first: float
 
 
-def divergences(chosen: Model, recipes: Sequence[str], mesh: DeviceMesh) -> dict[str, Divergence]:
+def divergences(chosen: Model, recipes: Iterable[str], mesh: DeviceMesh) -> dict[str, Divergence]:
     """Both sides compute in fp32."""
     model, predict = chosen.load(), chosen.task(chosen.source, mesh)
     with torch.no_grad():
@@ -128,7 +129,7 @@ def divergences(chosen: Model, recipes: Sequence[str], mesh: DeviceMesh) -> dict
         fully_shard(unit, mesh=mesh)
     found = {}
     for recipe in recipes:
-        fp8comm.fsdp.enable(model, weights=recipe)
+        fp8comm.fsdp.enable(model, weights=RECIPES[recipe])
         with torch.no_grad():
             rounded = predict(model).log_softmax(-1)
         each = F.kl_div(rounded, exact, reduction="none", log_target=True).sum(-1)
@@ -146,13 +147,13 @@ def shares_of_bytes(auto_class: str, config: Any, mesh: DeviceMesh) -> dict[str,
     handler = logging.handlers.BufferingHandler(len(RECIPES) + 1)
     logger = logging.getLogger("fp8comm")
     logger.handlers, logger.propagate = [handler], False
-    for recipe in RECIPES:
+    for recipe in RECIPES.values():
         fp8comm.fsdp.enable(model, weights=recipe, grads=recipe)
     shares = {}
-    for recipe, record in zip(RECIPES, handler.buffer, strict=False):
+    for name, record in zip(RECIPES, handler.buffer, strict=False):
         [figures] = re.findall(r"sends ([\d,]+) bytes a step in place of ([\d,]+)", record.msg)
         sent, stock = (int(figure.replace(",", "")) for figure in figures)
-        shares[recipe] = sent / stock
+        shares[name] = sent / stock
     return shares
 
 

@@ -24,6 +24,7 @@ void visit_type(DType dtype, Visit visit) {
   if (dtype == DType::f16) return visit(detail::F16{});
   if (dtype == DType::e4m3fn) return visit(Fp8<detail::Format::e4m3>{});
   if (dtype == DType::e5m2) return visit(Fp8<detail::Format::e5m2>{});
+  if (dtype == DType::e2m5) return visit(Fp8<detail::Format::e2m5>{});
   return visit(detail::F32{});
 }
 

@@ -7,7 +7,7 @@
 #include "fp8comm/items.hpp"
 #include "perf/sweep/memory.hpp"
 
-// Arithmetic in host memory, on f32, bf16, f16, e4m3fn and e5m2.
+// Arithmetic in host memory, on f32, bf16, f16, and the formats of recipes.
 
 namespace fp8comm::perf {
 

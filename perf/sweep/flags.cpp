@@ -36,8 +36,10 @@ const Choices<std::vector<DType>> kDatatypes = {
     {"float", {DType::f32}},     {"all", {DType::bf16, DType::f16, DType::f32}},
     {"bf16", {DType::bf16}},     {"f16", {DType::f16}},
     {"f32", {DType::f32}}};
-const Choices<DType> kFormats = {
-    {"e4m3", DType::e4m3fn}, {"e5m2", DType::e5m2}, {"e4m3fn", DType::e4m3fn}};
+const Choices<DType> kFormats = {{"e4m3", DType::e4m3fn},
+                                 {"e5m2", DType::e5m2},
+                                 {"e2m5", DType::e2m5},
+                                 {"e4m3fn", DType::e4m3fn}};
 constexpr std::array kOps = {"sum", "prod", "min", "max", "avg", "mulsum", "all"};
 
 template <class T>
@@ -170,6 +172,12 @@ ReduceOp choose_op(const Flags& flags, std::string_view op) {
     throw InvalidArgument(
         fmt::format("{} is for reductions, and {} is none",
                     flags.fp8_baseline ? "--baseline fp8" : "--against-all-to-all", collective));
+  }
+  if (flags.recipe.dtype == DType::e2m5 && (flags.fp8_baseline || flags.form == Form::bytes)) {
+    throw InvalidArgument(
+        fmt::format("--format is 'e2m5', which {} cannot reduce without scales; use --form both "
+                    "and --baseline wide",
+                    collective));
   }
   if (op == "sum" || op == "avg" || (flags.form == Form::bytes && (op == "min" || op == "max"))) {
     return detail::parse_reduce_op(op);

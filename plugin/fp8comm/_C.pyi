@@ -10,7 +10,7 @@ SCALE_GROUPS: dict[str, tuple[int, int, torch.dtype]]
 
 class Recipe:
     def __init__(
-        self, scaling: str, dtype: torch.dtype, pow2: bool, stochastic: bool, seed: int, /
+        self, scaling: str, format: str, pow2: bool, stochastic: bool, seed: int, /
     ) -> None: ...
 
 _Scaled = tuple[torch.Tensor, torch.Tensor, Recipe]

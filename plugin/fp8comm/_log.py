@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from fp8comm._recipe import Recipe
+from fp8comm._recipe import Recipe, format_name
 from fp8comm._routing import ONE_RANK, RecipeChoice
 
 _NAMES_SHOWN = 3
@@ -24,7 +24,7 @@ def count(number: int, noun: str) -> str:
 
 def _format(recipe: Recipe) -> str:
     options = [option for option in ("pow2", "stochastic") if getattr(recipe, option)]
-    return " ".join([recipe.scaling, str(recipe.dtype).removeprefix("torch.float8_"), *options])
+    return " ".join([recipe.scaling, format_name(recipe), *options])
 
 
 @dataclass

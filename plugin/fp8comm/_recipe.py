@@ -10,6 +10,14 @@ from fp8comm import _C
 from fp8comm._C import SCALE_GROUPS
 from fp8comm._compat.tracing import is_traced
 
+# What Recipe.dtype holds for each name: PyTorch's dtype, if it has one.
+_FORMATS: dict[str, torch.dtype | str] = {
+    "e4m3": torch.float8_e4m3fn,
+    "e4m3fn": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e2m5": "e2m5",
+}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -17,7 +25,8 @@ class Recipe:
 
     scaling: which elements share a scale: "tensor", "row", "block" (128 neighbours in a row),
         "tile" (128 x 128) or "mx" (32 neighbours, with an e8m0 scale).
-    dtype: torch.float8_e4m3fn or torch.float8_e5m2.
+    dtype: torch.float8_e4m3fn or "e4m3", torch.float8_e5m2 or "e5m2", or "e2m5", which is more
+        precise but exists only on the wire.
     pow2: use powers of two as scales.
     stochastic: round to either neighbour, with probability by distance, so that errors average
         out over calls.
@@ -25,7 +34,7 @@ class Recipe:
     """
 
     scaling: str = "block"
-    dtype: torch.dtype = torch.float8_e4m3fn
+    dtype: torch.dtype | str = torch.float8_e4m3fn
     pow2: bool = False
     stochastic: bool = False
     seed: int = 0
@@ -34,10 +43,12 @@ class Recipe:
         for name, kind in (("scaling", str), ("pow2", bool), ("stochastic", bool), ("seed", int)):
             if not isinstance(value := getattr(self, name), kind):
                 raise TypeError(f"Recipe: {name} is {value!r}; it takes a {kind.__name__}")
-        if self.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
+        if isinstance(self.dtype, str) and self.dtype in _FORMATS:
+            object.__setattr__(self, "dtype", _FORMATS[self.dtype])
+        elif self.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
             raise ValueError(
-                f"Recipe: dtype is {self.dtype!r}; "
-                "it takes torch.float8_e4m3fn or torch.float8_e5m2"
+                f"Recipe: dtype is {self.dtype!r}; it takes torch.float8_e4m3fn or "
+                "torch.float8_e5m2, or the name 'e4m3', 'e5m2' or 'e2m5'"
             )
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"Recipe: seed is {self.seed}; it takes 0 to 2**64 - 1")
@@ -50,9 +61,26 @@ class Recipe:
             raise ValueError(f"Recipe: {error}") from None
 
 
+def format_name(recipe: Recipe) -> str:
+    if isinstance(recipe.dtype, str):
+        return recipe.dtype
+    return "e4m3fn" if recipe.dtype == torch.float8_e4m3fn else "e5m2"
+
+
+def code_dtype(recipe: Recipe) -> torch.dtype:
+    """The dtype of a tensor of its codes."""
+    if isinstance(recipe.dtype, str):
+        raise ValueError(
+            f"no tensor can hold codes of {recipe.dtype}, which is a format for the wire; "
+            "receive a wide dtype, or use 'e4m3' or 'e5m2'"
+        )
+    return recipe.dtype
+
+
 @lru_cache
 def native(recipe: Recipe) -> _C.Recipe:
-    return _C.Recipe(recipe.scaling, recipe.dtype, recipe.pow2, recipe.stochastic, recipe.seed)
+    dtype = format_name(recipe)
+    return _C.Recipe(recipe.scaling, dtype, recipe.pow2, recipe.stochastic, recipe.seed)
 
 
 _named = lru_cache(Recipe)
@@ -74,16 +102,14 @@ def name_of(recipe: Recipe | None) -> str | None:
     """The form in which an operator takes it."""
     if recipe is None:
         return None
-    dtype = "e4m3fn" if recipe.dtype == torch.float8_e4m3fn else "e5m2"
+    dtype = format_name(recipe)
     return f"{recipe.scaling},{dtype},{recipe.pow2},{recipe.stochastic},{int(recipe.seed)}"
 
 
 @lru_cache
 def recipe_named(name: str) -> Recipe:
     scaling, dtype, pow2, stochastic, seed = name.rsplit(",", 4)
-    return Recipe(
-        scaling, getattr(torch, f"float8_{dtype}"), pow2 == "True", stochastic == "True", int(seed)
-    )
+    return Recipe(scaling, dtype, pow2 == "True", stochastic == "True", int(seed))
 
 
 def scale_shape(shape: Sequence[int], recipe: Recipe) -> list[int]:

@@ -11,6 +11,7 @@ from fp8comm._ops.library import define
 from fp8comm._recipe import (
     Recipe,
     as_recipe,
+    code_dtype,
     name_of,
     native,
     recipe_named,
@@ -30,7 +31,7 @@ class ScaledTensor:
         recipe = as_recipe("ScaledTensor", recipe)
         check_tensor("ScaledTensor: data", data)
         check_tensor("ScaledTensor: scale", scale)
-        if data.dtype != recipe.dtype:
+        if data.dtype != code_dtype(recipe):
             raise TypeError(f"ScaledTensor: data is {data.dtype}; the recipe has {recipe.dtype}")
         if scale.dtype != scale_dtype(recipe):
             raise TypeError(
@@ -122,4 +123,4 @@ def wrap(data: torch.Tensor, scale: torch.Tensor, recipe: Recipe) -> ScaledTenso
 def allocate(like: torch.Tensor, shape: Sequence[int], recipe: Recipe) -> ScaledTensor:
     """An output on the device of `like`."""
     scale = like.new_empty(scale_shape(shape, recipe), dtype=scale_dtype(recipe))
-    return wrap(like.new_empty(shape, dtype=recipe.dtype), scale, recipe)
+    return wrap(like.new_empty(shape, dtype=code_dtype(recipe)), scale, recipe)

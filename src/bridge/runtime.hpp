@@ -22,6 +22,7 @@ using detail::default_allocator;
 using detail::has_one_group;
 using detail::has_row_groups;
 using detail::has_tile_groups;
+using detail::parse_format;
 using detail::parse_reduce_op;
 using detail::parse_scaling;
 using detail::RngKey;

@@ -118,6 +118,10 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
     checker.add(input, TensorChecker::kRead, "input");
     checker.add(output, TensorChecker::kWrite, "output");
     if (amax != nullptr) {
+      const auto format = detail::find_format(output.recipe.dtype);
+      FP8COMM_REQUIRE(format && detail::format_row(*format).nan != detail::NanRule::none,
+                      "amax is given, but {} has no code for a NaN or an Inf that it overlooks",
+                      name(output.recipe.dtype));
       checker.add(ConstTensor{amax, DType::f32, scale_shape(output.shape, output.recipe.scaling)},
                   TensorChecker::kRead, "amax");
     }

@@ -31,6 +31,14 @@ void mark_overflows(PlannedSum& sum) {
   sum.sources.overflow_mark = std::ldexp(1.75F, std::ilogb(sum.sources.largest) + 1);
 }
 
+/// Whether a scale times the largest code reaches the sum of a node's ranks, which can be many
+/// times the largest f32.
+bool holds_node_sums(const TensorSpec& item) {
+  constexpr float kLeastRange = 256;
+  const std::optional<Format> format = find_format(item.dtype);
+  return !format || format_row(*format).largest >= kLeastRange;
+}
+
 class ChunkPlanner {
  public:
   ChunkPlanner(PlanBuilder& plan, std::span<const TensorSpec> items, const ReduceRule& rule,
@@ -241,27 +249,39 @@ class ChunkPlanner {
   std::vector<std::size_t> slot_offsets_;  ///< By owner, in the message to its aggregator.
 };
 
-}  // namespace
-
-void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const ReduceRule& rule) {
+/// Numbers its chunks from `number` on, and returns the next number.
+std::size_t plan_chunks(PlanBuilder& plan, std::span<const TensorSpec> items,
+                        const ReduceRule& rule, const Hierarchy& hierarchy, std::size_t number) {
   const Topology& topology = plan.topology();
   const std::vector<ChunkLayout> chunks = lay_out_slices(
       items, topology.ranks(), topology.chunk_bytes / topology.ranks(), rule.has_header);
-  if (chunks.empty()) return;
+  if (chunks.empty()) return number;
   std::size_t largest = 0;
   for (const ChunkLayout& chunk : chunks)
     largest = std::max(largest, std::reduce(chunk.bytes.begin(), chunk.bytes.end()));
   const Link link = plan.choose_link(largest, rule.has_header);
-  // Plain tensors keep to one level, since a second would round them twice.
-  const Hierarchy hierarchy(topology.nodes, rule.has_header);
 
   plan.begin_phase(link);
-  for (std::size_t number = 0; number < chunks.size(); ++number) {
-    plan.begin_chunk(number);
-    ChunkPlanner(plan, items, rule, hierarchy, link, chunks[number]).plan();
+  for (const ChunkLayout& chunk : chunks) {
+    plan.begin_chunk(number++);
+    ChunkPlanner(plan, items, rule, hierarchy, link, chunk).plan();
   }
   plan.release_peers(
       output_regions(items, rule.shares_results ? std::nullopt : std::optional(topology.rank)));
+  return number;
+}
+
+}  // namespace
+
+void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const ReduceRule& rule) {
+  // Plain tensors keep to one level, since a second would round them twice.
+  const Hierarchy hierarchy(plan.topology().nodes, rule.has_header);
+  std::vector<TensorSpec> by_node;
+  std::vector<TensorSpec> direct;
+  for (const TensorSpec& item : items)
+    (hierarchy.nodes().size() == 1 || holds_node_sums(item) ? by_node : direct).push_back(item);
+  const std::size_t number = plan_chunks(plan, by_node, rule, hierarchy, 0);
+  if (!direct.empty()) plan_chunks(plan, direct, rule, {plan.topology().nodes, false}, number);
 }
 
 }  // namespace fp8comm::detail

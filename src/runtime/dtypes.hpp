@@ -33,6 +33,7 @@ inline constexpr auto kDTypes = std::to_array<DTypeRow>({
     {"i32", 4, 0x7FFFFFFF},
     {"i64", 8, 0x7FFFFFFFFFFFFFFF},
     {"f64", 8, 0x7FF8000000000000},
+    {"e2m5", 1, 0},
 });
 
 /// Throws InvalidArgument for a value that is no enumerator.

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "kernels/formats.hpp"
 #include "kernels/scalings.hpp"
 #include "src/runtime/dtypes.hpp"
 
@@ -26,6 +27,12 @@ Scaling detail::parse_scaling(std::string_view text) {
   std::array<std::string_view, kScalings.size()> names;
   std::ranges::transform(kScalings, names.begin(), &ScalingRow::name);
   return static_cast<Scaling>(parse_choice(text, names, "the scaling"));
+}
+
+DType detail::parse_format(std::string_view text) {
+  std::array<std::string_view, kFormats.size()> names;
+  std::ranges::transform(kFormats, names.begin(), [](const auto& row) { return name(row.dtype); });
+  return kFormats.at(parse_choice(text, names, "the format")).dtype;
 }
 
 ReduceOp detail::parse_reduce_op(std::string_view text) {

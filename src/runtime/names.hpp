@@ -10,6 +10,7 @@
 namespace fp8comm::detail {
 
 Scaling parse_scaling(std::string_view text);
+DType parse_format(std::string_view text);
 ReduceOp parse_reduce_op(std::string_view text);
 
 }  // namespace fp8comm::detail

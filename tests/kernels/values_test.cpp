@@ -36,7 +36,7 @@ TEST_P(Values, EveryWideValueInEveryScaling) {
 TEST_P(Values, EveryWideValueUnderAGivenAmax) {
   for (const DType wide : {DType::bf16, DType::f16}) {
     const Floats values = every_value(wide);
-    for (const DType code : kCodeTypes) {
+    for (const DType code : {DType::e4m3fn, DType::e5m2}) {
       for (const float amax : {448.0F, 57344.0F, 3.0F, 0.0F, 1e-12F, 3e38F, INFINITY}) {
         check_cast({values, {1 << 16}, {Scaling::tensor, code}, wide, wide, Floats{amax}}, stream);
       }
@@ -46,7 +46,7 @@ TEST_P(Values, EveryWideValueUnderAGivenAmax) {
 
 TEST_P(Values, F32NeighboursOfEveryTie) {
   for (const DType code : kCodeTypes) {
-    Bytes codes(code == DType::e5m2 ? 0x7C : 0x7F);
+    Bytes codes(code == DType::e5m2 ? 0x7C : code == DType::e2m5 ? 0x80 : 0x7F);
     std::iota(codes.begin(), codes.end(), 0);
     const Floats exact = oracle::load(codes, code);
     Floats values = {exact.back()};

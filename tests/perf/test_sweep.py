@@ -87,6 +87,11 @@ def test_e5m2_doubles_the_error(perf):
     assert row["error"] == pytest.approx(0.053, rel=0.1)
 
 
+def test_e2m5_has_a_quarter_of_the_error(perf):
+    (row,) = perf("--format", "e2m5").succeeded().report["results"]
+    assert row["error"] == pytest.approx(0.007, rel=0.15)
+
+
 def test_float_sends_about_a_quarter(perf):
     (row,) = perf("-d", "float").succeeded().report["results"]
     assert row["wire_share"] == pytest.approx((1 + 4 / 128) / 4, rel=0.01)

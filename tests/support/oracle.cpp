@@ -22,6 +22,7 @@ struct Layout {
 Layout layout_of(DType dtype) {
   if (dtype == DType::e4m3fn) return {4, 3, 448};
   if (dtype == DType::e5m2) return {5, 2, 57344};
+  if (dtype == DType::e2m5) return {2, 5, 7.875};
   if (dtype == DType::e4m3fnuz) return {4, 3, 240, true};
   if (dtype == DType::e5m2fnuz) return {5, 2, 57344, true};
   if (dtype == DType::f16) return {5, 10, 65504};

@@ -12,7 +12,7 @@ namespace fp8comm::test {
 inline constexpr std::array kScalings = {Scaling::tensor, Scaling::row, Scaling::block,
                                          Scaling::tile, Scaling::mx};
 inline constexpr std::array kWideTypes = {DType::f32, DType::bf16, DType::f16};
-inline constexpr std::array kCodeTypes = {DType::e4m3fn, DType::e5m2};
+inline constexpr std::array kCodeTypes = {DType::e4m3fn, DType::e5m2, DType::e2m5};
 inline constexpr std::array kByteTypes = {DType::e4m3fn,   DType::e5m2,    DType::e4m3fnuz,
                                           DType::e5m2fnuz, DType::e8m0fnu, DType::e2m1fn_x2,
                                           DType::u8,       DType::i8};

@@ -60,9 +60,10 @@ void bind_core(py::module_& module) {
   module.attr("BUILT_WITH_CUDA") = built_with_cuda();
 
   py::class_<Recipe>(module, "Recipe")
-      .def(py::init([](std::string_view scaling, at::ScalarType dtype, bool pow2, bool stochastic,
-                       std::uint64_t seed) {
-        return Recipe{bridge::parse_scaling(scaling), dtype_of(dtype), pow2, stochastic, seed};
+      .def(py::init([](std::string_view scaling, std::string_view format, bool pow2,
+                       bool stochastic, std::uint64_t seed) {
+        return Recipe{bridge::parse_scaling(scaling), bridge::parse_format(format), pow2,
+                      stochastic, seed};
       }));
   module.def("scale_shape", [](const Shape& shape, const Recipe& recipe) {
     return scale_shape(shape, recipe.scaling);

@@ -10,6 +10,7 @@ from fp8comm._compat.fsdp.gather_hook import StartedGather
 from fp8comm._compat.fsdp.versions import check_hooks_run_eagerly
 from fp8comm._compat.torchao import is_wrapped, unwrap
 from fp8comm._compat.tracing import disable_functorch
+from fp8comm._recipe import code_dtype
 from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
 from fp8comm.fsdp import _float8_linear
@@ -99,7 +100,7 @@ class WeightGather:
             parameter = weight.member.parameter
             if scales and i in slots:
                 wrap = partial(scales.weight, parameter, slots[i])
-                outputs.append(parameter.output(kept.dtype, unit.ranks, wrap))
+                outputs.append(parameter.output(code_dtype(kept), unit.ranks, wrap))
             else:
                 outputs.append(parameter.output(weight.payload.dtype, unit.ranks))
         self._outputs, self._torchao_scales = outputs, scales

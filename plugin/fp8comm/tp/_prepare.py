@@ -48,10 +48,10 @@ def _mm_config(linears: dict[str, Any], recipe: Recipe) -> object:
                 f"PrepareFp8Input: Float8Linears {first!r} and {name!r} differ in their matmul "
                 "config; name one that takes the input in fwd_config_submodule_fqn"
             )
-    if recipe.scaling != "tensor" or recipe.stochastic:
+    if recipe.scaling != "tensor" or recipe.stochastic or isinstance(recipe.dtype, str):
         raise ValueError(
             f"PrepareFp8Input: recipe is {recipe}; "
-            f"Float8Linear {first!r} takes 'tensor' scaling, rounded to nearest"
+            f"Float8Linear {first!r} takes 'tensor' scaling, rounded to nearest, in e4m3 or e5m2"
         )
     return linears[first].linear_mm_config
 
