@@ -163,12 +163,19 @@ FP8COMM_HOST_DEVICE float rounding_steps(bool stochastic) {
   return (stochastic ? 1.0F : 0.5F) + 0x1p-10F;
 }
 
+FP8COMM_HOST_DEVICE std::uint32_t fold_counter(std::uint64_t counter) {
+  return static_cast<std::uint32_t>(counter) +
+         static_cast<std::uint32_t>(counter >> 32) * 0x9E3779B9U;
+}
+
+constexpr std::uint32_t kFirstMix = 0x85EBCA6BU;
+constexpr std::uint32_t kSecondMix = 0xC2B2AE35U;
+
 /// 23 random bits, which are a hash of `counter`.
 FP8COMM_HOST_DEVICE std::uint32_t random_fraction(std::uint64_t counter) {
-  std::uint32_t hash =
-      static_cast<std::uint32_t>(counter) + static_cast<std::uint32_t>(counter >> 32) * 0x9E3779B9U;
-  hash = (hash ^ hash >> 16) * 0x85EBCA6BU;
-  hash = (hash ^ hash >> 13) * 0xC2B2AE35U;
+  std::uint32_t hash = fold_counter(counter);
+  hash = (hash ^ hash >> 16) * kFirstMix;
+  hash = (hash ^ hash >> 13) * kSecondMix;
   return hash >> 9;
 }
 

@@ -141,16 +141,48 @@ FP8COMM_AVX2 __attribute__((flatten)) void scale_span(const Piece& piece, const 
   scale_scalars(piece, amax, first, count, scales);
 }
 
+FP8COMM_AVX2 __m256i mix(__m256i hash, int shift, std::uint32_t factor) {
+  return _mm256_mullo_epi32(_mm256_xor_si256(hash, _mm256_srli_epi32(hash, shift)), splat(factor));
+}
+
+/// round_stochastically() of eight magnitudes, none beyond the format's largest. Each lane has its
+/// fold_counter().
+template <Format kFormat>
+FP8COMM_AVX2 __m256 round_stochastically8(__m256 scaled, __m256i counters) {
+  constexpr FloatFormat kRow = format_row(kFormat);
+  const __m256 one = _mm256_set1_ps(1);
+  const __m256 sign = _mm256_set1_ps(-0.0F);
+  const __m256i fraction = _mm256_srli_epi32(mix(mix(counters, 16, kFirstMix), 13, kSecondMix), 9);
+  const __m256 chance = _mm256_sub_ps(_mm256_or_ps(one, _mm256_castsi256_ps(fraction)), one);
+  const __m256i exponent =
+      _mm256_max_epu32(_mm256_and_si256(_mm256_castps_si256(scaled), splat(kInfBits)),
+                       splat((128 - kRow.bias) << 23));
+  const __m256 step = _mm256_castsi256_ps(_mm256_sub_epi32(exponent, splat(kRow.mantissa << 23)));
+  const __m256 anchor = _mm256_mul_ps(step, _mm256_set1_ps(0x1p23F));
+  const __m256 nearest = _mm256_sub_ps(_mm256_add_ps(scaled, anchor), anchor);
+  const __m256 distance = _mm256_sub_ps(scaled, nearest);
+  const __m256 moves =
+      _mm256_cmp_ps(_mm256_mul_ps(chance, step), _mm256_andnot_ps(sign, distance), _CMP_LT_OQ);
+  const __m256 move = _mm256_and_ps(moves, _mm256_or_ps(step, _mm256_and_ps(sign, distance)));
+  return _mm256_add_ps(nearest, move);
+}
+
+/// How an inner loop rounds. Scales that were measured from the same values need no saturation.
+enum class Rounding : std::uint8_t { nearest, saturating, stochastic };
+
 /// narrow() of eight magnitudes times `scale`, in the low seven bits of each lane.
-template <Format kFormat, bool kSaturate>
-FP8COMM_AVX2 __m256i narrow8(__m256i magnitudes, __m256 scale) {
+template <Format kFormat, Rounding kRounding>
+FP8COMM_AVX2 __m256i narrow8(__m256i magnitudes, __m256 scale, [[maybe_unused]] __m256i counters) {
   constexpr FloatFormat kRow = format_row(kFormat);
   constexpr std::uint32_t kLowest = 128 - kRow.bias;
   constexpr int kDropped = 23 - kRow.mantissa;
   // The anchor's low bits, being even, change no rounding. They cancel the exponent's bias.
   constexpr std::uint32_t kToAnchor = (kDropped << 23) + (-(kLowest << kRow.mantissa) & 127);
   __m256 scaled = _mm256_mul_ps(_mm256_castsi256_ps(magnitudes), scale);
-  if constexpr (kSaturate) scaled = _mm256_min_ps(scaled, _mm256_set1_ps(kRow.largest));
+  if constexpr (kRounding != Rounding::nearest)
+    scaled = _mm256_min_ps(scaled, _mm256_set1_ps(kRow.largest));
+  if constexpr (kRounding == Rounding::stochastic)
+    scaled = round_stochastically8<kFormat>(scaled, counters);
   const __m256i exponent = _mm256_max_epu32(
       _mm256_and_si256(_mm256_castps_si256(scaled), splat(kInfBits)), splat(kLowest << 23));
   const __m256 anchor = _mm256_castsi256_ps(_mm256_add_epi32(exponent, splat(kToAnchor)));
@@ -164,15 +196,20 @@ struct Encoded {
   __m256i magnitudes;
 };
 
-template <class Wide, Format kFormat, bool kSaturate>
-FP8COMM_AVX2 Encoded encode16(const typename Wide::Storage* wide, __m256 scale) {
-  constexpr auto kNarrow = narrow8<kFormat, kSaturate>;
+/// `counter` is the first element's fold_counter().
+template <class Wide, Format kFormat, Rounding kRounding>
+FP8COMM_AVX2 inline Encoded encode16(const typename Wide::Storage* wide, __m256 scale,
+                                     std::uint32_t counter) {
+  constexpr auto kNarrow = narrow8<kFormat, kRounding>;
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
   if constexpr (std::is_same_v<Wide, BF16>) {
     const __m256i bits = load_bits(wide);
     const __m256i even = _mm256_slli_epi32(_mm256_and_si256(bits, splat(0x7FFF)), 16);
     const __m256i odd = _mm256_and_si256(bits, splat(0x7FFF0000));
-    const __m256i both =
-        _mm256_blend_epi16(kNarrow(even, scale), _mm256_slli_epi32(kNarrow(odd, scale), 16), 0xAA);
+    const __m256i of_even = _mm256_add_epi32(splat(counter), _mm256_slli_epi32(lanes, 1));
+    const __m256i of_odd = _mm256_add_epi32(of_even, splat(1));
+    const __m256i both = _mm256_blend_epi16(
+        kNarrow(even, scale, of_even), _mm256_slli_epi32(kNarrow(odd, scale, of_odd), 16), 0xAA);
     return {bits, _mm256_and_si256(both, splat(0x007F007F))};
   } else {
     __m256i bits[2];
@@ -181,16 +218,16 @@ FP8COMM_AVX2 Encoded encode16(const typename Wide::Storage* wide, __m256 scale) 
       bits[i] = std::is_same_v<Wide, F32> ? load_bits(wide + 8 * i)
                                           : _mm256_castps_si256(_mm256_cvtph_ps(_mm_loadu_si128(
                                                 reinterpret_cast<const __m128i*>(wide + 8 * i))));
-      codes[i] =
-          _mm256_and_si256(kNarrow(_mm256_and_si256(bits[i], splat(~kSignBit)), scale), splat(127));
+      const __m256i counters = _mm256_add_epi32(splat(counter + 8 * i), lanes);
+      codes[i] = _mm256_and_si256(
+          kNarrow(_mm256_and_si256(bits[i], splat(~kSignBit)), scale, counters), splat(127));
     }
     return {_mm256_packs_epi32(bits[0], bits[1]), _mm256_packs_epi32(codes[0], codes[1])};
   }
 }
 
-/// Encodes up to `end`. Values and scales must be finite. Scales that were measured from these
-/// values need no `kSaturate`.
-template <class Wide, Format kFormat, bool kSaturate>
+/// Encodes up to `end`. Values and scales must be finite.
+template <class Wide, Format kFormat, Rounding kRounding>
 FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_t end) {
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
   const int shift = span.group_shift();
@@ -201,8 +238,15 @@ FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_
     prefetch(wide + at + span.ahead);
     prefetch(span.codes + at + span.ahead);
     const __m256 scale = _mm256_set1_ps(scales[at >> shift]);
-    const Encoded low = encode16<Wide, kFormat, kSaturate>(wide + at, scale);
-    const Encoded high = encode16<Wide, kFormat, kSaturate>(wide + at + 16, scale);
+    const std::uint32_t counter = fold_counter(span.rng_offset + at);
+    // Folded counters are consecutive except where the lower half of the whole one wraps.
+    if (kRounding == Rounding::stochastic &&
+        fold_counter(span.rng_offset + at + kStep - 1) - counter != kStep - 1) [[unlikely]] {
+      encode_scalars<Wide>(span, scales, at, at + kStep);
+      continue;
+    }
+    const Encoded low = encode16<Wide, kFormat, kRounding>(wide + at, scale, counter);
+    const Encoded high = encode16<Wide, kFormat, kRounding>(wide + at + 16, scale, counter + 16);
     const __m256i codes = _mm256_or_si256(
         _mm256_and_si256(_mm256_packs_epi16(low.signs, high.signs), splat(0x80808080)),
         _mm256_packs_epi16(low.magnitudes, high.magnitudes));
@@ -216,10 +260,12 @@ FP8COMM_AVX2 void encode_span(const Span& span, const float* scales, bool checke
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(span.wide);
   const bool finite = measure_group<F32>(scales, span.groups()) < kInfBits &&
                       (!checked || measure_group<Wide>(wide, span.count) < kInfBits);
-  const std::int64_t end = finite && !span.stochastic ? span.count / kStep * kStep : 0;
+  const std::int64_t end = finite ? span.count / kStep * kStep : 0;
   visit_format(span.format, [&]<Format kFormat>(FormatTag<kFormat>) {
-    (checked ? encode_steps<Wide, kFormat, true> : encode_steps<Wide, kFormat, false>)(span, scales,
-                                                                                       end);
+    const auto encode = span.stochastic ? encode_steps<Wide, kFormat, Rounding::stochastic>
+                        : checked       ? encode_steps<Wide, kFormat, Rounding::saturating>
+                                        : encode_steps<Wide, kFormat, Rounding::nearest>;
+    encode(span, scales, end);
   });
   encode_scalars<Wide>(span, scales, end, span.count);
 }

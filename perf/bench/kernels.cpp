@@ -35,6 +35,7 @@ constexpr auto kGpuCases = std::to_array<Case>({
 });
 constexpr auto kHostCases =
     std::to_array<Case>({{"bf16, 4096 columns", 4096, DType::bf16, false, 35},
+                         {"bf16, stochastic", 4096, DType::bf16, false, 0, true},
                          {"bf16 to e2m5", 4096, DType::bf16, false, 35, false, DType::e2m5}});
 
 void run(std::span<const Case> cases, Stream stream, int repeats) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/host/scalar_loops.hpp"
 #include "src/runtime/rng.hpp"
 #include "tests/faults/workload.hpp"
 #include "tests/support/buffer.hpp"
@@ -166,6 +167,41 @@ TEST(LocalStochastic, EachReplayOfAGraphDrawsAnew) {
   cudaGraphDestroy(graph);
 }
 #endif
+
+// The scalar loop is the definition, which the GPU follows too.
+TEST(LocalHost, VectorsRoundStochasticallyAsScalarsDo) {
+  using namespace detail::host;
+  if (!has_avx2()) GTEST_SKIP() << "this processor has no AVX2";
+  constexpr std::int64_t kCount = 1000;
+  for (int seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    Sampler sampler(seed);
+    const DType dtype = sampler.pick(kWideTypes);
+    const auto format = static_cast<detail::Format>(sampler.below(detail::kFormats.size()));
+    Bytes wide = oracle::store(sampler.normal(kCount), dtype);
+    // The second saturates most values, and the third leaves them among the subnormals.
+    const Floats scales(
+        8, detail::format_row(format).largest * sampler.pick(std::array{0.25F, 3.0F, 1e-5F}));
+    // The counter's lower half wraps within about half of the spans.
+    const std::uint64_t counter = (std::uint64_t{7} << 32) - sampler.below(2 * kCount);
+    Bytes vectors(kCount);
+    Bytes scalars(kCount);
+    Span span{reinterpret_cast<std::byte*>(wide.data()),
+              vectors.data(),
+              kCount,
+              128,
+              format,
+              0,
+              true,
+              counter};
+    avx2_ops(detail::element_of(dtype)).encode(span, scales.data(), true);
+    span.codes = scalars.data();
+    detail::visit_wide(detail::element_of(dtype), [&]<class Wide>(Wide) {
+      encode_scalars<Wide>(span, scales.data(), 0, kCount);
+    });
+    EXPECT_TRUE(same(vectors, scalars));
+  }
+}
 
 }  // namespace
 }  // namespace fp8comm::test
