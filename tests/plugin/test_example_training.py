@@ -29,6 +29,7 @@ def model_folder(tmp_path):
     config = transformers.GPT2Config(
         vocab_size=392, n_positions=16, n_embd=128, n_layer=1, n_head=2
     )
+    torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
     return str(tmp_path / "model")
@@ -53,7 +54,9 @@ def check_training(group, device, share_of_bytes, *words):
     )
     assert first[0] == pytest.approx(math.log(256), rel=0.1)
     assert final[0] < first[0] - 0.3
-    assert final[1] != final[0]
+    # Any one pair may agree in all its printed digits.
+    losses = first, row("loss at step 1"), row("loss at step 2"), final
+    assert any(fp8 != bf16 for bf16, fp8 in losses)
     assert first[1] == pytest.approx(first[0], rel=0.01)
     assert final[1] == pytest.approx(final[0], rel=0.01)
     assert sent[1] / sent[0] == pytest.approx(share_of_bytes, abs=0.02)
