@@ -52,6 +52,12 @@ class Rank:
         options = {"timeout": timedelta(seconds=PATIENCE / 3)} | options
         dist.init_process_group(backend, store=store, rank=self.number, world_size=SIZE, **options)
 
+    def barrier(self, name):
+        """It opens no socket."""
+        store = dist.FileStore(str(self._folder / name))
+        store.set(str(self.number), "")
+        store.wait([str(number) for number in range(SIZE)])
+
     def tensor(self, count):
         return torch.empty(count, device=self.gpu)
 

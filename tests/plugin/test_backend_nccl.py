@@ -169,12 +169,15 @@ def gloo_in_stages(rank):
     for group in [dist.group.WORLD, *mesh()]:
         dist.all_reduce(rank.tensor(1), group=group)
     counts = [connections()]
+    # Or a faster rank could connect to this one before it has counted.
+    rank.barrier("first")
     x = torch.full((2,), float(rank.number)).to(E4M3)
     if rank.number == 3:
         dist.send(x, 0)
     elif rank.number == 0:
         dist.recv(x, 3)
     counts.append(connections())
+    rank.barrier("second")
     total = x.float()
     dist.all_reduce(total)
     counts.append(connections())

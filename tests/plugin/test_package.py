@@ -76,7 +76,7 @@ def test_a_recipe_is_a_value():
         ({"scaling": "blocks"}, ValueError, "'blocks'.*tensor, row, block, tile, mx"),
         ({"scaling": 128}, TypeError, "scaling is 128"),
         ({"dtype": torch.float8_e4m3fnuz}, ValueError, "dtype is torch.float8_e4m3fnuz"),
-        ({"dtype": "e4m3"}, ValueError, "dtype is 'e4m3'"),
+        ({"dtype": "fp8"}, ValueError, "dtype is 'fp8'"),
         ({"pow2": "no"}, TypeError, "pow2 is 'no'"),
         ({"seed": -1}, ValueError, "seed is -1"),
     ],
