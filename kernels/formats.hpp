@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -66,13 +65,15 @@ struct FloatFormat {
 };
 
 /// Names a row of kFormats.
-enum class Format : std::uint8_t { e4m3, e5m2, e2m5 };
+enum class Format : std::uint8_t { e4m3, e5m2, e2m5, e2m3, e2m1 };
 
 inline constexpr std::array kFormats = {
     // dtype, bits, exponent, mantissa, largest, NaN rule
     FloatFormat{DType::e4m3fn, 8, 4, 3, 448.0F, NanRule::all_ones},
     FloatFormat{DType::e5m2, 8, 5, 2, 57344.0F, NanRule::ieee},
     FloatFormat{DType::e2m5, 8, 2, 5, 7.875F, NanRule::none},
+    FloatFormat{DType::e2m3, 6, 2, 3, 7.5F, NanRule::none},
+    FloatFormat{DType::e2m1, 4, 2, 1, 6.0F, NanRule::none},
 };
 
 template <Format kFormat>
@@ -80,14 +81,23 @@ struct FormatTag {};
 
 /// Calls `visit` with a FormatTag, which makes the format a constant. A missing case does not
 /// compile, and neither does a missing row.
+///
+/// A CUDA kernel that is never given a format of under 8 bits clears `kMayBePacked`, here and
+/// wherever else it is taken. Code for those formats would cost it registers.
 FP8COMM_ANY_CALLEE
-template <class Visit>
+template <bool kMayBePacked = true, class Visit>
 FP8COMM_HOST_DEVICE constexpr auto visit_format(Format format, Visit visit) {
   switch (format) {
     case Format::e4m3:
       return visit(FormatTag<Format::e4m3>{});
     case Format::e2m5:
       return visit(FormatTag<Format::e2m5>{});
+    case Format::e2m3:
+      if constexpr (kMayBePacked) return visit(FormatTag<Format::e2m3>{});
+      break;
+    case Format::e2m1:
+      if constexpr (kMayBePacked) return visit(FormatTag<Format::e2m1>{});
+      break;
     case Format::e5m2:
       break;
   }
@@ -95,8 +105,9 @@ FP8COMM_HOST_DEVICE constexpr auto visit_format(Format format, Visit visit) {
 }
 
 /// A format's row. Device code cannot index the table, so this selects among constants.
+template <bool kMayBePacked = true>
 FP8COMM_HOST_DEVICE constexpr FloatFormat format_row(Format format) {
-  return visit_format(format, []<Format kFormat>(FormatTag<kFormat>) {
+  return visit_format<kMayBePacked>(format, []<Format kFormat>(FormatTag<kFormat>) {
     constexpr FloatFormat kRow = std::get<static_cast<std::size_t>(kFormat)>(kFormats);
     return kRow;
   });
@@ -109,23 +120,6 @@ constexpr std::optional<Format> find_format(DType dtype) {
   }
   return std::nullopt;
 }
-
-/// The bytes that hold `count` codes, packed without gaps.
-FP8COMM_HOST_DEVICE constexpr std::int64_t code_bytes(Format format, std::int64_t count) {
-  const int bits = format_row(format).bits;
-  return bits == 8 ? count : (count * bits + 7) / 8;
-}
-
-/// The bytes that hold `count` elements of any dtype. Use it, and not size_of(), for what may be
-/// codes.
-inline std::int64_t storage_bytes(DType dtype, std::int64_t count) {
-  const std::optional<Format> format = find_format(dtype);
-  return format ? code_bytes(*format, count) : count * static_cast<std::int64_t>(size_of(dtype));
-}
-
-/// Code that relies on this asserts it, so a narrower row shows each place that must change.
-constexpr bool kCodesAreBytes =
-    std::ranges::all_of(kFormats, [](const FloatFormat& row) { return row.bits == 8; });
 
 // Floats that the kernels read and write, but that no recipe quantizes to.
 

@@ -116,9 +116,9 @@ FP8COMM_HOST_DEVICE float encoding_scale(std::uint32_t amax, FloatFormat format,
   return pow2 ? float_of(bits_of(scale) & kInfBits) : scale;
 }
 
-/// The f32 scale to store, which is the multiplier that decodes.
-FP8COMM_HOST_DEVICE float decoding_scale(float encoding, float headroom_factor = 1) {
-  return F32::store(headroom_factor / encoding);
+/// The f32 scale to store, which is the multiplier that decodes, times `factor`.
+FP8COMM_HOST_DEVICE float decoding_scale(float encoding, float factor = 1) {
+  return F32::store(factor / encoding);
 }
 
 /// The e8m0 scale to store: the smallest power of two at which `amax` fits the format.

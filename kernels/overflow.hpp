@@ -35,10 +35,12 @@ FP8COMM_HOST_DEVICE Estimate term_at(const TermLayout& sum, const Piece& result,
   const std::byte* base = sum.base_of(term);
   if (base == nullptr || !result.has_scales())
     return {wide_at(sum.wide_type_of(term), sum.wide_values_of(term), at) * term.headroom_factor()};
-  static_assert(kCodesAreBytes, "the code is read as one byte");
   const FloatFormat format = format_row(result.format);
-  const float code = widen(static_cast<std::uint32_t>(base[sum.codes + at]), format);
-  const double scale = read_scale(base + sum.scales, result.scaling, group);
+  const std::int64_t columns = result.extent[kColumnAxis];
+  const std::byte* row = base + sum.codes + at / columns * row_bytes(format.bits, columns);
+  const float code = widen(code_at(row, format.bits, at % columns), format);
+  const double scale =
+      double{read_scale(base + sum.scales, result.scaling, group)} * term.headroom_factor();
   return {code * scale, rounding_steps(result.stochastic) * step_at(code, format) * scale};
 }
 

@@ -34,9 +34,8 @@ Piece unscaled_piece(const void* data, DType dtype, DType wire, const Index& who
 }
 
 Piece copy_piece(const void* data, DType dtype, Index whole, Box box) {
-  static_assert(kCodesAreBytes, "a box of narrower codes may start or end inside a byte");
   for (Index* index : {&whole, &box.origin, &box.extent}) {
-    (*index)[kColumnAxis] = storage_bytes(dtype, (*index)[kColumnAxis]);
+    (*index)[kColumnAxis] *= static_cast<std::int64_t>(size_of(dtype));
   }
   return piece_of_box(data, Element::byte, whole, box);
 }
@@ -48,6 +47,7 @@ void merge_rows(Piece& piece) {
       has_run_groups(piece.scaling) && piece.amax == nullptr &&
       extent[kColumnAxis] % group_extent(piece.scaling)[kColumnAxis] == 0;
   if (!ignores_rows && !rows_hold_whole_groups) return;
+  if (volume(extent) > 0 && !fills_its_bytes(piece.wire_bits(), extent[kColumnAxis])) return;
   for (int axis = kRowAxis; axis >= 0; --axis) {
     if (extent[axis] > 1 && piece.strides[axis] != extent[kColumnAxis]) return;
     extent[kColumnAxis] *= extent[axis];

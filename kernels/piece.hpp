@@ -6,6 +6,7 @@
 #include "kernels/header.hpp"
 #include "kernels/layout.hpp"
 #include "kernels/numerics.hpp"
+#include "kernels/packing.hpp"
 
 // What the kernels that measure, pack and unpack are given, and the steps that their host and CUDA
 // versions share.
@@ -51,7 +52,7 @@ FP8COMM_HOST_DEVICE void visit_wide(Element element, Visit visit) {
 /// magnitude of the whole group.
 struct Piece {
   std::byte* strided = nullptr;  ///< The box's first element in the tensor.
-  std::byte* codes = nullptr;    ///< Dense, with the shape `extent`.
+  std::byte* codes = nullptr;    ///< With the shape `extent`, as kernels/packing.hpp lays out.
   std::byte* scales = nullptr;   ///< Dense, with the shape group_counts().
   /// Each group's largest magnitude: the output of amax, and an optional input of pack.
   std::uint32_t* amax = nullptr;
@@ -80,8 +81,10 @@ struct Piece {
   /// It is computed from other ranks' messages, and gets a wrong header if one of those had one.
   bool forwards_faults = false;
   bool overflows = false;  ///< Decoding gives Inf for an excess that rounding cannot explain.
-  /// The values to encode were divided by 2^headroom to keep them finite. The scales undo that.
+  /// The values to encode were divided by 2^headroom to keep them finite.
   std::uint8_t headroom = 0;
+  /// The stored scales are multiplied by 2^restored. The reader must undo the rest of the headroom.
+  std::uint8_t restored = 0;
 
   [[nodiscard]] FP8COMM_HOST_DEVICE float headroom_factor() const { return power_of_two(headroom); }
 
@@ -92,6 +95,16 @@ struct Piece {
 
   [[nodiscard]] FP8COMM_HOST_DEVICE bool has_scales() const {
     return element != Element::byte && wire == Element::byte;
+  }
+
+  /// The bits that an element has in the message.
+  [[nodiscard]] FP8COMM_HOST_DEVICE int wire_bits() const {
+    return has_scales() ? format_row(format).bits : 8 * element_bytes(wire);
+  }
+
+  /// The bytes that a row has in the message.
+  [[nodiscard]] FP8COMM_HOST_DEVICE std::int64_t wire_row_bytes() const {
+    return row_bytes(wire_bits(), extent[kColumnAxis]);
   }
 
   /// Moves on by `count` senders.
@@ -134,7 +147,7 @@ Piece unscaled_piece(const void* data, DType dtype, DType wire, const Index& who
 /// The same, for a box whose bytes are copied.
 Piece copy_piece(const void* data, DType dtype, Index whole, Box box);
 
-/// Merges rows that follow each other in memory, where that moves no group's boundary.
+/// Merges rows that follow each other in memory, where that moves no group's boundary and no code.
 void merge_rows(Piece& piece);
 
 /// One thread block casts a row up to this long. Longer ones need their amax beforehand.
@@ -153,8 +166,7 @@ FP8COMM_HOST_DEVICE void write_framing(const Piece& piece, const Frame& frame, i
     const bool faulty = piece.forwards_faults && frame.fault->read() != 0;
     *piece.header = with_tag(frame.header, faulty ? ~piece.header_tag : piece.header_tag);
   }
-  static_assert(kCodesAreBytes, "the padding behind narrower codes starts at code_bytes()");
-  const std::int64_t codes = volume(piece.extent) * element_bytes(piece.wire);
+  const std::int64_t codes = row_count(piece.extent) * piece.wire_row_bytes();
   if (codes + i < round_up(codes, kWireAlignment)) piece.codes[codes + i] = std::byte{0};
   if (!piece.has_scales()) return;
   const std::int64_t scales = scale_bytes(piece.extent, piece.scaling);
@@ -181,19 +193,21 @@ FP8COMM_HOST_DEVICE bool header_mismatches(const Piece& piece, const Frame& fram
 
 /// Returns the multiplier that encodes the group numbered `group`. If `store` is set, it also
 /// writes the group's scale.
+template <bool kMayBePacked = true>
 FP8COMM_HOST_DEVICE float make_scale(const Piece& piece, std::uint32_t amax, std::int64_t group,
                                      bool store) {
-  const FloatFormat format = format_row(piece.format);
+  const FloatFormat format = format_row<kMayBePacked>(piece.format);
   if (has_e8m0_scales(piece.scaling)) {
     const std::uint8_t exponent = mx_exponent(amax, format);
-    const int raised = exponent + piece.headroom;
+    const int raised = exponent + piece.restored;
     if (store)
       piece.scales[group] = static_cast<std::byte>(raised < kNanExponent ? raised : kNanExponent);
     return mx_encoding_scale(exponent);
   }
   const float scale = encoding_scale(amax, format, piece.pow2, piece.headroom_factor());
   if (store)
-    reinterpret_cast<float*>(piece.scales)[group] = decoding_scale(scale, piece.headroom_factor());
+    reinterpret_cast<float*>(piece.scales)[group] =
+        decoding_scale(scale, power_of_two(piece.restored));
   return scale;
 }
 

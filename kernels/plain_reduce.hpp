@@ -81,6 +81,8 @@ FP8COMM_HOST_DEVICE void visit_plain(DType dtype, Visit visit) {
     case DType::e8m0fnu:  // The collectives refuse to reduce these three.
     case DType::e2m1fn_x2:
     case DType::e2m5:
+    case DType::e2m3:
+    case DType::e2m1:
       break;
   }
   const bool fnuz = dtype == DType::e4m3fnuz || dtype == DType::e5m2fnuz;

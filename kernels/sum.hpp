@@ -16,8 +16,8 @@ namespace fp8comm::detail {
 struct Term {
   const std::byte* message = nullptr;  ///< Null for this rank's own term, which is not quantized.
   std::uint32_t sender = 0;
-  /// The message holds the sum of another node. Its parts without scales are then in f32, and were
-  /// divided by 2^headroom.
+  /// The message holds the sum of another node, divided by 2^headroom. Its parts without scales are
+  /// then in f32.
   bool forwarded = false;
   std::uint8_t headroom = 0;
 

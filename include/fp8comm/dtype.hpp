@@ -21,10 +21,13 @@ enum class DType : std::uint8_t {
   i32,
   i64,
   f64,
-  e2m5,  ///< An FP8 for recipes, with more precision and less range. It has no NaN or Inf.
+  // Formats for recipes. They have no NaN or Inf.
+  e2m5,  ///< An FP8 with more precision and less range.
+  e2m3,  ///< OCP's FP6.
+  e2m1,  ///< OCP's FP4.
 };
 
-/// Bytes in one element.
+/// Bytes in one element. Throws InvalidArgument for e2m3 and e2m1, whose codes share bytes.
 std::size_t size_of(DType dtype);
 
 /// The enumerator's own spelling.

@@ -19,7 +19,7 @@ enum class Scaling : std::uint8_t {
 
 struct Recipe {
   Scaling scaling = Scaling::block;
-  DType dtype = DType::e4m3fn;  ///< Or e5m2 or e2m5.
+  DType dtype = DType::e4m3fn;  ///< Or e5m2, e2m5, e2m3 or e2m1.
   bool pow2 = false;            ///< Use powers of two as scales.
   bool stochastic = false;      ///< Round to a neighbour with probability by distance.
   std::uint64_t seed = 0;       ///< For `stochastic`: see docs/numerics.md.

@@ -36,8 +36,11 @@ struct Tensor {
   operator ConstTensor() const { return {data, dtype, shape}; }
 };
 
-/// FP8 codes of recipe.dtype, and the multipliers that decode them, which have scale_shape() and
+/// Codes of recipe.dtype, and the multipliers that decode them, which have scale_shape() and
 /// scale_dtype().
+///
+/// Only quantize() and dequantize() take one of e2m3 or e2m1. A row of C such codes has
+/// ceil(C * bits / 8) bytes, which are filled from the low bits up.
 struct ConstScaledTensor {
   const void* data = nullptr;
   const void* scale = nullptr;

@@ -20,6 +20,37 @@ struct alignas(16) Words {
 template <class Wide>
 using Values = Words<kMxBlock * sizeof(typename Wide::Storage)>;
 using Codes = Words<kMxBlock>;
+/// This many codes are a whole number of packets in every format.
+constexpr int kPackedRun = 64;
+
+/// Packs spread codes. Every four words become kBits / 2.
+template <int kBits, int kCodes>
+__device__ __forceinline__ Words<kCodes * kBits / 8> pack_codes(const Words<kCodes>& spread) {
+  Words<kCodes * kBits / 8> packed{};
+#pragma unroll
+  for (int i = 0; i < kCodes / 4; ++i) {
+    const std::uint32_t four = pack_word<kBits>(spread.word[i]);
+    const int word = 4 * kBits * i / 32;
+    const int shift = 4 * kBits * i % 32;
+    packed.word[word] |= four << shift;
+    if (shift + 4 * kBits > 32) packed.word[word + 1] |= four >> (32 - shift);
+  }
+  return packed;
+}
+
+/// The inverse, of the codes at the start of `packed`.
+template <int kBits, int kCodes, class Block>
+__device__ __forceinline__ Words<kCodes> spread_codes(const Block& packed) {
+  Words<kCodes> spread;
+#pragma unroll
+  for (int i = 0; i < kCodes / 4; ++i) {
+    const int word = 4 * kBits * i / 32;
+    const int shift = 4 * kBits * i % 32;
+    const std::uint32_t next = shift + 4 * kBits > 32 ? packed.word[word + 1] : 0;
+    spread.word[i] = spread_word<kBits>(__funnelshift_r(packed.word[word], next, shift));
+  }
+  return spread;
+}
 
 template <class Wide>
 __device__ __forceinline__ float2 widen_pair(std::uint32_t word) {
@@ -84,10 +115,35 @@ struct HardwareFormat<Format::e5m2> : std::integral_constant<__nv_fp8_interpreta
 template <Format kFormat>
 concept InHardware = requires { HardwareFormat<kFormat>::value; };
 
+/// The code of a magnitude, in the low byte, for a format with two exponent bits and no NaN.
+///
+/// Codes grow along three lines, whose slope halves at 2 and at 4, and the lowest line is the right
+/// one. Adding 2^23 rounds to an integer. A NaN loses each minimum, which leaves nan_code().
+template <Format kFormat>
+__device__ __forceinline__ std::uint32_t to_e2_magnitude(float scaled) {
+  constexpr FloatFormat kRow = format_row(kFormat);
+  static_assert(kRow.exponent == 2);
+  constexpr float kAnchor = 0x1p23F;
+  constexpr float kCodeOfOne = 1 << kRow.mantissa;
+  float code = kAnchor + kRow.largest_code;
+#pragma unroll
+  for (int line = 0; line < 3; ++line) {
+    code = fminf(code,
+                 __fmaf_rn(fabsf(scaled), kCodeOfOne / (1 << line), kAnchor + line * kCodeOfOne));
+  }
+  return bits_of(code);
+}
+
+/// A NaN must be one that arithmetic returned, which has no sign.
 template <Format kFormat>
 __device__ __forceinline__ std::uint32_t to_codes(float2 scaled) {
   if constexpr (InHardware<kFormat>) {
     return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, HardwareFormat<kFormat>::value);
+  } else if constexpr (format_row(kFormat).nan == NanRule::none) {
+    const std::uint32_t signs = __byte_perm(bits_of(scaled.x), bits_of(scaled.y), 0x73) & 0x8080;
+    return __byte_perm(to_e2_magnitude<kFormat>(scaled.x), to_e2_magnitude<kFormat>(scaled.y),
+                       0x1140) |
+           signs >> (8 - format_row(kFormat).bits);
   } else {
     return to_code(scaled.x, format_row(kFormat)) | to_code(scaled.y, format_row(kFormat)) << 8;
   }
@@ -102,7 +158,9 @@ __device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
     constexpr FloatFormat kRow = format_row(kFormat);
     constexpr int kShift = f16_format().mantissa - kRow.mantissa;
     const std::uint32_t spread = (codes & 0xFFU) | (codes & 0xFF00U) << 8;
-    const float2 both = widen_pair<F16>((spread & 0x800080) << 8 | (spread & 0x7F007F) << kShift);
+    constexpr std::uint32_t kFields = kRow.magnitude_mask * 0x10001;
+    const float2 both =
+        widen_pair<F16>((spread << (16 - kRow.bits) & 0x80008000) | (spread & kFields) << kShift);
     constexpr float kBiasFactor = 1 << (f16_format().bias - kRow.bias);
     return {both.x * kBiasFactor, both.y * kBiasFactor};
   } else {

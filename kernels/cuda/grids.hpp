@@ -42,8 +42,9 @@ using Grid = CastGrid<16>;
 constexpr std::size_t kFewJobs = 4;
 using SmallGrid = CastGrid<kFewJobs>;
 
-const void* pack_kernel(bool stochastic);  ///< It serves Kernel::amax too.
-const void* unpack_kernel();
+// Pass `packed` if any piece has_packed_codes(). The small kernels take none.
+const void* pack_kernel(bool stochastic, bool packed);  ///< It serves Kernel::amax too.
+const void* unpack_kernel(bool packed);
 const void* small_pack_kernel();  ///< It cannot round stochastically.
 const void* small_unpack_kernel();
 /// One thread stores a random-number offset that differs at each run. It takes a pointer.
@@ -60,7 +61,7 @@ struct SumGrid {
   Table<SumJob, 12> jobs;
 };
 
-const void* sum_kernel(bool regular);  ///< See is_regular().
+const void* sum_kernel(bool regular, bool packed);  ///< See is_regular() and has_packed_codes().
 const void* plain_reduce_kernel();
 
 // copy.cu

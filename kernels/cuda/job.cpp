@@ -12,7 +12,10 @@ std::uint8_t log2_of(std::int64_t power) {
 
 const std::byte* read_limit(Kernel kernel, const Piece& piece) {
   const std::int64_t count = volume(piece.extent);
-  if (kernel == Kernel::unpack) return piece.codes == nullptr ? nullptr : piece.codes + count;
+  if (kernel == Kernel::unpack) {
+    return piece.codes == nullptr ? nullptr
+                                  : piece.codes + row_count(piece.extent) * piece.wire_row_bytes();
+  }
   Index last = piece.extent;
   for (std::int64_t& length : last) --length;
   return piece.strided +
@@ -34,6 +37,7 @@ Job make_job(Kernel kernel, const Piece& piece) {
       ceil_div<std::int64_t>(std::max<std::int64_t>(columns, 1) * width, kSpanBytes), block_spans);
   job.groups_down = groups[kRowAxis];
   job.groups_across = groups[kColumnAxis];
+  job.wire_bits = piece.wire_bits();
   job.width_log = log2_of(width);
   job.group_rows_log = log2_of(group[kRowAxis]);
   job.group_columns_log = log2_of(group[kColumnAxis]);

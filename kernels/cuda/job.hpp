@@ -12,8 +12,6 @@ constexpr int kWarp = 32;
 constexpr int kThreads = 128;
 constexpr int kSpanBytes = 256;
 
-static_assert(kCodesAreBytes, "the CUDA kernels address codes as bytes");
-
 static_assert(std::ranges::all_of(kScalings,
                                   [](const ScalingRow& row) {
                                     const bool is_short = row.columns < kBlock;
@@ -43,7 +41,8 @@ struct Job {
   std::uint32_t first_task = 0;
   std::uint32_t sender_tasks = 0;
   std::uint16_t task_spans = kThreads;
-  std::uint16_t windows = 1;
+  std::uint8_t windows = 1;
+  std::uint8_t wire_bits = 8;
   // Base-2 logarithms of the bytes of an element, and of the extent of a scale group.
   std::uint8_t width_log = 0;
   std::uint8_t group_rows_log = 0;
@@ -59,6 +58,9 @@ struct Job {
 
 /// The caller sets `first_task` and `sender_tasks`.
 Job make_job(Kernel kernel, const Piece& piece);
+
+/// Whether its codes are packed. Only some kernels take those, so that the others stay small.
+inline bool has_packed_codes(const Piece& piece) { return piece.wire_bits() < 8; }
 
 /// The count of tasks for each of its senders.
 std::int64_t task_count(const Job& job);

@@ -49,7 +49,7 @@ __device__ __forceinline__ void store_amax(const Piece& piece, const Span& span,
 
 /// Replaces the start of the buffer by its codes, and stores the scales. `amax` is ignored for e8m0
 /// scales, whose groups are smaller than a span.
-template <class Wide, bool kStochastic>
+template <class Wide, bool kStochastic, bool kMayBePacked>
 __device__ __forceinline__ void encode_span(const Piece& piece, const Span& span, SpanBuffer buffer,
                                             std::uint32_t amax, const Frame& frame) {
   const std::uint64_t counter =
@@ -61,7 +61,7 @@ __device__ __forceinline__ void encode_span(const Piece& piece, const Span& span
   const Format format = piece.format;
   const std::int64_t group = span.group();
   const int count = span.count();
-  float scale = e8m0 ? 0 : make_scale(piece, amax, group, span.starts_group());
+  float scale = e8m0 ? 0 : make_scale<kMayBePacked>(piece, amax, group, span.starts_group());
 #pragma unroll 1
   for (int batch = 0; batch * kMxBlock < count; ++batch) {
     const auto values = buffer.read<Values<Wide>>(batch);
@@ -69,13 +69,22 @@ __device__ __forceinline__ void encode_span(const Piece& piece, const Span& span
       amax = piece.amax == nullptr
                  ? measure<Wide>(values)
                  : span.amax()[batch * piece.amax_strides[kColumnAxis]] & ~kSignBit;
-      scale = make_scale(piece, amax, group + batch, true);
+      scale = make_scale<kMayBePacked>(piece, amax, group + batch, true);
     }
     const std::uint64_t first = counter + batch * kMxBlock;
-    buffer.write(batch, visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+    buffer.write(batch, visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
                    return encode_all<Wide, kFormat, kStochastic>(values, scale, first);
                  }));
   }
+}
+
+/// Packs the `count` spread codes at the start of the buffer.
+template <int kBits>
+__device__ __forceinline__ void pack_span(SpanBuffer buffer, int count) {
+  for (int at = count; at % 4 != 0; ++at) buffer.byte(at) = {};
+#pragma unroll 1
+  for (int run = 0; run * kPackedRun < count; ++run)
+    buffer.write(run, pack_codes<kBits>(buffer.read<Words<kPackedRun>>(run)));
 }
 
 /// Replaces the start of a buffer of f32 by its values in a 16-bit type.
@@ -94,9 +103,9 @@ __device__ __forceinline__ void narrow_span(SpanBuffer buffer) {
 
 /// A task of several windows measures them from the last to the first, and then encodes them from
 /// the first, which it still holds, to the last. Stochastic rounding has a kernel of its own, since
-/// it needs more registers.
-template <bool kMayBeStochastic, class AnyGrid>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+/// it needs more registers. Packed codes use that one too.
+template <bool kMayBeStochastic, bool kMayBePacked, class AnyGrid>
+__global__ void __launch_bounds__(kThreads, kMayBeStochastic ? kBlocksPerSm : kBlocksPerSm + 1)
     pack(const __grid_constant__ AnyGrid grid) {
   __shared__ std::uint32_t largest[kThreads];  // Each group's amax, at the index of its leader.
   if (blockIdx.x >= grid.job_tasks) return write_frame(grid);
@@ -117,11 +126,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     const WarpLoad<kSpanPackets> load(span.strided(), span.bytes(), job.read_limit);
     std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
     load.finish();
-    if (piece.element == Element::byte) return warp_store<kSpanPackets>(span.codes(), span.count());
+    if (piece.element == Element::byte)
+      return warp_store<kSpanPackets>(span.codes(8), span.count());
     if (piece.wire != Element::byte) {
       piece.wire == Element::bf16 ? narrow_span<BF16>(buffer) : narrow_span<F16>(buffer);
-      return warp_store<kSpanPackets / 2>(piece.codes + 2 * (span.codes() - piece.codes),
-                                          2 * span.count());
+      return warp_store<kSpanPackets / 2>(span.codes(16), 2 * span.count());
     }
 
     if (measures && step <= 0) {
@@ -141,10 +150,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     visit_wide(piece.element, [&](auto wide) {
       (kMayBeStochastic && piece.stochastic)
-          ? encode_span<decltype(wide), kMayBeStochastic>(piece, span, buffer, amax, grid.frame)
-          : encode_span<decltype(wide), false>(piece, span, buffer, amax, grid.frame);
+          ? encode_span<decltype(wide), kMayBeStochastic, kMayBePacked>(piece, span, buffer, amax,
+                                                                        grid.frame)
+          : encode_span<decltype(wide), false, kMayBePacked>(piece, span, buffer, amax, grid.frame);
     });
-    warp_store<kSpanPackets / 2>(span.codes(), span.count());
+    visit_format<kMayBePacked>(piece.format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      if constexpr (is_packed(kFormat)) pack_span<format_row(kFormat).bits>(buffer, span.count());
+    });
+    const int bits = kMayBePacked ? job.wire_bits : 8;
+    warp_store<kSpanPackets / 2>(span.codes(bits), span.code_bytes(bits));
   }
 }
 
@@ -156,11 +170,15 @@ __global__ void next_rng_offset(std::uint64_t* offset) {
 
 }  // namespace
 
-const void* pack_kernel(bool stochastic) {
-  return reinterpret_cast<const void*>(stochastic ? &pack<true, Grid> : &pack<false, Grid>);
+const void* pack_kernel(bool stochastic, bool packed) {
+  if (packed) return reinterpret_cast<const void*>(&pack<true, true, Grid>);
+  return reinterpret_cast<const void*>(stochastic ? &pack<true, false, Grid>
+                                                  : &pack<false, false, Grid>);
 }
 
-const void* small_pack_kernel() { return reinterpret_cast<const void*>(&pack<false, SmallGrid>); }
+const void* small_pack_kernel() {
+  return reinterpret_cast<const void*>(&pack<false, false, SmallGrid>);
+}
 
 const void* rng_offset_kernel() { return reinterpret_cast<const void*>(&next_rng_offset); }
 

@@ -59,6 +59,9 @@ class Span {
   [[nodiscard]] __device__ bool exists() const { return exists_; }
   [[nodiscard]] __device__ int bytes() const { return bytes_; }
   [[nodiscard]] __device__ int count() const { return bytes_ >> job_.width_log; }
+  [[nodiscard]] __device__ int code_bytes(int bits) const {
+    return bits == 8 ? count() : static_cast<int>(row_bytes(bits, count()));
+  }
 
   [[nodiscard]] __device__ std::byte* strided() const {
     const Index& strides = job_.piece.strides;
@@ -66,9 +69,14 @@ class Span {
            ((matrix_offset(strides) + row_ * strides[kRowAxis]) << job_.width_log);
   }
 
-  [[nodiscard]] __device__ std::byte* codes() const {
+  /// Where it lies in the message, if an element has `bits` there.
+  [[nodiscard]] __device__ std::byte* codes(int bits) const {
     const Index& extent = job_.piece.extent;
-    return job_.piece.codes + (matrix_ * extent[kRowAxis] + row_) * extent[kColumnAxis] + column();
+    const auto bytes = [&](std::uint64_t columns) -> std::uint64_t {
+      return bits % 8 == 0 ? columns * (bits / 8) : row_bytes(bits, columns);
+    };
+    return job_.piece.codes + (matrix_ * extent[kRowAxis] + row_) * bytes(extent[kColumnAxis]) +
+           bytes(column());
   }
 
   // These three are about the scale group of its first element.

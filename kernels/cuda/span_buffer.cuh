@@ -22,19 +22,19 @@ class SpanBuffer {
     return packets[first_ ^ packet];
   }
 
-  [[nodiscard]] __device__ std::byte byte(unsigned at) const {
-    return reinterpret_cast<const std::byte*>(&(*this)[at / kPacket])[at % kPacket];
+  [[nodiscard]] __device__ std::byte& byte(unsigned at) const {
+    return reinterpret_cast<std::byte*>(&(*this)[at / kPacket])[at % kPacket];
   }
 
   /// Reads the buffer as an array of `Block`, a type whose member `word` is a whole number of
-  /// packets.
+  /// packets. The array starts at the packet numbered `origin`.
   template <class Block>
-  [[nodiscard]] __device__ __forceinline__ Block read(int index) const {
+  [[nodiscard]] __device__ __forceinline__ Block read(int index, int origin = 0) const {
     constexpr int kPackets = sizeof(Block) / kPacket;
     Block block;
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
-      const uint4 packet = (*this)[index * kPackets + i];
+      const uint4 packet = (*this)[origin + index * kPackets + i];
       memcpy(block.word + 4 * i, &packet, sizeof packet);
     }
     return block;

@@ -80,7 +80,7 @@ __device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, f
 }
 
 /// The running totals of one thread. `kRegular` promises what is_regular() tests.
-template <bool kRegular>
+template <bool kRegular, bool kMayBePacked>
 class Totals {
  public:
   __device__ __forceinline__ Totals(const SumJob& job, std::int64_t first)
@@ -104,7 +104,7 @@ class Totals {
         continue;
       }
       const std::size_t width = scale_width(job_.piece.scaling);
-      prefetch_line(message + job_.codes + at(v));
+      prefetch_line(message + job_.codes + code_offset(v));
       // Requests for the one scale of a tensor would queue up at a single line.
       if (has_one_group(job_.piece.scaling)) continue;
       prefetch_line(message + job_.scales + runs_[v].group * width);
@@ -120,34 +120,50 @@ class Totals {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) <= 0) continue;
-      // A message's padding covers a short last vector.
-      fetched.codes[v] =
-          in_device_memory(reinterpret_cast<const Words<kVector>*>(message + job_.codes + at(v)));
+      // A short last vector runs on into the padding and the scales.
+      const std::byte* codes = message + job_.codes + code_offset(v);
+      if (bits() == 8) {
+        fetched.codes[v] = in_device_memory(reinterpret_cast<const Words<kVector>*>(codes));
+      } else {
+#pragma unroll
+        for (int i = 0; i < kVector / 4 - 1; ++i) {
+          if (32 * i >= kVector * bits()) continue;
+          fetched.codes[v].word[i] =
+              in_device_memory(reinterpret_cast<const std::uint32_t*>(codes) + i);
+        }
+      }
       fetched.scale[v] = e8m0 ? static_cast<std::uint32_t>(scales[runs_[v].group])
                               : reinterpret_cast<const std::uint32_t*>(scales)[runs_[v].group];
     }
     return fetched;
   }
 
+  /// Adds a term's codes times their scales and `factor`.
   template <Format kFormat>
-  __device__ __forceinline__ void add(const std::byte* message, const Fetched& fetched) {
+  __device__ __forceinline__ void add(const std::byte* message, const Fetched& fetched,
+                                      float factor) {
     const Scaling scaling = job_.piece.scaling;
     const auto scale_of = [&](std::uint32_t group) {
-      return read_scale(message + job_.scales, scaling, group);
+      return read_scale(message + job_.scales, scaling, group) * factor;
     };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
+      Words<kVector> codes = fetched.codes[v];
+      if constexpr (is_packed(kFormat)) {
+        codes = has_gaps() ? gather_codes(message + job_.codes, v)
+                           : spread_codes<format_row(kFormat).bits, kVector>(codes);
+      }
       const auto add_each = [&](auto value_of) {
 #pragma unroll
         for (int i = 0; i < kVector; i += 2) {
-          const float2 both = from_codes<kFormat>(fetched.codes[v].word[i / 4] >> (i % 4 * 8));
+          const float2 both = from_codes<kFormat>(codes.word[i / 4] >> (i % 4 * 8));
           totals_[v].value[i] += value_of(both.x, i);
           totals_[v].value[i + 1] += value_of(both.y, i + 1);
         }
       };
       const GroupRun run = runs_[v];
-      const float first = has_e8m0_scales(scaling) ? mx_decoding_scale(fetched.scale[v])
-                                                   : float_of(fetched.scale[v]);
+      const float first = factor * (has_e8m0_scales(scaling) ? mx_decoding_scale(fetched.scale[v])
+                                                             : float_of(fetched.scale[v]));
       if (kRegular || run.length == kVector) {
         add_each([&](float code, int) { return code * first; });
       } else if (!run.leaves_row) {
@@ -271,7 +287,8 @@ class Totals {
       for (int step = 1; step < lanes; step *= 2)
         amax = max(amax, __shfl_xor_sync(kAllLanes, amax, step));
       if (left_at(v) <= 0) continue;
-      const float scale = make_scale(piece, amax, runs_[v].group, lane() % lanes == 0);
+      const float scale =
+          make_scale<kMayBePacked>(piece, amax, runs_[v].group, lane() % lanes == 0);
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
       if (!kRegular && piece.stochastic) {
@@ -289,18 +306,64 @@ class Totals {
       Words<kVector> codes;
 #pragma unroll
       for (int i = 0; i < kVector / 4; ++i) codes.word[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-      std::byte* to = &in_device_memory(piece.codes + at(v));
-      const bool whole = kRegular || left_at(v) >= kVector;
-      if (whole) *reinterpret_cast<Words<kVector>*>(to) = codes;
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        if (!whole && i < left_at(v))
-          to[i] = static_cast<std::byte>(codes.word[i / 4] >> i % 4 * 8);
-      }
+      store_codes<format_row(kFormat).bits>(codes, v);
     }
   }
 
  private:
+  [[nodiscard]] __device__ int bits() const { return kMayBePacked ? job_.wire_bits : 8; }
+
+  /// Where a vector's codes start, unless has_gaps().
+  [[nodiscard]] __device__ std::int64_t code_offset(int v) const {
+    return kMayBePacked ? at(v) / 8 * bits() : at(v);
+  }
+
+  /// Whether unused bits lie between the rows of codes.
+  [[nodiscard]] __device__ bool has_gaps() const {
+    return !kRegular && job_.rows > 1 && !fills_its_bytes(bits(), job_.piece.extent[kColumnAxis]);
+  }
+
+  /// Loads and spreads a vector's codes one by one.
+  [[nodiscard]] __device__ __forceinline__ Words<kVector> gather_codes(const std::byte* codes,
+                                                                       int v) const {
+    const std::int64_t columns = job_.piece.extent[kColumnAxis];
+    const std::int64_t row_step = row_bytes(bits(), columns);
+    const std::byte* row = codes + at(v) / columns * row_step;
+    std::int64_t column = at(v) % columns;
+    Words<kVector> spread{};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      if (i < left_at(v)) spread.word[i / 4] |= code_at(row, bits(), column) << i % 4 * 8;
+      if (++column < columns) continue;
+      column = 0;
+      row += row_step;
+    }
+    return spread;
+  }
+
+  /// Stores a vector's spread codes. Where a sum is quantized at once, its rows have no gaps.
+  template <int kBits>
+  __device__ __forceinline__ void store_codes(const Words<kVector>& spread, int v) const {
+    std::byte* to = &in_device_memory(job_.piece.codes + code_offset(v));
+    const auto codes = pack_codes<kBits>(spread);
+    const bool whole = kRegular || left_at(v) >= kVector;
+    if constexpr (kBits == 8) {
+      if (whole) *reinterpret_cast<Words<kVector>*>(to) = codes;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kVector * kBits / 32; ++i) {
+        if (whole) reinterpret_cast<std::uint32_t*>(to)[i] = codes.word[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kVector * kBits / 8; ++i) {
+      const int bits_left = left_at(v) * kBits - 8 * i;
+      const std::uint32_t mask = kBits < 8 && bits_left < 8 ? ~(~0U << max(bits_left, 0)) : ~0U;
+      if (!whole && bits_left > 0)
+        to[i] = static_cast<std::byte>(codes.word[i / 4] >> i % 4 * 8 & mask);
+    }
+  }
+
   [[nodiscard]] __device__ std::int64_t at(int v) const { return first_ + v * kStride; }
   [[nodiscard]] __device__ int left_at(int v) const { return left_ - v * kStride; }
 
@@ -326,14 +389,14 @@ class Totals {
   std::uint32_t amax_[kVectors]{};
 };
 
-template <bool kRegular>
+template <bool kRegular, bool kMayBePacked>
 __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     sum(const __grid_constant__ SumGrid grid) {
   const SumJob& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
   const std::span terms(grid.terms.data(), grid.terms.count);
   const std::int64_t task = blockIdx.x - job.first_task;
-  Totals<kRegular> totals(job, task * kSumTask + threadIdx.x * kVector);
+  Totals<kRegular, kMayBePacked> totals(job, task * kSumTask + threadIdx.x * kVector);
   const bool scaled = piece.has_scales();
   // Null for a term that is not quantized.
   const auto coded = [&](unsigned term) -> const std::byte* {
@@ -367,8 +430,8 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
                terms[term].headroom_factor());
     next = totals.fetch(coded(term + 1));
     if (message != nullptr)
-      visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
-        totals.template add<kFormat>(message, fetched);
+      visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+        totals.template add<kFormat>(message, fetched, terms[term].headroom_factor());
       });
   }
   mismatch = __any_sync(kAllLanes, mismatch);
@@ -382,7 +445,7 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
   if (!requantizes) {
     visit_wide(piece.element, [&](auto wide) { totals.template store<decltype(wide)>(); });
   } else {
-    visit_format(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+    visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
       totals.template requantize<kFormat>(grid.frame);
     });
   }
@@ -390,8 +453,9 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
 
 }  // namespace
 
-const void* sum_kernel(bool regular) {
-  return reinterpret_cast<const void*>(regular ? &sum<true> : &sum<false>);
+const void* sum_kernel(bool regular, bool packed) {
+  if (packed) return reinterpret_cast<const void*>(regular ? &sum<true, true> : &sum<false, true>);
+  return reinterpret_cast<const void*>(regular ? &sum<true, false> : &sum<false, false>);
 }
 
 }  // namespace fp8comm::detail::cuda

@@ -247,9 +247,11 @@ FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_
     }
     const Encoded low = encode16<Wide, kFormat, kRounding>(wide + at, scale, counter);
     const Encoded high = encode16<Wide, kFormat, kRounding>(wide + at + 16, scale, counter + 16);
-    const __m256i codes = _mm256_or_si256(
-        _mm256_and_si256(_mm256_packs_epi16(low.signs, high.signs), splat(0x80808080)),
-        _mm256_packs_epi16(low.magnitudes, high.magnitudes));
+    __m256i signs = _mm256_and_si256(_mm256_packs_epi16(low.signs, high.signs), splat(0x80808080));
+    if constexpr (is_packed(kFormat))
+      signs = _mm256_srli_epi16(signs, 8 - format_row(kFormat).bits);
+    const __m256i codes =
+        _mm256_or_si256(signs, _mm256_packs_epi16(low.magnitudes, high.magnitudes));
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(span.codes + at),
                         _mm256_permutevar8x32_epi32(codes, order));
   }
@@ -275,6 +277,7 @@ FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
   constexpr FloatFormat kRow = format_row(kFormat);
   // Moved into an f16, a code's fields give its value but for the difference of the biases.
   constexpr int kShift = f16_format().mantissa - kRow.mantissa;
+  constexpr int kUnusedExponent = f16_format().exponent - kRow.exponent;
   constexpr float kBiasFactor = 1 << (f16_format().bias - kRow.bias);
   constexpr std::uint32_t kSignAndFields = 0x8000 | kRow.magnitude_mask << kShift;
   auto* wide = reinterpret_cast<typename Wide::Storage*>(span.wide);
@@ -286,10 +289,10 @@ FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
   for (std::int64_t at = 0; at < end; at += kStep) {
     prefetch(wide + at + kDecodeAhead);
     __builtin_prefetch(span.codes + at + kDecodeAhead);
-    const __m256i special =
-        _mm256_cmpgt_epi8(_mm256_and_si256(load_bits(span.codes + at), splat(0x7F7F7F7F)),
-                          _mm256_set1_epi8(kRow.largest_code));
-    if (_mm256_movemask_epi8(special) != 0) [[unlikely]] {
+    const __m256i special = _mm256_cmpgt_epi8(
+        _mm256_and_si256(load_bits(span.codes + at), _mm256_set1_epi8(kRow.magnitude_mask)),
+        _mm256_set1_epi8(kRow.largest_code));
+    if (kRow.nan != NanRule::none && _mm256_movemask_epi8(special) != 0) [[unlikely]] {
       decode_scalars<Wide>(span, scales, at, at + kStep);
       continue;
     }
@@ -297,8 +300,13 @@ FP8COMM_AVX2 void decode_groups(const Span span, const float* scales) {
         _mm256_mul_ps(_mm256_set1_ps(scales[at >> shift]), _mm256_set1_ps(kBiasFactor));
     for (std::int64_t i = at; i < at + kStep; i += 16) {
       const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(span.codes + i));
-      __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), kShift);
-      if constexpr (kShift < 8) halves = _mm256_and_si256(halves, splat(kSignAndFields * 0x10001));
+      __m256i halves = _mm256_cvtepi8_epi16(codes);
+      // Either way, the sign fills the bits above the fields.
+      halves = is_packed(kFormat)
+                   ? _mm256_srai_epi16(_mm256_slli_epi16(halves, 16 - kRow.bits), kUnusedExponent)
+                   : _mm256_slli_epi16(halves, kShift);
+      if constexpr (kUnusedExponent > 0)
+        halves = _mm256_and_si256(halves, splat(kSignAndFields * 0x10001));
       store16<Wide>(wide + i, _mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), scale),
                     _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), scale));
     }
@@ -320,7 +328,8 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 SpanOps avx2_ops(Element element) {
   SpanOps ops{};
   visit_wide(element, [&]<class Wide>(Wide) {
-    ops = {measure_span<Wide>, scale_span, encode_span<Wide>, decode_span<Wide>};
+    ops = {measure_span<Wide>, scale_span, encode_span<Wide>, decode_span<Wide>,
+           sizeof(typename Wide::Storage)};
   });
   return ops;
 }

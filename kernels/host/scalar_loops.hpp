@@ -26,7 +26,8 @@ inline void scale_scalars(const Piece& piece, const std::uint32_t* amax, std::in
                         .scaling = kScaling,
                         .format = kFormat,
                         .pow2 = piece.pow2,
-                        .headroom = piece.headroom};
+                        .headroom = piece.headroom,
+                        .restored = piece.restored};
       for (std::int64_t i = 0; i < count; ++i)
         scales[i] = make_scale(fixed, amax[i], first + i, true);
     });

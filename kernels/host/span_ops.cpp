@@ -1,6 +1,8 @@
 #include "kernels/host/span_ops.hpp"
 
+#include <array>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 
 #include "fp8comm/error.hpp"
@@ -31,7 +33,8 @@ void decode_span(const Span& span, const float* scales) {
 SpanOps portable_ops(Element element) {
   SpanOps ops{};
   visit_wide(element, [&]<class Wide>(Wide) {
-    ops = {measure_span<Wide>, scale_scalars, encode_span<Wide>, decode_span<Wide>};
+    ops = {measure_span<Wide>, scale_scalars, encode_span<Wide>, decode_span<Wide>,
+           sizeof(typename Wide::Storage)};
   });
   return ops;
 }
@@ -49,7 +52,60 @@ bool choose_avx2() {
   return choice != "portable" && has_avx2();
 }
 
+/// Packed codes pass through a buffer of this many spread ones, which stays in cache.
+constexpr std::int64_t kSpreadCodes = 4096;
+constexpr std::int64_t kWordCodes = sizeof(std::uint64_t);
+
+/// Calls `visit` with each part of a span that fits that buffer, with the number of its first group
+/// and the address of its packed codes.
+template <class Visit>
+void each_spread_part(const Span& span, std::size_t width, Visit visit) {
+  std::array<std::uint8_t, kSpreadCodes> spread;
+  for (std::int64_t at = 0; at < span.count; at += kSpreadCodes) {
+    Span part = span;
+    part.wide += at * width;
+    part.codes = spread.data();
+    part.count = std::min(kSpreadCodes, span.count - at);
+    part.rng_offset += at;
+    visit(part, at >> span.group_shift(), span.codes + row_bytes(format_row(span.format).bits, at));
+  }
+}
+
+/// Copies `count` codes from `kFromBits` each to `kToBits` each. One of the two is 8.
+template <int kFromBits, int kToBits>
+void repack(const std::uint8_t* from, std::uint8_t* to, std::int64_t count) {
+  const auto repack_word = [&](std::int64_t word, std::int64_t codes) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, from + word * kFromBits, row_bytes(kFromBits, codes));
+    bits = kFromBits == 8 ? pack_word<kToBits>(bits) : spread_word<kFromBits>(bits);
+    std::memcpy(to + word * kToBits, &bits, row_bytes(kToBits, codes));
+  };
+  const std::int64_t words = count / kWordCodes;
+  for (std::int64_t word = 0; word < words; ++word) repack_word(word, kWordCodes);
+  repack_word(words, count % kWordCodes);
+}
+
 }  // namespace
+
+void SpanOps::encode(const Span& span, const float* scales, bool checked) const {
+  if (!is_packed(span.format)) return encode_spread(span, scales, checked);
+  each_spread_part(span, width, [&](const Span& part, std::int64_t group, std::uint8_t* packed) {
+    encode_spread(part, scales + group, checked);
+    visit_format(span.format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      repack<8, format_row(kFormat).bits>(part.codes, packed, part.count);
+    });
+  });
+}
+
+void SpanOps::decode(const Span& span, const float* scales) const {
+  if (!is_packed(span.format)) return decode_spread(span, scales);
+  each_spread_part(span, width, [&](const Span& part, std::int64_t group, std::uint8_t* packed) {
+    visit_format(span.format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      repack<format_row(kFormat).bits, 8>(packed, part.codes, part.count);
+    });
+    decode_spread(part, scales + group);
+  });
+}
 
 SpanOps span_ops_for(Element element) {
   static const bool avx2 = choose_avx2();

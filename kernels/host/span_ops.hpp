@@ -8,8 +8,6 @@
 
 namespace fp8comm::detail::host {
 
-static_assert(kCodesAreBytes, "the host's loops address codes as bytes");
-
 /// What one inner loop takes: `count` neighbouring elements of one row, and their codes. They form
 /// scale groups of `group` elements, of which the last may be short.
 struct Span {
@@ -38,10 +36,15 @@ struct SpanOps {
   /// Calls make_scale() for `count` groups, from the one numbered `first` on.
   void (*scale)(const Piece& piece, const std::uint32_t* amax, std::int64_t first,
                 std::int64_t count, float* scales);
+  // These two take one code a byte, whatever the format.
+  void (*encode_spread)(const Span& span, const float* scales, bool checked);
+  void (*decode_spread)(const Span& span, const float* scales);
+  std::size_t width;  ///< The bytes of a wide element.
+
   /// Pass `checked` if the scales do not come from these values, which may then be too large or not
   /// finite.
-  void (*encode)(const Span& span, const float* scales, bool checked);
-  void (*decode)(const Span& span, const float* scales);
+  void encode(const Span& span, const float* scales, bool checked) const;
+  void decode(const Span& span, const float* scales) const;
 };
 
 bool has_avx2();

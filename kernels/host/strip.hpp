@@ -23,16 +23,23 @@ struct Strip {
   std::int64_t groups;
   std::int64_t first_group;
 
+  /// Where one of its rows starts among the piece's codes, in bytes.
+  [[nodiscard]] std::int64_t wire_offset(std::int64_t row) const {
+    return (first_row + row) * piece.wire_row_bytes() +
+           row_bytes(piece.wire_bits(), corner[kColumnAxis]);
+  }
+
   [[nodiscard]] Span span(std::int64_t row) const {
     const std::int64_t offset = dot(corner, piece.strides) + row * piece.strides[kRowAxis];
-    const std::int64_t code = (first_row + row) * piece.extent[kColumnAxis] + corner[kColumnAxis];
     // Prefetch the same row of the next strip, which may start the next band.
     const bool wraps =
         row_count(piece.extent) > 1 && corner[kColumnAxis] + columns == piece.extent[kColumnAxis];
     const std::int64_t ahead = wraps ? rows * piece.strides[kRowAxis] - corner[kColumnAxis]
                                      : std::min(columns, kStripColumns);
     return {piece.strided + offset * element_bytes(piece.element),
-            piece.codes == nullptr ? nullptr : reinterpret_cast<std::uint8_t*>(piece.codes) + code,
+            piece.codes == nullptr
+                ? nullptr
+                : reinterpret_cast<std::uint8_t*>(piece.codes) + wire_offset(row),
             columns,
             group_extent(piece.scaling)[kColumnAxis],
             piece.format,

@@ -21,7 +21,7 @@ class Total {
     std::fill_n(total_.begin(), count_, mismatch ? float_of(kNanBits) : -0.0F);
     for (const Term& term : terms.list) {
       if (term.message != nullptr && sum_.result.has_scales()) {
-        decode(sum_.base_of(term));
+        decode(sum_.base_of(term), term.headroom_factor());
         add_term(1);
       } else {
         load(sum_.wide_type_of(term), sum_.wide_values_of(term));
@@ -49,15 +49,17 @@ class Total {
   [[nodiscard]] Span over(Floats& values, const std::byte* codes) const {
     Span span = strip_.span(0);
     span.wide = reinterpret_cast<std::byte*>(values.data());
-    span.codes = reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(codes)) + first_;
+    span.codes =
+        reinterpret_cast<std::uint8_t*>(const_cast<std::byte*>(codes)) + strip_.wire_offset(0);
     return span;
   }
 
-  void decode(const std::byte* message) {
+  void decode(const std::byte* message, float factor) {
     std::array<float, kStripGroups> scales;
     for (std::int64_t group = 0; group < strip_.groups; ++group) {
       scales[group] =
-          read_scale(message + sum_.scales, sum_.result.scaling, strip_.first_group + group);
+          read_scale(message + sum_.scales, sum_.result.scaling, strip_.first_group + group) *
+          factor;
     }
     Span span = over(term_, message + sum_.codes);
     span.tolerance = 0;  // A term beyond f32 must show in the total.

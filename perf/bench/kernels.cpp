@@ -5,6 +5,7 @@
 #include <array>
 #include <exception>
 
+#include "kernels/packing.hpp"
 #include "perf/bench/timing.hpp"
 #include "src/runtime/workspace.hpp"
 
@@ -29,14 +30,19 @@ constexpr auto kGpuCases = std::to_array<Case>({
     {"bf16, misaligned", 4096, DType::bf16, true, 80},
     {"bf16, 28672 columns", 28672, DType::bf16, false, 0},
     {"f16, 4096 columns", 4096, DType::f16, false, 0},
-    {"f32, 4096 columns", 4096, DType::f32, false, 0},
-    {"bf16, stochastic", 4096, DType::bf16, false, 0, true},
+    {"f32, 4096 columns", 4096, DType::f32, false, 80},
+    {"bf16, stochastic", 4096, DType::bf16, false, 80, true},
     {"bf16 to e2m5", 4096, DType::bf16, false, 90, false, DType::e2m5},
+    {"bf16 to e2m3", 4096, DType::bf16, false, 85, false, DType::e2m3},
+    {"bf16 to e2m1", 4096, DType::bf16, false, 85, false, DType::e2m1},
+    {"f32 to e2m3", 4096, DType::f32, false, 85, false, DType::e2m3},
 });
 constexpr auto kHostCases =
     std::to_array<Case>({{"bf16, 4096 columns", 4096, DType::bf16, false, 35},
                          {"bf16, stochastic", 4096, DType::bf16, false, 0, true},
-                         {"bf16 to e2m5", 4096, DType::bf16, false, 35, false, DType::e2m5}});
+                         {"bf16 to e2m5", 4096, DType::bf16, false, 35, false, DType::e2m5},
+                         {"bf16 to e2m3", 4096, DType::bf16, false, 0, false, DType::e2m3},
+                         {"bf16 to e2m1", 4096, DType::bf16, false, 0, false, DType::e2m1}});
 
 void run(std::span<const Case> cases, Stream stream, int repeats) {
   Allocator& pool = *detail::default_allocator();
@@ -71,8 +77,9 @@ void run(std::span<const Case> cases, Stream stream, int repeats) {
       const double decoding = median_seconds(stream, repeats, [&] { dequantize(back, stream); });
 
       const auto wide = static_cast<double>(numel(shape) * width);
-      const auto narrow = static_cast<double>(numel(shape) + numel(scale_shape(shape, scaling)) *
-                                                                 size_of(scale_dtype(scaling)));
+      const auto narrow =
+          static_cast<double>(detail::storage_bytes(c.format, shape) +
+                              detail::scale_bytes(detail::extent_of(shape), scaling));
       // One scale for everything means reading the input twice.
       const double reads = scaling == Scaling::tensor ? 2 : 1;
       const double share_forth = 100 * (reads * wide + narrow) / quantizing / copy_rate;

@@ -25,6 +25,7 @@ struct Case {
   std::int64_t columns;
   bool requantizes;
   int target;  ///< A percentage, or zero for none.
+  DType format = DType::e4m3fn;
 };
 
 constexpr auto kCases = std::to_array<Case>({
@@ -39,7 +40,11 @@ constexpr auto kCases = std::to_array<Case>({
     {8, DType::bf16, Scaling::row, 4096, false, 90},
     {8, DType::bf16, Scaling::tile, 4096, false, 90},
     {8, DType::bf16, Scaling::mx, 4096, false, 90},
-    {8, DType::bf16, Scaling::block, 4099, false, 0},
+    {8, DType::bf16, Scaling::block, 4099, false, 80},
+    {8, DType::bf16, Scaling::block, 4096, false, 90, DType::e2m5},
+    {8, DType::bf16, Scaling::block, 4096, false, 85, DType::e2m3},
+    {8, DType::bf16, Scaling::mx, 4096, false, 85, DType::e2m1},
+    {8, DType::bf16, Scaling::mx, 4096, true, 85, DType::e2m1},
     {8, DType::e4m3fn, Scaling::block, 4096, false, 0},
 });
 
@@ -49,8 +54,10 @@ void run(const Case& c, Stream stream) {
   const Shape shape{kSliceBytes / static_cast<std::int64_t>(size_of(wide)) / c.columns, c.columns};
   const Index extent = extent_of(shape);
   const std::int64_t count = volume(extent);
+  const Recipe recipe{c.scaling, c.format};
+  const std::int64_t codes = storage_bytes(c.format, extent);
   const std::int64_t scales = plain ? 0 : scale_bytes(extent, c.scaling);
-  const std::size_t scales_at = sizeof(Header) + round_up(count, kWireAlignment);
+  const std::size_t scales_at = sizeof(Header) + round_up(codes, kWireAlignment);
   const std::size_t slot = scales_at + round_up(scale_bytes(extent, c.scaling), kWireAlignment);
 
   Allocator& pool = *default_allocator();
@@ -63,14 +70,14 @@ void run(const Case& c, Stream stream) {
     std::byte* message = messages.data() + rank * slot;
     QuantizeItem item;
     item.input = {own.data(), wide, shape};
-    item.output = {message + sizeof(Header), message + scales_at, shape, {c.scaling}};
+    item.output = {message + sizeof(Header), message + scales_at, shape, recipe};
     zero_bytes(message, slot, stream);  // A header of zeros is the default frame's.
     quantize(item, stream);
     if (rank > 0) terms[rank].message = message;
   }
   Sum sum{{plain ? messages.data() + sizeof(Header) : own.data(), 0, sizeof(Header), scales_at,
            c.dtype},
-          cast_piece(result.data(), wide, extent, {{}, extent}, {c.scaling})};
+          cast_piece(result.data(), wide, extent, {{}, extent}, recipe)};
   if (c.requantizes) {
     sum.result.codes = result.data() + sizeof(Header);
     sum.result.scales = result.data() + scales_at;
@@ -84,10 +91,10 @@ void run(const Case& c, Stream stream) {
   });
   const auto slice = static_cast<std::int64_t>(count * size_of(c.dtype));
   const std::int64_t bytes =
-      (c.ranks - 1) * (count + scales) + slice + (c.requantizes ? count + scales : slice);
+      (c.ranks - 1) * (codes + scales) + slice + (c.requantizes ? codes + scales : slice);
   const double share = 100 * static_cast<double>(bytes) / seconds / copy_rate;
-  fmt::print("{:>5}  {:<8}{:<8}{:>8}  {:<8}{:>10.1f}{:>9.1f}{:>6.1f}%{:>8}{}\n", c.ranks,
-             name(c.dtype), plain ? "none" : name(c.scaling), c.columns,
+  fmt::print("{:>5}  {:<8}{:<8}{:<8}{:>8}  {:<8}{:>10.1f}{:>9.1f}{:>6.1f}%{:>8}{}\n", c.ranks,
+             name(c.dtype), name(c.format), plain ? "none" : name(c.scaling), c.columns,
              c.requantizes ? "codes" : name(c.dtype), copy_rate / 1e9, seconds * 1e6, share,
              c.target == 0 ? "-" : fmt::format("{}%", c.target),
              share < c.target ? "  missed" : "");
@@ -103,10 +110,9 @@ int main() try {
     return 77;
   }
   const Stream stream = Stream::cuda(0);
-  fmt::print("{}: slices of 256 MiB, e4m3, medians of {}\n", bench::device_name(stream),
-             bench::kRepeats);
-  fmt::print("{:>5}  {:<8}{:<8}{:>8}  {:<8}{:>10}{:>9}{:>7}{:>8}\n", "ranks", "own", "scaling",
-             "columns", "result", "copy GB/s", "us", "share", "target");
+  fmt::print("{}: slices of 256 MiB, medians of {}\n", bench::device_name(stream), bench::kRepeats);
+  fmt::print("{:>5}  {:<8}{:<8}{:<8}{:>8}  {:<8}{:>10}{:>9}{:>7}{:>8}\n", "ranks", "own", "format",
+             "scaling", "columns", "result", "copy GB/s", "us", "share", "target");
   for (const bench::Case& c : bench::kCases) bench::run(c, stream);
 } catch (const std::exception& error) {
   fmt::print(stderr, "fp8comm-bench-sums: {}\n", error.what());

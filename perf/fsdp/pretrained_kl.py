@@ -31,7 +31,7 @@ import report
 import training
 
 RECIPES: dict[str, fp8comm.Recipe | str] = {name: name for name in ("auto", *training.SCALINGS)}
-RECIPES["e2m5"] = fp8comm.Recipe("block", "e2m5")
+RECIPES |= {"e2m5": fp8comm.Recipe("block", "e2m5"), "fp6": "fp6"}
 # Tokens of a rank's passage. The encoders have fewer positions.
 LENGTH, ENCODER_LENGTH = 768, 512
 CROPS = 4

@@ -1,4 +1,5 @@
 #include "perf/sweep/flags.hpp"
+#include "kernels/packing.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -36,10 +37,9 @@ const Choices<std::vector<DType>> kDatatypes = {
     {"float", {DType::f32}},     {"all", {DType::bf16, DType::f16, DType::f32}},
     {"bf16", {DType::bf16}},     {"f16", {DType::f16}},
     {"f32", {DType::f32}}};
-const Choices<DType> kFormats = {{"e4m3", DType::e4m3fn},
-                                 {"e5m2", DType::e5m2},
-                                 {"e2m5", DType::e2m5},
-                                 {"e4m3fn", DType::e4m3fn}};
+const Choices<DType> kFormats = {{"e4m3", DType::e4m3fn}, {"e5m2", DType::e5m2},
+                                 {"e2m5", DType::e2m5},   {"e2m3", DType::e2m3},
+                                 {"e2m1", DType::e2m1},   {"e4m3fn", DType::e4m3fn}};
 constexpr std::array kOps = {"sum", "prod", "min", "max", "avg", "mulsum", "all"};
 
 template <class T>
@@ -165,6 +165,15 @@ void check_form(const Flags& flags) {
   }
 }
 
+/// No tensor holds packed codes, so every call with them casts at both ends.
+void check_packed_format(const Flags& flags) {
+  if (!detail::is_packed(flags.recipe.dtype) || (flags.form == Form::both && !flags.fp8_baseline))
+    return;
+  throw InvalidArgument(fmt::format(
+      "--format is '{}', which exists only on the wire; use --form both and --baseline wide",
+      name(flags.recipe.dtype)));
+}
+
 ReduceOp choose_op(const Flags& flags, std::string_view op) {
   const std::string_view collective = flags.collective->name;
   if (!flags.collective->reduces()) {
@@ -253,7 +262,7 @@ std::vector<Flags> parse_flags(int argc, char** argv, int ranks) {
   parser.list("--collective", chosen, known_collectives, "What to time");
   const auto* form = parser.choice("--form", flags.form, kForms, "The casts that a call includes");
   parser.choice("--scaling", flags.recipe.scaling, scalings, "Which elements share a scale");
-  parser.choice("--format", flags.recipe.dtype, kFormats, "The FP8 type");
+  parser.choice("--format", flags.recipe.dtype, kFormats, "The type of the codes");
   app.add_flag("--pow2", flags.recipe.pow2, "Use powers of two as scales");
   app.add_flag("--stochastic", flags.recipe.stochastic, "Round by chance, with seed 0");
   parser.integer("--columns", flags.columns, 1, "Elements in a row of the tensor");
@@ -289,6 +298,7 @@ std::vector<Flags> parse_flags(int argc, char** argv, int ranks) {
     sweep.collective = collective;
     if (form->count() == 0) sweep.form = collective->forms.front();
     check_form(sweep);
+    check_packed_format(sweep);
     sweep.op = choose_op(sweep, op);
     if (collective->root == Collective::kRooted && sweep.root >= ranks) {
       throw InvalidArgument(

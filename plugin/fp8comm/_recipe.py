@@ -16,7 +16,11 @@ _FORMATS: dict[str, torch.dtype | str] = {
     "e4m3fn": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
     "e2m5": "e2m5",
+    "e2m3": "e2m3",
+    "e2m1": "e2m1",
 }
+# The scaling and the format of each recipe whose name is not a scaling's.
+_NARROW_RECIPES = {"fp6": ("block", "e2m3"), "fp4": ("mx", "e2m1")}
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class Recipe:
 
     scaling: which elements share a scale: "tensor", "row", "block" (128 neighbours in a row),
         "tile" (128 x 128) or "mx" (32 neighbours, with an e8m0 scale).
-    dtype: torch.float8_e4m3fn or "e4m3", torch.float8_e5m2 or "e5m2", or "e2m5", which is more
-        precise but exists only on the wire.
+    dtype: torch.float8_e4m3fn or "e4m3", torch.float8_e5m2 or "e5m2"; or a format that exists
+        only on the wire: "e2m5" (8 bits, more precise), "e2m3" (6 bits) or "e2m1" (4 bits).
     pow2: use powers of two as scales.
     stochastic: round to either neighbour, with probability by distance, so that errors average
         out over calls.
@@ -48,7 +52,7 @@ class Recipe:
         elif self.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
             raise ValueError(
                 f"Recipe: dtype is {self.dtype!r}; it takes torch.float8_e4m3fn or "
-                "torch.float8_e5m2, or the name 'e4m3', 'e5m2' or 'e2m5'"
+                "torch.float8_e5m2, or the name 'e4m3', 'e5m2', 'e2m5', 'e2m3' or 'e2m1'"
             )
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"Recipe: seed is {self.seed}; it takes 0 to 2**64 - 1")
@@ -83,15 +87,25 @@ def native(recipe: Recipe) -> _C.Recipe:
     return _C.Recipe(recipe.scaling, dtype, recipe.pow2, recipe.stochastic, recipe.seed)
 
 
-_named = lru_cache(Recipe)
+def _parse(name: str) -> Recipe:
+    if name in _NARROW_RECIPES:
+        scaling, dtype = _NARROW_RECIPES[name]
+        return Recipe(scaling, dtype)
+    try:
+        return Recipe(name)
+    except ValueError as error:
+        raise ValueError(f"{error}, or {', or '.join(_NARROW_RECIPES)}") from None
+
+
+_named = lru_cache(_parse)
 
 
 def as_recipe(operation: str, recipe: Recipe | str) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if isinstance(recipe, str):
-        return Recipe(recipe) if is_dynamo_compiling() else _named(recipe)
-    raise TypeError(f"{operation}: recipe is {recipe!r}; it takes a Recipe or a scaling's name")
+        return _parse(recipe) if is_dynamo_compiling() else _named(recipe)
+    raise TypeError(f"{operation}: recipe is {recipe!r}; it takes a Recipe or a name of one")
 
 
 @overload

@@ -36,7 +36,7 @@ def as_choice(operation: str, direction: str, given: Recipe | str | None) -> Rec
     if not isinstance(given, Recipe | str | None):
         raise TypeError(
             f"{operation}: {direction} is {given!r}; "
-            "it takes a Recipe, a scaling's name, 'auto' or None"
+            "it takes a Recipe, a name of one, 'auto' or None"
         )
     if given is None:
         return None

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "fp8comm/recipe.hpp"
-#include "kernels/formats.hpp"
+#include "kernels/packing.hpp"
 #include "kernels/scalings.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/names.hpp"

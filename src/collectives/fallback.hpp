@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "fp8comm/tensor.hpp"
-#include "kernels/formats.hpp"
+#include "kernels/packing.hpp"
 #include "src/runtime/arguments.hpp"
 
 // The one rule for whether a tensor that was asked for in FP8 is quantized. FSDP, DDP and compress
@@ -32,8 +32,8 @@ inline std::string_view fallback_reason(const Payload& tensor, const Recipe& rec
   if (bytes == 0 || bytes < tensor.min_bytes) return "small";
   if (tensor.is_parameter && tensor.shape.size() < 2) return "vector";
   const std::size_t quantized =
-      storage_bytes(recipe.dtype, numel(tensor.shape)) +
-      storage_bytes(scale_dtype(recipe.scaling), numel(scale_shape(tensor.shape, recipe.scaling)));
+      storage_bytes(recipe.dtype, tensor.shape) +
+      storage_bytes(scale_dtype(recipe.scaling), scale_shape(tensor.shape, recipe.scaling));
   return quantized < bytes ? "" : "no_gain";
 }
 

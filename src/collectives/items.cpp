@@ -1,5 +1,7 @@
 #include "src/collectives/items.hpp"
 
+#include "src/runtime/dtypes.hpp"
+
 namespace fp8comm::detail {
 namespace {
 
@@ -29,6 +31,7 @@ Encoding choose_encoding(const Input& input, const Output& output,
                          : plain_input != nullptr ? std::get<ScaledTensor>(output).recipe
                                                   : std::get<ConstScaledTensor>(input).recipe;
   require_valid(chosen, shape_of(input));
+  if (!both_plain) require_whole_bytes(chosen.dtype);
   FP8COMM_REQUIRE(
       plain_output != nullptr || std::get<ScaledTensor>(output).recipe == chosen,
       "{} and {} have different recipes; codes travel as they are, so they must be equal", from,

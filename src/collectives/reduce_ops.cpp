@@ -21,7 +21,7 @@ const Row& row_of(DType dtype) {
   using enum DType;
   static const std::array<Row, 4> kTable = {{
       {{e4m3fn, e5m2, e4m3fnuz, e5m2fnuz}, {sum, avg, min, max}, {}},
-      {{e8m0fnu, e2m1fn_x2, e2m5}, {}, {}},
+      {{e8m0fnu, e2m1fn_x2, e2m5, e2m3, e2m1}, {}, {}},
       {{f64, f32, bf16, f16}, {sum, avg, min, max, prod}, {sum, avg, prod}},
       {{u8, i8, i32, i64}, {sum, min, max, prod, bit_and, bit_or, bit_xor}, {sum, min, max, prod}},
   }};

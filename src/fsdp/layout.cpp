@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "src/collectives/fallback.hpp"
+#include "src/runtime/dtypes.hpp"
 #include "src/runtime/require.hpp"
 
 namespace fp8comm::detail {
@@ -42,6 +43,7 @@ Route weight_route(const Parameter& parameter, const std::optional<Recipe>& reci
                   "it has keep_fp8, but an exempt parameter or a buffer is never quantized");
   require_wide(parameter.shard_dtype, "the shard");
   require_valid(*recipe, parameter.shape);
+  require_whole_bytes(recipe->dtype);
   return {.quantized = true};
 }
 

@@ -11,8 +11,8 @@ Unsharded::Unsharded(std::span<const Parameter> parameters, const std::optional<
   std::vector<std::size_t> scales;
   for (const Parameter& parameter : parameters) {
     const bool scaled = parameter.keep_fp8 && recipe;
-    data.push_back(arena.place(
-        storage_bytes(scaled ? recipe->dtype : parameter.dtype, numel(parameter.shape))));
+    data.push_back(
+        arena.place(storage_bytes(scaled ? recipe->dtype : parameter.dtype, parameter.shape)));
     scales.push_back(
         arena.place(scaled ? scale_bytes(extent_of(parameter.shape), recipe->scaling) : 0));
   }

@@ -213,7 +213,6 @@ class ScaledPlan {
   }
 
   static StridedTensor codes_of(const StridedScaledTensor& tensor) {
-    static_assert(detail::kCodesAreBytes, "strides cannot address narrower codes");
     return {tensor.data, tensor.recipe.dtype, tensor.shape, tensor.strides};
   }
 

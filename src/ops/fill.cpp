@@ -19,7 +19,7 @@ void fill_empty(const Tensor& tensor, Stream stream) {
 
   const detail::gpu::DeviceGuard guard(stream);
   detail::run_fill(static_cast<std::byte*>(tensor.data),
-                   detail::storage_bytes(tensor.dtype, numel(tensor.shape)), pattern, stream);
+                   numel(tensor.shape) * size_of(tensor.dtype), pattern, stream);
 }
 
 }  // namespace fp8comm

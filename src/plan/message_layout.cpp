@@ -16,7 +16,7 @@ ChunkPacker::ChunkPacker(std::span<const TensorSpec> items, int ranks, bool has_
       open_(ranks) {}
 
 std::size_t ChunkPacker::code_bytes(const Part& part) const {
-  return aligned(storage_bytes(items_[part.item].dtype, volume(part.box.extent)));
+  return aligned(storage_bytes(items_[part.item].dtype, part.box.extent));
 }
 
 std::size_t ChunkPacker::wire_bytes(const Part& part) const {

@@ -57,7 +57,7 @@ Address address_of(const Place& place) {
 
 PlannedPiece copy_at(Address data, DType dtype, const Index& whole, const Box& box) {
   return {copy_piece(nullptr, dtype, whole, {{}, box.extent}),
-          data + storage_bytes(dtype, dot(box.origin, dense_strides(whole)))};
+          data + dot(box.origin, dense_strides(whole)) * size_of(dtype)};
 }
 
 PlannedPiece piece_at(const TensorSpec& item, const Place& place) {
@@ -82,8 +82,7 @@ std::vector<PlannedRegion> output_regions(std::span<const TensorSpec> items,
     const Index extent = rank ? item.box_of(*rank).extent : item.whole;
     if (volume(extent) == 0) continue;
     const DType held = item.output.dtype.value_or(item.dtype);
-    regions.push_back(
-        {item.output.data, static_cast<std::size_t>(storage_bytes(held, volume(extent)))});
+    regions.push_back({item.output.data, static_cast<std::size_t>(storage_bytes(held, extent))});
     if (held == DType::e4m3fnuz || held == DType::e5m2fnuz) regions.back().nan = std::byte{0x80};
     if (item.output.dtype) continue;
     regions.push_back({scales_of(item.output.data),

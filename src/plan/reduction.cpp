@@ -23,20 +23,16 @@ constexpr std::uint32_t kOfNodeSum = 1;
 constexpr std::uint32_t kOfResult = 2;
 
 /// An all-reduce quantizes its sums again, and an Inf would turn a whole scale group into NaN. So
-/// an overflow travels as 1.75 times the power of two above the output's range: a code's exact
-/// value, and further out than any rounding takes a result that fits.
+/// an overflow travels as a multiple of the power of two above the output's range: a code's exact
+/// value, and further out than any rounding takes a result that fits. That is 1.75 times the power,
+/// or 3 times in a format with a single mantissa bit.
 void mark_overflows(PlannedSum& sum) {
-  sum.result.piece.headroom = 1;
-  sum.sources.largest /= sum.result.piece.headroom_factor();
-  sum.sources.overflow_mark = std::ldexp(1.75F, std::ilogb(sum.sources.largest) + 1);
-}
-
-/// Whether a scale times the largest code reaches the sum of a node's ranks, which can be many
-/// times the largest f32.
-bool holds_node_sums(const TensorSpec& item) {
-  constexpr float kLeastRange = 256;
-  const std::optional<Format> format = find_format(item.dtype);
-  return !format || format_row(*format).largest >= kLeastRange;
+  Piece& result = sum.result.piece;
+  const bool is_coarse = format_row(result.format).mantissa < 2;
+  result.headroom = result.restored = is_coarse ? 2 : 1;
+  sum.sources.largest /= result.headroom_factor();
+  sum.sources.overflow_mark =
+      std::ldexp(is_coarse ? 3.0F : 1.75F, std::ilogb(sum.sources.largest) + 1);
 }
 
 class ChunkPlanner {
@@ -122,6 +118,7 @@ class ChunkPlanner {
       if (aggregator(part.rank) != rank_ || part.rank == rank_) continue;
       PlannedSum& sum = sums.outputs.emplace_back(sum_of(part, slot_offsets_[part.rank]));
       Piece& result = sum.result.piece;
+      // The owner undoes it, since a scale that did could overflow.
       result.headroom = node_headroom_;
       if (!result.has_scales()) result.element = result.wire = Element::f32;
       write_to_slot(sum, part, hop.outboxes[part.rank] + part.forwarded_offset, kOfNodeSum);
@@ -249,39 +246,27 @@ class ChunkPlanner {
   std::vector<std::size_t> slot_offsets_;  ///< By owner, in the message to its aggregator.
 };
 
-/// Numbers its chunks from `number` on, and returns the next number.
-std::size_t plan_chunks(PlanBuilder& plan, std::span<const TensorSpec> items,
-                        const ReduceRule& rule, const Hierarchy& hierarchy, std::size_t number) {
+}  // namespace
+
+void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const ReduceRule& rule) {
   const Topology& topology = plan.topology();
+  // Plain tensors keep to one level, since a second would round them twice.
+  const Hierarchy hierarchy(topology.nodes, rule.has_header);
   const std::vector<ChunkLayout> chunks = lay_out_slices(
       items, topology.ranks(), topology.chunk_bytes / topology.ranks(), rule.has_header);
-  if (chunks.empty()) return number;
+  if (chunks.empty()) return;
   std::size_t largest = 0;
   for (const ChunkLayout& chunk : chunks)
     largest = std::max(largest, std::reduce(chunk.bytes.begin(), chunk.bytes.end()));
   const Link link = plan.choose_link(largest, rule.has_header);
 
   plan.begin_phase(link);
-  for (const ChunkLayout& chunk : chunks) {
-    plan.begin_chunk(number++);
-    ChunkPlanner(plan, items, rule, hierarchy, link, chunk).plan();
+  for (std::size_t number = 0; number < chunks.size(); ++number) {
+    plan.begin_chunk(number);
+    ChunkPlanner(plan, items, rule, hierarchy, link, chunks[number]).plan();
   }
   plan.release_peers(
       output_regions(items, rule.shares_results ? std::nullopt : std::optional(topology.rank)));
-  return number;
-}
-
-}  // namespace
-
-void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const ReduceRule& rule) {
-  // Plain tensors keep to one level, since a second would round them twice.
-  const Hierarchy hierarchy(plan.topology().nodes, rule.has_header);
-  std::vector<TensorSpec> by_node;
-  std::vector<TensorSpec> direct;
-  for (const TensorSpec& item : items)
-    (hierarchy.nodes().size() == 1 || holds_node_sums(item) ? by_node : direct).push_back(item);
-  const std::size_t number = plan_chunks(plan, by_node, rule, hierarchy, 0);
-  if (!direct.empty()) plan_chunks(plan, direct, rule, {plan.topology().nodes, false}, number);
 }
 
 }  // namespace fp8comm::detail

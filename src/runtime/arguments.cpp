@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "fp8comm/stream.hpp"
-#include "kernels/formats.hpp"
+#include "kernels/packing.hpp"
 #include "src/runtime/limits.hpp"
 #include "src/runtime/require.hpp"
 
@@ -65,7 +65,8 @@ void TensorChecker::add(const ConstTensor& tensor, Access access, std::string_vi
 
 void TensorChecker::add(const ConstScaledTensor& tensor, Access access, std::string_view argument) {
   const std::int64_t count = numel(tensor.shape);
-  add(tensor.data, count, tensor.recipe.dtype, access, argument, ".data");
+  add(tensor.data, storage_bytes(tensor.recipe.dtype, tensor.shape), DType::u8, access, argument,
+      ".data");
   if (count == 0 && tensor.scale == nullptr) return;
   const Scaling scaling = tensor.recipe.scaling;
   add(tensor.scale, numel(scale_shape(tensor.shape, scaling)), scale_dtype(scaling), access,
@@ -80,7 +81,7 @@ void TensorChecker::add(const void* data, std::int64_t count, DType dtype, Acces
   FP8COMM_REQUIRE(data != nullptr, "{}{} is null, but has {} elements", argument, member, count);
   FP8COMM_REQUIRE(begin % width == 0, "{}{} is at {}; {} needs an alignment of {} bytes", argument,
                   member, data, name(dtype), width);
-  const std::size_t bytes = storage_bytes(dtype, count);
+  const std::size_t bytes = count * width;
   bytes_ += bytes;
   FP8COMM_REQUIRE(bytes_ <= limits::kCallBytes,
                   "with {}{}, the call's tensors have {} bytes; the limit is {}", argument, member,

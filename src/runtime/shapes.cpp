@@ -7,7 +7,10 @@
 
 namespace fp8comm {
 
-std::size_t size_of(DType dtype) { return detail::dtype_row(dtype).size; }
+std::size_t size_of(DType dtype) {
+  detail::require_whole_bytes(dtype);
+  return detail::dtype_row(dtype).size;
+}
 
 std::int64_t numel(const Shape& shape) {
   FP8COMM_REQUIRE(shape.size() <= detail::limits::kDimensions,

@@ -168,5 +168,40 @@ TEST_P(AllGather, InPlace) {
   each_rank(body, kSmallChunk);
 }
 
+TEST_P(AllGather, AShardMayEndInsideAByte) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    Sampler sampler(0);
+    std::vector<GatherCase> cases;
+    for (const DType code : {DType::e2m3, DType::e2m1}) {
+      for (const Scaling scaling : kScalings) {
+        for (const int dim : {0, 1}) {
+          GatherCase& c = cases.emplace_back(pattern_case({9, 301}, communicator, {scaling, code}));
+          c.values = sampler.values(numel(c.shape), c.input);
+          c.dim = dim;
+          c.sizes = sampler.sizes(c.shape[dim], communicator.size());
+        }
+      }
+    }
+    check_gathers(cases, communicator, stream);
+  });
+}
+
+TEST_P(AllGather, NoOperandHoldsNarrowCodes) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    const Buffer memory(stream, 4096);
+    const Shape whole{4 * communicator.size()};
+    const Recipe recipe{Scaling::block, DType::e2m1};
+    const auto refuses = [&](const GatherItem& item) {
+      EXPECT_TRUE(throws<InvalidArgument>("e2m1 is a format for the wire",
+                                          [&] { communicator.all_gather(item, stream); }));
+    };
+    std::byte* const in = memory.data();
+    std::byte* const out = in + 1024;
+    refuses({ConstTensor{in, DType::f32, {4}}, ScaledTensor{out, out + 1024, whole, recipe}});
+    refuses({ConstScaledTensor{in, in + 512, {4}, recipe}, Tensor{out, DType::f32, whole}});
+    refuses({ConstTensor{in, DType::e2m1, {4}}, Tensor{out, DType::e2m1, whole}});
+  });
+}
+
 }  // namespace
 }  // namespace fp8comm::test

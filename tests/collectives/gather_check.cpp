@@ -116,6 +116,7 @@ GatherCase random_case(Sampler& sampler, int ranks, std::int64_t most_elements) 
   GatherCase c;
   c.form = static_cast<Form>(sampler.below(5));
   c.recipe = sampler.recipe();
+  if (is_narrow(c.recipe)) c.form = Form::round_trip;
   c.shape = sampler.shape(c.recipe.scaling == Scaling::tile ? 2 : 1, most_elements);
   const auto dims = static_cast<int>(c.shape.size());
   const auto dim = static_cast<int>(sampler.below(dims));

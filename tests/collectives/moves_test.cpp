@@ -116,7 +116,7 @@ TEST_P(Moves, BroadcastsOfRandomLists) {
         const Floats values = sampler.values(numel(shape), dtype);
         const Bytes exact = oracle::store(values, dtype);
         const Quantized quantized = oracle::quantize(values, shape, recipe);
-        if (sampler.below(3) == 0) {
+        if (sampler.below(3) == 0 && !is_narrow(recipe)) {
           std::byte* codes = add(quantized.codes, quantized.codes);
           item.tensor = ScaledTensor{codes, add(quantized.scales, quantized.scales), shape, recipe};
           continue;
@@ -140,8 +140,8 @@ class Routing {
   Routing(int seed, bool even, const Communicator& communicator, Stream stream) {
     Sampler sampler(seed);
     const Recipe recipe = sampler.recipe();
-    const auto form =
-        static_cast<Form>(recipe.scaling == Scaling::tensor ? sampler.below(2) : sampler.below(5));
+    const auto form = static_cast<Form>(
+        sampler.below(recipe.scaling == Scaling::tensor || is_narrow(recipe) ? 2 : 5));
     const bool scaled_in = form == Form::dequantize || form == Form::scaled;
     const bool scaled_out = form == Form::quantize || form == Form::scaled;
     const std::int64_t columns = sampler.pick(std::array{1, 33, 128, 300});

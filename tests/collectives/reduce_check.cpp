@@ -73,11 +73,9 @@ void check_whole(const ReduceCase& c, const Floats& actual, Kind kind, ReduceOp 
 Floats sum_at(int owner, const std::vector<Floats>& slices, const Shape& shape, const Wire& wire,
               ReduceOp op, const Communicator& communicator) {
   std::map<std::uint64_t, std::vector<int>> nodes;
-  const auto* recipe = std::get_if<Recipe>(&wire);
-  const bool one_level = recipe != nullptr && recipe->dtype == DType::e2m5;
-  const auto node_of = [&](int rank) { return one_level ? 0 : communicator.node_of(rank); };
-  for (int rank = 0; rank < communicator.size(); ++rank) nodes[node_of(rank)].push_back(rank);
-  const std::vector<int>& home = nodes[node_of(owner)];
+  for (int rank = 0; rank < communicator.size(); ++rank)
+    nodes[communicator.node_of(rank)].push_back(rank);
+  const std::vector<int>& home = nodes[communicator.node_of(owner)];
   const auto add_node = [&](Floats& total, const std::vector<int>& ranks, int unquantized) {
     for (const int rank : ranks)
       add(total, rank == unquantized ? slices[rank] : round_trip(slices[rank], shape, wire));

@@ -75,6 +75,39 @@ TEST_P(Reductions, AlignedTensorsOfEachDtypeAndScaling) {
   });
 }
 
+TEST_P(Reductions, NarrowRowsThatEndAnywhereInAByte) {
+  each_new_rank({.ranks_per_node = 2}, [](Communicator& communicator, Stream stream) {
+    Sampler sampler(0);
+    for (const Kind kind : {Kind::scatter, Kind::all}) {
+      std::vector<ReduceCase> cases;
+      for (const DType code : {DType::e2m3, DType::e2m1}) {
+        for (const std::int64_t columns : {1, 3, 18, 128, 131, 132, 272}) {
+          const Shape shape{5 * communicator.size(), columns};
+          const Recipe recipe{kScalings[1 + cases.size() % 4], code};
+          cases.push_back(reduce_case(communicator, shape, recipe, [&](int) {
+            return sampler.values(numel(shape), DType::bf16);
+          }));
+          if (kind == Kind::scatter) cases.back().sizes.assign(communicator.size(), 5);
+        }
+      }
+      check_reductions(cases, kind, avg, communicator, stream);
+    }
+  });
+}
+
+TEST_P(Reductions, ANodesSumMayExceedEveryScale) {
+  if (GetParam().size() != 8) GTEST_SKIP() << "it takes a node of seven ranks beside another";
+  each_new_rank({.ranks_per_node = 7}, [](Communicator& communicator, Stream stream) {
+    constexpr float kHuge = 0x1.Ep127;
+    for (const Scaling scaling : {Scaling::block, Scaling::mx}) {
+      const ReduceCase c = reduce_case(communicator, {128}, Recipe{scaling, DType::e2m1},
+                                       [](int) { return filled(128, kHuge); });
+      for (const float value : run_reduction(c, Kind::root, avg, communicator, stream))
+        EXPECT_NEAR(value, kHuge, kHuge / 4);
+    }
+  });
+}
+
 TEST_P(Reductions, SmallShapesSumExactly) {
   each_rank([](Communicator& communicator, Stream stream) {
     std::vector<ReduceCase> cases;
@@ -116,9 +149,7 @@ TEST_P(Reductions, ASumBeyondTheOutputTypeIsInf) {
   });
 }
 
-double largest_of(DType dtype) {
-  return dtype == DType::f16 ? 65504 : dtype == DType::bf16 ? 0x1.FEp127 : 0x1.FFFFFEp127;
-}
+using oracle::largest_of;
 
 /// Results at, just below and beyond the output's largest value, of terms that may cancel.
 ReduceCase near_the_edge(Sampler& sampler, Kind kind, int ranks, int divisor, bool quantized) {
@@ -158,9 +189,20 @@ struct EdgeCounts {
 void check_edge(const ReduceCase& c, const Floats& result, std::size_t first, int divisor,
                 const Communicator& communicator, EdgeCounts& counts) {
   const double largest = largest_of(c.output);
-  const double rounding = !c.recipe ? 0x1p-15
-                                    : (c.recipe->dtype == DType::e5m2 ? 0.125 : 0.0625) *
-                                          (c.recipe->stochastic ? 2 : 1);
+  const std::map<DType, double> half_steps = {{DType::e4m3fn, 0x1p-4},
+                                              {DType::e5m2, 0x1p-3},
+                                              {DType::e2m5, 0x1p-6},
+                                              {DType::e2m3, 0x1p-4},
+                                              {DType::e2m1, 0x1p-2}};
+  const double rounding =
+      c.recipe ? half_steps.at(c.recipe->dtype) * (c.recipe->stochastic ? 2 : 1) : 0x1p-15;
+  // With two exponent bits, a subnormal term is rounded as one of its group's scale would be.
+  double scales = 0;
+  for (const Floats& input : c.inputs) {
+    if (!c.recipe || largest_of(c.recipe->dtype) > 8) break;
+    scales += 2.0 * oracle::amax(input, {std::ssize(input)}, Scaling::tensor)[0] /
+              largest_of(c.recipe->dtype) / divisor;
+  }
   for (std::size_t i = 0; i < result.size(); ++i) {
     std::map<std::uint64_t, double> nodes;
     double exact = 0;
@@ -173,8 +215,9 @@ void check_edge(const ReduceCase& c, const Floats& result, std::size_t first, in
     }
     double cancelled = nodes.size() > 1 ? magnitudes : 0;
     for (const auto& [node, total] : nodes) cancelled -= std::abs(total);
-    const double error = rounding * (nodes.size() > 1 ? 2.5 : 1.01) * magnitudes;
-    const double allowance = 2 * error + (nodes.size() > 1 ? 1.4 * rounding * largest : 0);
+    const double error = rounding * (nodes.size() > 1 ? 2.5 : 1.01) * (magnitudes + scales);
+    const double allowance =
+        2 * error + (nodes.size() > 1 ? 1.2 * rounding / (1 - rounding) * largest : 0);
     bool right = true;
     if (std::abs(exact) <= largest && cancelled <= largest) {
       ++counts.finite;

@@ -55,7 +55,8 @@ Model random_model(Sampler& sampler, int parameters) {
     parameter.dtype = sampler.pick(kWideTypes);
     parameter.shard_dtype = sampler.below(2) == 0 ? DType::f32 : parameter.dtype;
     parameter.exempt = sampler.below(5) == 0;
-    parameter.keep_fp8 = !parameter.exempt && shape.size() > 1 && sampler.below(4) == 0;
+    parameter.keep_fp8 = !parameter.exempt && shape.size() > 1 && sampler.below(4) == 0 &&
+                         !is_narrow(*model.recipes.weights);
     model.values.back() = sampler.values(numel(shape), parameter.dtype);
   }
   return model;
@@ -67,7 +68,8 @@ bool is_quantized(const fsdp::Parameter& parameter, DType wide,
   if (!recipe || parameter.exempt || parameter.role == fsdp::Role::buffer || shape.size() < 2)
     return false;
   const Quantized zeros = oracle::quantize(Floats(numel(shape)), shape, *recipe);
-  return zeros.codes.size() + zeros.scales.size() < numel(shape) * size_of(wide);
+  return oracle::pack(zeros.codes, shape, recipe->dtype).size() + zeros.scales.size() <
+         numel(shape) * size_of(wide);
 }
 
 std::pair<Floats, Shape> shard_of(const Floats& whole, const fsdp::Parameter& parameter, int rank,

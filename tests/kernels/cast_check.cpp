@@ -9,7 +9,8 @@ struct Memory {
         input(stream, oracle::store(c.values, c.input), c.input_offset),
         given(stream, oracle::store(c.amax.value_or(Floats{}), DType::f32)),
         amax(stream, groups * sizeof(float), 4),
-        codes(stream, c.values.size(), c.code_offset),
+        codes(stream, oracle::pack(Bytes(c.values.size()), c.shape, c.recipe.dtype).size(),
+              c.code_offset),
         scales(stream, groups * size_of(scale_dtype(c.recipe.scaling)), c.scale_offset),
         output(stream, c.values.size() * size_of(c.output), c.output_offset) {}
 
@@ -57,7 +58,9 @@ std::vector<CastResult> check_casts(std::span<const CastCase> cases, Stream stre
     results[i].decoded = oracle::load(output, c.output);
     EXPECT_TRUE(same(memories[i].amax.read(), oracle::store(most, DType::f32))) << "amax";
     EXPECT_TRUE(same(results[i].quantized.scales, expected.scales)) << "scales";
-    EXPECT_TRUE(same(results[i].quantized.codes, expected.codes)) << "codes";
+    EXPECT_TRUE(
+        same(results[i].quantized.codes, oracle::pack(expected.codes, c.shape, c.recipe.dtype)))
+        << "codes";
     EXPECT_TRUE(same(output, oracle::dequantize(expected, c.shape, c.recipe, c.output)))
         << "output";
   }
@@ -66,7 +69,7 @@ std::vector<CastResult> check_casts(std::span<const CastCase> cases, Stream stre
 
 Floats check_dequantize(const Quantized& input, const Shape& shape, const Recipe& recipe,
                         DType dtype, Stream stream) {
-  const Buffer codes(stream, input.codes);
+  const Buffer codes(stream, oracle::pack(input.codes, shape, recipe.dtype));
   const Buffer scales(stream, input.scales);
   const Buffer output(stream, input.codes.size() * size_of(dtype));
   const ConstScaledTensor scaled{codes.data(), scales.data(), shape, recipe};

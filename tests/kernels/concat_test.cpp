@@ -240,7 +240,7 @@ TEST_P(Concat, ScaledTensorsKeepTheirValues) {
   Sampler sampler(1);
   for (const Scaling scaling : {Scaling::row, Scaling::block, Scaling::tile, Scaling::mx}) {
     for (int dim = 0; dim < (scaling == Scaling::row ? 2 : 3); ++dim) {
-      const Recipe recipe{scaling, sampler.pick(kCodeTypes)};
+      const Recipe recipe{scaling, sampler.pick(kFp8Formats)};
       const int group = dim == 2 && scaling == Scaling::mx                   ? 32
                         : dim == 2 || (dim == 1 && scaling == Scaling::tile) ? 128
                                                                              : 1;

@@ -9,7 +9,7 @@ FP8COMM_ON_EACH_DEVICE(Shapes);
 CastCase draw(Sampler& sampler, const Shape& shape, const Recipe& recipe, DType input) {
   CastCase c{sampler.values(numel(shape), input), shape, recipe, input, sampler.pick(kWideTypes)};
   c.input_offset = sampler.offset(c.input);
-  c.code_offset = sampler.offset(recipe.dtype);
+  c.code_offset = sampler.offset(DType::u8);
   c.scale_offset = sampler.offset(scale_dtype(recipe.scaling));
   c.output_offset = sampler.offset(c.output);
   return c;
@@ -19,7 +19,7 @@ CastCase draw(Sampler& sampler, std::int64_t most_elements) {
   const Recipe recipe = sampler.recipe();
   const Shape shape = sampler.shape(recipe.scaling == Scaling::tile ? 2 : 0, most_elements);
   CastCase c = draw(sampler, shape, recipe, sampler.pick(kWideTypes));
-  if (sampler.below(5) == 0 && recipe.dtype != DType::e2m5) {
+  if (sampler.below(5) == 0 && (recipe.dtype == DType::e4m3fn || recipe.dtype == DType::e5m2)) {
     c.amax = oracle::amax(c.values, shape, recipe.scaling);
     for (float& amax : *c.amax) amax *= 0.7F;
   }
@@ -61,6 +61,18 @@ TEST_P(Shapes, EveryPairOfOffsets) {
                          4,
                          wide});
       }
+    }
+  }
+  check_casts(cases, stream);
+}
+
+TEST_P(Shapes, NarrowRowsOfEveryLength) {
+  Sampler sampler(0);
+  std::vector<CastCase> cases;
+  for (const DType code : {DType::e2m3, DType::e2m1}) {
+    for (std::int64_t columns = 1; columns <= 260; ++columns) {
+      cases.push_back(
+          draw(sampler, {3, columns}, {sampler.pick(kScalings), code}, sampler.pick(kWideTypes)));
     }
   }
   check_casts(cases, stream);

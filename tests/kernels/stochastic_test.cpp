@@ -21,7 +21,7 @@ class Cast {
   Cast(const Floats& values, const Shape& shape, Recipe recipe, Stream stream,
        DType dtype = DType::f32)
       : input_(stream, oracle::store(values, dtype), 4),
-        codes_(stream, values.size(), 1),
+        codes_(stream, oracle::pack(Bytes(values.size()), shape, recipe.dtype).size(), 1),
         scales_(stream, 4 * values.size() + 4),
         stream_(stream) {
     recipe.stochastic = true;
@@ -67,6 +67,19 @@ TEST_P(Stochastic, GoesToANeighbourWithProbabilityByDistance) {
     const double chance = (c.value - c.inner) / (c.outer - c.inner);
     EXPECT_NEAR(outer, kCount * chance, 5 * std::sqrt(kCount * chance * (1 - chance))) << c.value;
   }
+}
+
+TEST_P(Stochastic, FourBitsKeepTheMeanAlongALongRow) {
+  constexpr std::int64_t kPairs = 20'000;
+  Floats values(2 * kPairs + 1, 4.5F);
+  values.back() = 6;
+  const Bytes packed =
+      Cast(values, {std::ssize(values)}, {Scaling::tensor, DType::e2m1}, stream).run();
+  // The codes 6 and 7 are worth 4 and 6, so a quarter go up, each on its own.
+  for (const auto& [pair, chance] :
+       {std::pair{0x66, 9.0 / 16}, {0x67, 3.0 / 16}, {0x76, 3.0 / 16}, {0x77, 1.0 / 16}})
+    EXPECT_NEAR(std::ranges::count(packed, pair), kPairs * chance, 5 * std::sqrt(kPairs * chance));
+  EXPECT_FALSE(std::equal(packed.begin(), packed.begin() + 2048, packed.begin() + 2048));
 }
 
 TEST_P(Stochastic, EachCallDrawsAnew) {
@@ -194,7 +207,7 @@ TEST(LocalHost, VectorsRoundStochasticallyAsScalarsDo) {
               0,
               true,
               counter};
-    avx2_ops(detail::element_of(dtype)).encode(span, scales.data(), true);
+    avx2_ops(detail::element_of(dtype)).encode_spread(span, scales.data(), true);
     span.codes = scalars.data();
     detail::visit_wide(detail::element_of(dtype), [&]<class Wide>(Wide) {
       encode_scalars<Wide>(span, scales.data(), 0, kCount);

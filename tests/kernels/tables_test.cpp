@@ -4,6 +4,7 @@
 
 #include "kernels/layout.hpp"
 #include "kernels/numerics.hpp"
+#include "kernels/packing.hpp"
 #include "src/runtime/names.hpp"
 
 // These go through whole tables, so that they check a new row too.
@@ -19,7 +20,7 @@ TEST(LocalTables, EachFormatAgreesWithItsRow) {
     EXPECT_EQ(detail::find_format(row.dtype), format);
     EXPECT_EQ(row.bits, 1 + row.exponent + row.mantissa);
     EXPECT_EQ(detail::widen(row.largest_code, row), row.largest);
-    EXPECT_EQ(detail::storage_bytes(row.dtype, 8001), 1000 * row.bits + 1);
+    EXPECT_EQ(detail::storage_bytes(row.dtype, Shape{8001}), 1000 * row.bits + 1);
     for (std::uint32_t code = 0; code < 1U << row.bits; ++code) {
       const float value = detail::widen(code, row);
       if (std::isfinite(value)) {

@@ -46,21 +46,20 @@ TEST_P(Values, EveryWideValueUnderAGivenAmax) {
 
 TEST_P(Values, F32NeighboursOfEveryTie) {
   for (const DType code : kCodeTypes) {
-    Bytes codes(code == DType::e5m2 ? 0x7C : code == DType::e2m5 ? 0x80 : 0x7F);
+    const int sign = 1 << (oracle::bits_of(code) - 1);
+    Bytes codes(code == DType::e5m2 ? 0x7C : code == DType::e4m3fn ? 0x7F : sign);
     std::iota(codes.begin(), codes.end(), 0);
     const Floats exact = oracle::load(codes, code);
     Floats values = {exact.back()};
+    Bytes expected = {codes.back()};
     for (std::size_t i = 1; i < exact.size(); ++i) {
+      for (const std::size_t nearest : {i - 1, i - i % 2, i + sign}) expected.push_back(nearest);
       const float tie = (exact[i - 1] + exact[i]) / 2;
       values.insert(values.end(), {std::nextafter(tie, 0.0F), tie, -std::nextafter(tie, INFINITY)});
     }
-    const Bytes got =
-        check_cast({values, {std::ssize(values)}, {Scaling::tensor, code}}, stream).quantized.codes;
-    for (std::size_t i = 1; i < exact.size(); ++i) {
-      EXPECT_EQ(got[3 * i - 2], i - 1);
-      EXPECT_EQ(got[3 * i - 1], i - i % 2);
-      EXPECT_EQ(got[3 * i], i + 0x80);
-    }
+    const Shape shape{std::ssize(values)};
+    EXPECT_EQ(check_cast({values, shape, {Scaling::tensor, code}}, stream).quantized.codes,
+              oracle::pack(expected, shape, code));
   }
 }
 
@@ -68,15 +67,26 @@ TEST_P(Values, EveryCodeUnderEveryKindOfScale) {
   Floats scales = {0.0F, -0.0F, -3.0F, 1e-45F, 146.3F, 3.4e38F, INFINITY, NAN};
   for (int power = -140; scales.size() < 256; ++power) scales.push_back(std::ldexp(1.37F, power));
   Quantized by_row{Bytes(256 * 256), oracle::store(scales, DType::f32)};
-  std::iota(by_row.codes.begin(), by_row.codes.end(), 0);
-  Quantized mx{by_row.codes};
+  Quantized mx;
   for (int exponent = 0; exponent < 256; ++exponent) mx.scales.insert(mx.scales.end(), 8, exponent);
   for (const DType code : kCodeTypes) {
+    for (std::size_t i = 0; i < by_row.codes.size(); ++i)
+      by_row.codes[i] = i % (1U << oracle::bits_of(code));
+    mx.codes = by_row.codes;
     for (const DType wide : kWideTypes) {
       check_dequantize(by_row, {256, 256}, {Scaling::row, code}, wide, stream);
       check_dequantize(mx, {256, 256}, {Scaling::mx, code}, wide, stream);
     }
   }
+}
+
+TEST_P(Values, NarrowCodesFillBytesFromTheLowBitsAndRowsStartAnew) {
+  const auto codes = [&](const Floats& values, DType code) {
+    return check_cast({values, {2, 3}, {Scaling::tensor, code}}, stream).quantized.codes;
+  };
+  EXPECT_EQ(codes({0.5, 6, -1, 1.5, -4, 3}, DType::e2m1), (Bytes{0x71, 0x0A, 0xE3, 0x05}));
+  EXPECT_EQ(codes({7.5, 0.125, -1, 0, -7.5, 2}, DType::e2m3),
+            (Bytes{0x5F, 0x80, 0x02, 0xC0, 0x0F, 0x01}));
 }
 
 TEST_P(Values, TheScaleIsComputedInF32) {

@@ -92,6 +92,20 @@ def test_e2m5_has_a_quarter_of_the_error(perf):
     assert row["error"] == pytest.approx(0.007, rel=0.15)
 
 
+@pytest.mark.parametrize(("name", "bits", "error"), [("e2m3", 6, 0.028), ("e2m1", 4, 0.11)])
+def test_narrow_formats_send_their_bits(perf, name, bits, error):
+    (row,) = perf("--format", name).succeeded().report["results"]
+    assert row["wire_share"] == pytest.approx((bits + 0.25) / 16, rel=0.01)
+    assert row["error"] == pytest.approx(error, rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["e2m3", "e2m1"])
+@pytest.mark.parametrize("collective", ["reduce_scatter", "all_reduce", "broadcast", "all_to_all"])
+def test_narrow_formats_are_right_in_rows_that_end_inside_a_byte(perf, name, collective):
+    flags = ["--format", name, "--collective", collective, "--form", "both", "--columns", "333"]
+    assert perf(*flags, ranks=3).succeeded().report["wrong"] == 0
+
+
 def test_float_sends_about_a_quarter(perf):
     (row,) = perf("-d", "float").succeeded().report["results"]
     assert row["wire_share"] == pytest.approx((1 + 4 / 128) / 4, rel=0.01)

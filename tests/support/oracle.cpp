@@ -23,6 +23,8 @@ Layout layout_of(DType dtype) {
   if (dtype == DType::e4m3fn) return {4, 3, 448};
   if (dtype == DType::e5m2) return {5, 2, 57344};
   if (dtype == DType::e2m5) return {2, 5, 7.875};
+  if (dtype == DType::e2m3) return {2, 3, 7.5};
+  if (dtype == DType::e2m1) return {2, 1, 6};
   if (dtype == DType::e4m3fnuz) return {4, 3, 240, true};
   if (dtype == DType::e5m2fnuz) return {5, 2, 57344, true};
   if (dtype == DType::f16) return {5, 10, 65504};
@@ -120,6 +122,28 @@ Floats load(const Bytes& bytes, DType dtype) {
     values.push_back(from_bits(bits, layout));
   }
   return values;
+}
+
+int bits_of(DType dtype) { return layout_of(dtype).bits(); }
+
+double largest_of(DType dtype) { return layout_of(dtype).largest; }
+
+Bytes pack(const Bytes& codes, const Shape& shape, DType dtype) {
+  const int bits = bits_of(dtype);
+  if (bits == 8) return codes;
+  Bytes packed;
+  int used = 8;
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    if (!shape.empty() && i % shape.back() == 0) used = 8;
+    for (int bit = 0; bit < bits; ++bit, ++used) {
+      if (used == 8) {
+        packed.push_back(0);
+        used = 0;
+      }
+      packed.back() |= (codes[i] >> bit & 1) << used;
+    }
+  }
+  return packed;
 }
 
 Floats amax(const Floats& values, const Shape& shape, Scaling scaling) {

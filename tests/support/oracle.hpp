@@ -19,9 +19,16 @@ struct Quantized {
 
 namespace oracle {
 
-/// Rounds to f32, bf16, f16 or an FP8 format. A finite value saturates.
+/// Rounds to f32, bf16, f16 or a narrower format. A finite value saturates. Here and below, a code
+/// of under 8 bits has a byte to itself.
 Bytes store(const Floats& values, DType dtype);
 Floats load(const Bytes& bytes, DType dtype);
+
+int bits_of(DType dtype);
+double largest_of(DType dtype);
+
+/// The memory of a ScaledTensor with these codes.
+Bytes pack(const Bytes& codes, const Shape& shape, DType dtype);
 
 Floats amax(const Floats& values, const Shape& shape, Scaling scaling);
 

@@ -12,13 +12,18 @@ namespace fp8comm::test {
 inline constexpr std::array kScalings = {Scaling::tensor, Scaling::row, Scaling::block,
                                          Scaling::tile, Scaling::mx};
 inline constexpr std::array kWideTypes = {DType::f32, DType::bf16, DType::f16};
-inline constexpr std::array kCodeTypes = {DType::e4m3fn, DType::e5m2, DType::e2m5};
+inline constexpr std::array kFp8Formats = {DType::e4m3fn, DType::e5m2, DType::e2m5};
+inline constexpr std::array kCodeTypes = {DType::e4m3fn, DType::e5m2, DType::e2m5, DType::e2m3,
+                                          DType::e2m1};
 inline constexpr std::array kByteTypes = {DType::e4m3fn,   DType::e5m2,    DType::e4m3fnuz,
                                           DType::e5m2fnuz, DType::e8m0fnu, DType::e2m1fn_x2,
                                           DType::u8,       DType::i8};
 
 /// Element i is (i mod 15) - 7, which survives a round trip where a group holds a 7.
 Floats pattern(std::int64_t count);
+
+/// Whether its codes share bytes, so that only the casts take a ScaledTensor of it.
+inline bool is_narrow(const Recipe& recipe) { return oracle::bits_of(recipe.dtype) < 8; }
 
 std::string describe(const Shape& shape, const Recipe& recipe);
 

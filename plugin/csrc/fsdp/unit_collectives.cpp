@@ -146,7 +146,7 @@ std::vector<void*> WeightGather::wholes_in(const std::vector<at::Tensor>& output
                       ", not ", parameters_[i].dtype);
     restore_storage(outputs[i]);
     const std::size_t bytes =
-        bridge::storage_bytes(core.keep_fp8 ? kept_.dtype : core.dtype, numel(core.shape));
+        bridge::storage_bytes(core.keep_fp8 ? kept_.dtype : core.dtype, core.shape);
     addresses.push_back(address(outputs[i], bytes, device, core.name));
   }
   return addresses;

@@ -93,7 +93,7 @@ class PrepareFp8Input(InputStyle):
     An input is cast and gathered once for all its consumers. torchao's Float8Linears get it in
     FP8, and ordinary linears dequantized. Gradients are reduced exactly, as by PrepareModuleInput.
 
-    recipe: a Recipe or a scaling's name. Float8Linears need "tensor", which is their default.
+    recipe: a Recipe or a name of one. Float8Linears need "tensor", which is their default.
         Ordinary linears get "block" by default, in which no token affects another. An input that
         fits linears of both kinds then travels unquantized.
     fwd_config_submodule_fqn: the Float8Linear whose matmul config to use, where they differ.

@@ -70,22 +70,26 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
 
   const bool unpacks = kernel == Kernel::unpack;
   const bool stochastic = kernel == Kernel::pack && std::ranges::any_of(pieces, &Piece::stochastic);
+  const bool packed = kernel != Kernel::amax && std::ranges::any_of(pieces, has_packed_codes);
   const auto start = [&](auto grid, const void* entry) {
     const Upload table(grid.jobs, jobs, stream);
     const GraphRngOffset rng_offset(grid.frame, stochastic, stream);
     start_kernel(entry, tasks, kThreads, &grid, stream);
   };
-  if (jobs.size() <= kFewJobs && !stochastic)
+  if (jobs.size() <= kFewJobs && !stochastic && !packed)
     return start(SmallGrid{frame, kernel, job_tasks},
                  unpacks ? small_unpack_kernel() : small_pack_kernel());
-  start(Grid{frame, kernel, job_tasks}, unpacks ? unpack_kernel() : pack_kernel(stochastic));
+  start(Grid{frame, kernel, job_tasks},
+        unpacks ? unpack_kernel(packed) : pack_kernel(stochastic, packed));
 }
 
 void launch(std::span<Sum> sums, const Terms& terms, const Frame& frame, Stream stream) {
   // One odd vector among a layer's matrices must not send them all to the slower kernel.
   const auto irregular = std::ranges::partition(sums, is_regular);
-  launch_reduction(sum_kernel(true), {sums.begin(), irregular.begin()}, terms, frame, stream);
-  launch_reduction(sum_kernel(false), irregular, terms, frame, stream);
+  const bool packed = std::ranges::any_of(sums, has_packed_codes, &Sum::result);
+  launch_reduction(sum_kernel(true, packed), {sums.begin(), irregular.begin()}, terms, frame,
+                   stream);
+  launch_reduction(sum_kernel(false, packed), irregular, terms, frame, stream);
 }
 
 void launch(std::span<const Sum> plain_sums, const Terms& terms, Stream stream) {
