@@ -74,15 +74,20 @@ void each_spread_part(const Span& span, std::size_t width, Visit visit) {
 /// Copies `count` codes from `kFromBits` each to `kToBits` each. One of the two is 8.
 template <int kFromBits, int kToBits>
 void repack(const std::uint8_t* from, std::uint8_t* to, std::int64_t count) {
-  const auto repack_word = [&](std::int64_t word, std::int64_t codes) {
+  const auto repack_word = [&](std::int64_t word, std::size_t loaded, std::size_t stored) {
     std::uint64_t bits = 0;
-    std::memcpy(&bits, from + word * kFromBits, row_bytes(kFromBits, codes));
+    std::memcpy(&bits, from + word * kFromBits, loaded);
     bits = kFromBits == 8 ? pack_word<kToBits>(bits) : spread_word<kFromBits>(bits);
-    std::memcpy(to + word * kToBits, &bits, row_bytes(kToBits, codes));
+    std::memcpy(to + word * kToBits, &bits, stored);
   };
-  const std::int64_t words = count / kWordCodes;
-  for (std::int64_t word = 0; word < words; ++word) repack_word(word, kWordCodes);
-  repack_word(words, count % kWordCodes);
+  std::int64_t word = 0;
+  // Six bytes are slow to move, so a word that has another behind it moves two of that one's too.
+  for (; word + 2 <= count / kWordCodes; ++word)
+    repack_word(word, std::bit_ceil(unsigned{kFromBits}), std::bit_ceil(unsigned{kToBits}));
+  for (; word * kWordCodes < count; ++word) {
+    const std::int64_t codes = std::min(kWordCodes, count - word * kWordCodes);
+    repack_word(word, row_bytes(kFromBits, codes), row_bytes(kToBits, codes));
+  }
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
-#   loss             ten training runs in turn, over NCCL; only if named
+#   loss             the training runs in turn, over NCCL; only if named
 #   loss-gloo        the same runs, five at a time, over Gloo
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #
@@ -18,7 +18,7 @@ source "$(dirname "$0")/../runner.sh"
 # The runs that finished are judged even if others did not.
 losses() {
   local status=0
-  on_ranks 200 "$2" loss.py "$1.jsonl" "${@:3}" || status=1
+  on_ranks 350 "$2" loss.py "$1.jsonl" "${@:3}" || status=1
   "$python" "$here/curves.py" "$1.jsonl" && return $status
 }
 

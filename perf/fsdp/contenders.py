@@ -18,6 +18,8 @@ class Contender:
     # torchao's Float8Linear, with its FP8 all-gather, in place of every Linear.
     float8_linear: bool = False
     precomputed: bool = False
+    # The gradients' recipe, where it is another.
+    grads: str | None = None
 
     def shard(self, model: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh) -> None:
         if self.float8_linear:
@@ -28,7 +30,7 @@ class Contender:
             convert_to_float8_training(model, config=config)
         training.shard(model, blocks, mesh)
         if self.scaling:
-            fp8comm.fsdp.enable(model, weights=self.scaling, grads=self.scaling)
+            fp8comm.fsdp.enable(model, weights=self.scaling, grads=self.grads or self.scaling)
 
     def after_update(self, model: nn.Module) -> None:
         if self.precomputed:
@@ -42,4 +44,7 @@ TORCHAO = Contender("torchao", float8_linear=True)
 PRECOMPUTED = Contender("torchao precomputed", float8_linear=True, precomputed=True)
 BARE = Contender("fp8comm", "auto")
 OURS = {scaling: Contender(f"fp8comm {scaling}", scaling) for scaling in training.SCALINGS}
+NARROW = Contender("fp8comm fp6 and fp4", "fp6", grads="fp4")
+# Four bits are too few for weights, so a comparison of losses must show this one to be worse.
+CONTROL = Contender("fp8comm fp4 weights", "fp4", grads="block")
 INTO_FLOAT8_LINEAR = Contender("fp8comm tensor, Float8Linear", "tensor", float8_linear=True)

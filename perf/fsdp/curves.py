@@ -12,12 +12,15 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import report
+from contenders import CONTROL, NARROW
 from loss import RUNS
 
 # By scaling, None for bf16, and seed.
 Runs = dict[tuple[str | None, int], dict[str, Any]]
 Curve = NDArray[np.floating[Any]]
 POINTS = 50
+# The percentage by which a final loss may differ from bf16's, where that is not 2.
+MOST_APART = {"block": 1, NARROW.scaling: 0.5}
 
 
 def paired_seeds(runs: Runs) -> dict[str, list[int]]:
@@ -43,7 +46,11 @@ def judge(runs: Runs, results: report.Report) -> None:
             for kind in (scaling, None)
         )
         name = f"{scaling}, seeds {seeds}: {ours:.4f} against bf16's {bf16:.4f}, % apart"
-        results.judge(name, 100 * abs(ours / bf16 - 1), "<=", 1 if scaling == "block" else 2)
+        excess = 100 * (ours / bf16 - 1)
+        if scaling == CONTROL.scaling:
+            results.judge(name, excess, ">=", MOST_APART[NARROW.scaling])
+        else:
+            results.judge(name, abs(excess), "<=", MOST_APART.get(scaling, 2))
 
 
 def plot(runs: Runs, path: Path) -> None:

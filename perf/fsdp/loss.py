@@ -1,4 +1,4 @@
-"""Trains a small model with paired seeds, in bf16 and with FP8 weights and gradients.
+"""Trains a small model with paired seeds, in bf16 and with rounded weights and gradients.
 
 Run it under torchrun. Each pair of ranks takes its share of the runs, and appends each to the
 output as a line of JSON, for curves.py.
@@ -21,11 +21,11 @@ import llama
 import placement
 import report
 import training
-from contenders import OURS, STOCK, Contender
+from contenders import CONTROL, NARROW, OURS, STOCK, Contender
 
 RANKS = 2
 SEEDS = range(3)
-RUNS = [(contender, seed) for seed in SEEDS for contender in (STOCK, OURS["block"])]
+RUNS = [(contender, seed) for seed in SEEDS for contender in (STOCK, OURS["block"], NARROW, CONTROL)]
 RUNS += [(contender, SEEDS[0]) for scaling, contender in OURS.items() if scaling != "block"]
 
 

@@ -13,7 +13,7 @@ import llama
 import placement
 import report
 import training
-from contenders import BARE, PRECOMPUTED, STOCK, Contender
+from contenders import BARE, NARROW, PRECOMPUTED, STOCK, Contender
 
 WIDE = llama.Shape(width=2048, hidden=5632, heads=16, kv_heads=4, depth=8, vocabulary=32_000)
 TINY = llama.Shape(width=128, hidden=256, heads=2, kv_heads=1, depth=2)
@@ -98,7 +98,7 @@ def compare_times(
     results: report.Report, shape: llama.Shape, tokens: int, mesh: DeviceMesh, rounds: int
 ) -> None:
     jobs = {}
-    for contender in CONTENDERS:
+    for contender in (*CONTENDERS, NARROW):
         with results.attempt(contender.name):
             jobs[contender.name] = Job(contender, shape, tokens, mesh)
     times: dict[str, list[float]] = {name: [] for name in jobs}
@@ -116,10 +116,10 @@ def compare_times(
     results.say(f"\n{f'step (ms), of {rounds}':<32}{'median':>10}{'fastest':>10}{'slowest':>10}")
     for name, median in medians.items():
         results.say(f"{name:<32}{median:>10.1f}{min(times[name]):>10.1f}{max(times[name]):>10.1f}")
-    for other, target in ((STOCK, 1.6), (PRECOMPUTED, 1.2)):
-        if {other.name, BARE.name} <= medians.keys():
-            speed_up = medians[other.name] / medians[BARE.name]
-            results.judge(f"speed-up over {other.name}", speed_up, ">=", target)
+    for ours, other, target in ((BARE, STOCK, 1.6), (BARE, PRECOMPUTED, 1.2), (NARROW, STOCK, 2.4)):
+        if {other.name, ours.name} <= medians.keys():
+            speed_up = medians[other.name] / medians[ours.name]
+            results.judge(f"speed-up of {ours.name} over {other.name}", speed_up, ">=", target)
 
 
 def compare_memory(

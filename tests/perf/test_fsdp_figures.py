@@ -44,6 +44,8 @@ def test_the_floor_of_a_block():
 
 def test_losses_are_judged_by_paired_seeds(tmp_path):
     excess = {None: 1, "block": 1.015, "tensor": 1.015, "row": 0.97, "tile": float("nan")}
+    # The control, whose weights are fp4, misses by being no worse.
+    excess |= {"fp6": 1.004, "fp4": 1.001}
     runs = {
         (contender.scaling, seed): {"final_loss": (2 + seed) * excess[contender.scaling]}
         for contender, seed in RUNS
@@ -54,5 +56,5 @@ def test_losses_are_judged_by_paired_seeds(tmp_path):
     assert results.close() == 1
     saved = json.loads(results.path.read_text())
     verdicts = {target["name"].split(",")[0]: target["verdict"] for target in saved["targets"]}
-    assert verdicts == {"block": "MISSED", "tensor": "met", "row": "MISSED", "tile": "MISSED"}
+    assert verdicts == dict.fromkeys(("block", "row", "tile", "fp4"), "MISSED") | {"tensor": "met", "fp6": "met"}
     assert list(saved["failures"]) == ["fp8comm mx, seed 0"]

@@ -76,10 +76,10 @@ def test_a_gather_has_the_bits_of_the_whole(group, device, dim, name):
     ("recipe", "bits", "error"),
     [
         ("block", 8.25, 0.026),
-        (E2M5, 8.25, 0.007),
-        ("fp6", 6.25, 0.028),
-        ("fp4", 4.25, 0.12),
-        (Recipe("block", "e5m2"), 8.25, 0.053),
+        (E2M5, 8.25, 0.0065),
+        ("fp6", 6.25, 0.027),
+        ("fp4", 4.25, 0.115),
+        (Recipe("block", "e5m2"), 8.25, 0.051),
     ],
 )
 def test_the_manuals_table_of_bits_and_errors(group, device, recipe, bits, error):
@@ -87,7 +87,7 @@ def test_the_manuals_table_of_bits_and_errors(group, device, recipe, bits, error
     with counted(group) as added:
         gathered = fp8comm.all_gather(shard(whole, group, device), recipe, group=group)
     assert 32 * added["wire_bytes"] / added["original_bytes"] == pytest.approx(bits, abs=0.01)
-    assert error_of(gathered, whole) == pytest.approx(error, rel=0.06)
+    assert error_of(gathered, whole) == pytest.approx(error, rel=0.04)
 
 
 @pytest.mark.ranks(3)
