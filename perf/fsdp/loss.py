@@ -25,7 +25,9 @@ from contenders import CONTROL, NARROW, OURS, STOCK, Contender
 
 RANKS = 2
 SEEDS = range(3)
-RUNS = [(contender, seed) for seed in SEEDS for contender in (STOCK, OURS["block"], NARROW, CONTROL)]
+RUNS = [
+    (contender, seed) for seed in SEEDS for contender in (STOCK, OURS["block"], NARROW, CONTROL)
+]
 RUNS += [(contender, SEEDS[0]) for scaling, contender in OURS.items() if scaling != "block"]
 
 

@@ -56,5 +56,8 @@ def test_losses_are_judged_by_paired_seeds(tmp_path):
     assert results.close() == 1
     saved = json.loads(results.path.read_text())
     verdicts = {target["name"].split(",")[0]: target["verdict"] for target in saved["targets"]}
-    assert verdicts == dict.fromkeys(("block", "row", "tile", "fp4"), "MISSED") | {"tensor": "met", "fp6": "met"}
+    assert verdicts == dict.fromkeys(("block", "row", "tile", "fp4"), "MISSED") | {
+        "tensor": "met",
+        "fp6": "met",
+    }
     assert list(saved["failures"]) == ["fp8comm mx, seed 0"]
