@@ -6,12 +6,21 @@ tensor-parallel group may have different seeds, and their copies of a weight mus
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
 from fp8comm import _C
 from fp8comm._compat.autograd import current_backward
+from fp8comm._recipe import Recipe
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+def drawing_apart(recipe: Recipe, index: int) -> Recipe:
+    """The recipe for one of several groups that have the same key, but should not draw alike."""
+    return replace(recipe, seed=(recipe.seed + index * _SEED_STRIDE) % 2**64)
 
 
 class GradientRng:
@@ -28,6 +37,8 @@ class GradientRng:
         # Ranks in no known group may hold copies too, and only a count is sure to be alike there.
         self._follows_generator = bool(self._groups) or data_parallel_size == dist.get_world_size()
         self._key = torch.zeros((), dtype=torch.int64, device="cpu")
+        # For a key on the GPU: the stream that wrote it, and an event after that write.
+        self._written: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
         self._reductions = 0
         self._backward: int | None = None
 
@@ -38,7 +49,21 @@ class GradientRng:
             key = torch.full((), int(key), dtype=torch.int64, device=device)
         for group in self._groups:
             dist.broadcast(key, group=group, group_src=0)
+        self._written = None
+        if key.is_cuda:
+            stream = torch.cuda.current_stream(key.device)
+            self._written = stream, stream.record_event()
         return key
+
+    def _lend_key(self) -> None:
+        """Lets the current stream read it. HSDP has a stream for each of its two reductions."""
+        if self._written is None:
+            return
+        writer, written = self._written
+        reader = torch.cuda.current_stream(self._key.device)
+        if reader != writer:
+            reader.wait_event(written)
+            self._key.record_stream(reader)
 
     @contextmanager
     def reduction(self, device: torch.device) -> Iterator[None]:
@@ -46,6 +71,7 @@ class GradientRng:
         backward = current_backward()
         if self._follows_generator and (backward is None or backward != self._backward):
             self._key, self._reductions, self._backward = self._next_key(device), 0, backward
+        self._lend_key()
         _C.fix_rng_key(self._key, self._reductions)
         try:
             yield

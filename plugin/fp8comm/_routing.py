@@ -3,6 +3,7 @@
 The core answers both, from the plans that its collectives follow. Nothing here sends anything.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,6 +26,11 @@ class RecipeChoice:
     kept: Recipe
     # With "auto", a tensor is quantized only if that saves bytes in a group of this size.
     is_auto: bool = False
+
+    @property
+    def uses_rows(self) -> bool:
+        """Whether an all-reduce keeps a tensor's rows. With other scalings it flattens them."""
+        return self.recipe.scaling in ("row", "tile")
 
     def for_gather(self, payloads: Iterable["Payload"]) -> tuple[_C.Recipe, _C.Recipe | None]:
         """The two recipes. `kept` is None if no payload needs it, since it costs an all-reduce."""
@@ -98,6 +104,13 @@ def reduce_scatter_bytes(payloads: tuple[Payload, ...], ranks: int, choice: Reci
 def all_reduce_bytes(payloads: tuple[Payload, ...], ranks: int, choice: RecipeChoice) -> int:
     described = [(payload.shape, payload.dtype, payload.reason) for payload in payloads]
     return _C.all_reduce_bytes(described, ranks, native(choice.recipe)) // ranks
+
+
+def all_reduce_shape(shape: Sequence[int], choice: RecipeChoice) -> tuple[int, ...]:
+    """The shape over which an all-reduce forms the scale groups of a contiguous gradient."""
+    if len(shape) < 2:
+        return (math.prod(shape),)
+    return tuple(shape) if choice.uses_rows else (1, math.prod(shape))
 
 
 def ring_bytes(whole_bytes: int, ranks: int) -> int:

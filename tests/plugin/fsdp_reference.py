@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import oracle
-from reference import over_the_wire
+from reference import over_the_wire, slice_sum
 from samples import WIDE
 
 
@@ -65,6 +65,25 @@ def scale_bytes(shape, scaling):
     extents = zip(shape, group_extents(shape, scaling), strict=True)
     groups = math.prod(math.ceil(length / extent) for length, extent in extents)
     return groups * (1 if scaling == "mx" else 4)
+
+
+def all_reduced(terms, recipe, divisor, place):
+    """Of one matrix from each rank, which is number `place` of a list.
+
+    Each rank sums a near-equal slice, and `place` decides which ranks get the longer ones.
+    """
+    shape, dtype, ranks = terms[0].shape, terms[0].dtype, len(terms)
+    if recipe is None:
+        wide = torch.promote_types(dtype, torch.float32)
+        return (functools.reduce(torch.add, [x.to(wide) for x in terms]) / divisor).to(dtype)
+    if recipe.scaling not in ("row", "tile"):
+        terms = [x.flatten() for x in terms]
+    step = 1 if recipe.scaling == "row" else 128
+    steps = math.ceil(len(terms[0]) / step)
+    bounds = [(steps * rank + place % ranks) // ranks * step for rank in range(ranks + 1)]
+    slices = [[x[bounds[owner] : bounds[owner + 1]] for x in terms] for owner in range(ranks)]
+    sums = [slice_sum(slices[owner], owner, recipe) / divisor for owner in range(ranks)]
+    return torch.cat([over_the_wire(total, recipe, dtype) for total in sums]).view(shape)
 
 
 @dataclass
@@ -204,8 +223,8 @@ class Twin:
         implied = self._leaves if torch.__version__ < "2.15" else self._masters
         return self.policy.reduce_dtype or implied[name].dtype
 
-    def _fallback(self, name, recipe, dtype):
-        shape = local(self._masters[name]).shape
+    def _fallback(self, name, recipe, dtype, shape=None):
+        shape = shape or local(self._masters[name]).shape
         if any(fnmatchcase(name, pattern) for pattern in self._unit_of(name).exempt):
             return "exempt"
         if dtype not in WIDE:
@@ -318,17 +337,40 @@ class Twin:
 
     def _all_reduce(self):
         sums, self._unshared = self._unshared, {}
-        for replicas, own in self._by_group(sums, "replicas"):
-            if replicas is not None:
-                for name, terms in from_every_rank(own, replicas).items():
-                    sums[name] = functools.reduce(torch.add, terms)
-                    if self._is_quantized(name, self._unit_of(name).grads, sums[name].dtype):
-                        self.traffic["hsdp_all_reduce"] += 1
+        for unit in self.units.values():
+            own = {name: sums[name] for name in unit.names if name in sums}
+            if own and unit.replicas is not None and unit.replicas.size() > 1:
+                sums |= self._among_replicas(unit, own)
         for name, total in sums.items():
             shard = self.shards[name]
-            _, _, divisor, after = self._divisors(self._unit_of(name), total.dtype)
-            gradient = (total / divisor / after).to(shard)
+            gradient = (total / self._divisors(self._unit_of(name), total.dtype)[3]).to(shard)
             shard.grad = gradient if shard.grad is None else shard.grad + gradient
+
+    def _among_replicas(self, unit, own):
+        shapes = {name: self._padded_shape(name, unit) for name in own}
+        flattens = unit.grads and unit.grads.scaling not in ("row", "tile")
+        results, quantizes = {}, False
+        for place, (name, terms) in enumerate(from_every_rank(own, unit.replicas).items()):
+            shape, dtype = shapes[name], own[name].dtype
+            grouped = torch.Size([1, shape.numel()]) if flattens and len(shape) > 1 else shape
+            recipe = unit.grads if shape.numel() else None
+            if recipe and (why := self._fallback(name, recipe, dtype, grouped)):
+                self.traffic[why] += 1
+                recipe = None
+            quantizes |= recipe is not None
+            box = tuple(map(slice, own[name].shape))
+            padded = torch.zeros(len(terms), *shape, dtype=dtype)
+            padded[(slice(None), *box)] = torch.stack(terms)
+            divisor = self._divisors(unit, dtype)[2]
+            results[name] = all_reduced(list(padded), recipe, divisor, place)[box]
+        if unit.grads:
+            self.traffic["collectives"] += 2 if quantizes else 1
+        return results
+
+    def _padded_shape(self, name, unit):
+        shape, dim = list(local(self._masters[name]).shape), self._dims[name]
+        shape[dim] = cuts(shape[dim], unit.group.size())[1]
+        return torch.Size(shape)
 
 
 def _accumulate(totals, name, term):

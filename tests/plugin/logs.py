@@ -64,12 +64,14 @@ class Wire(TorchDispatchMode):
             return NotImplemented
         if operator.namespace == "c10d":
             group = next(x for x in args if isinstance(x, torch.ScriptObject))
-            ranks = dist.ProcessGroup.unbox(group).size()
-            self.sent += self._bytes(operator.name(), args, ranks)
+            self.sent += self._bytes(operator.name(), args, dist.ProcessGroup.unbox(group))
         return operator(*args, **kwargs or {})
 
     @staticmethod
-    def _bytes(name, args, ranks):
+    def _bytes(name, args, group):
+        ranks = group.size()
+        if "broadcast" in name:
+            return args[0][0].nbytes * (ranks - 1) if args[2] == group.rank() else 0
         if "allreduce" in name:
             return 2 * args[0][0].nbytes * (ranks - 1) // ranks
         if "allgather" in name or "all_gather" in name:

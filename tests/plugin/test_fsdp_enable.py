@@ -4,9 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -196,19 +194,6 @@ def test_a_manual_unshard_follows_changes_to_the_shards(group):
     model.to("meta")
     with pytest.raises(RuntimeError, match="still on meta device"):
         model.unshard()
-
-
-@pytest.mark.ranks(2)
-def test_replicated_modules_are_left_alone(group):
-    model, mesh = Net(), line(group, "cpu")
-    replicate(model.blocks[0], mesh=mesh)
-    with pytest.raises(ValueError, match="has no FSDP2 unit"):
-        enable(model)
-    fully_shard(model.blocks[1], mesh=mesh)
-    with logged() as messages:
-        enable(model)
-    assert all("Net, 1 unit: " in message for message in messages)
-    assert len(messages) == (dist.get_rank() == 0)
 
 
 @pytest.mark.ranks(2)

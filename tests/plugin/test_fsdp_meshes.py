@@ -16,8 +16,7 @@ pytestmark = pytest.mark.ranks(4)
 
 @pytest.mark.parametrize("policy", [BF16, FP32_REDUCE, FP16], ids=["bf16", "fp32 reduce", "fp16"])
 def test_hsdp(group, device, policy):
-    sent = Pair(Net(1), grid(device, 2, 2), policy).enable("tile").train().check()
-    assert sent["hsdp_all_reduce"] == 2 * 4
+    Pair(Net(1), grid(device, 2, 2), policy).enable("tile").train().check()
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,9 @@ class Trial:
     def __init__(self, setter, mesh, when):
         self.setter, self.mesh, self.when = setter, mesh, when
         self.usual = step(self.model(lambda model: None))
-        assert self.usual.collectives == GATHERS + REDUCTIONS
+        # An all-reduce among replicas is two collectives.
+        self.reductions = REDUCTIONS * (3 if mesh.ndim == 2 else 1)
+        assert self.usual.collectives == GATHERS + self.reductions
 
     def model(self, configure):
         model = sharded(self.mesh)
@@ -244,9 +246,8 @@ def _(trial):
     first = step(model)
     model.set_requires_all_reduce(True)
     second = step(model)
-    trial.assert_usual(second, change=lambda grad: 2 * grad)
-    assert (first.grads, first.traffic["hsdp_all_reduce"]) == ({}, 0)
-    assert second.traffic["hsdp_all_reduce"] == 6
+    trial.assert_usual(second, GATHERS + trial.reductions, change=lambda grad: 2 * grad)
+    assert (first.grads, first.collectives) == ({}, GATHERS + REDUCTIONS)
 
 
 @honours("set_custom_all_reduce", table=NEED_REPLICAS)
@@ -254,7 +255,16 @@ def _(trial):
     def negated(tensor, group, op, async_op=False):
         dist.all_reduce(tensor.neg_(), op, group)
 
-    trial.assert_usual(step(trial.everywhere(negated)), change=torch.neg)
+    def plain(tensor, group, op, async_op=False):
+        dist.all_reduce(tensor, op, group)
+
+    model = trial.everywhere(negated)
+    result, trial.usual = step(model), step(trial.everywhere(plain))
+    trial.assert_usual(result, change=torch.neg)
+    assert result.traffic["custom_all_reduce"] == 6
+    for unit in units(model):
+        unit.set_custom_all_reduce(None)
+    assert step(model).collectives == GATHERS + trial.reductions
 
 
 def test_every_setter_is_classified():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -28,12 +29,14 @@ def sharded(mesh, policy=BF16, **options):
     return model
 
 
-def sent_by(step):
-    """In the second of two steps, since the first also connects."""
+def sent_by(step, group):
+    """By the average rank, in the second of two steps, since the first also connects."""
     step()
     with Wire() as wire:
         step()
-    return wire.sent
+    total = torch.tensor(wire.sent)
+    dist.all_reduce(total, group=group)
+    return total.item() / group.size()
 
 
 def log_of(model, function=enable, **arguments):
@@ -53,11 +56,14 @@ def log_of(model, function=enable, **arguments):
         (1, {"reshard_after_forward": False, "policy": FP32_REDUCE}, {"weights": None}),
         (1, {"reshard_after_forward": 2}, {"weights": "tile", "grads": None}),
         (2, {}, {"exempt": ["*.down.*"]}),
+        (2, {}, {"weights": None, "grads": "tile"}),
+        (2, {}, {"grads": None}),
+        (4, {}, {}),
     ],
-    ids=["bare", "tensor", "grads alone", "regather", "hsdp"],
+    ids=["bare", "tensor", "grads alone", "regather", "hsdp", "hsdp tile", "hsdp weights", "4 x 1"],
 )
 def test_the_logged_bytes_are_those_of_a_step(group, replicas, options, arguments):
-    mesh = grid("cpu", 2, 2) if replicas > 1 else line(group, "cpu")
+    mesh = grid("cpu", replicas, 4 // replicas) if replicas > 1 else line(group, "cpu")
     model = sharded(mesh, **options)
 
     def step():
@@ -65,9 +71,9 @@ def test_the_logged_bytes_are_those_of_a_step(group, replicas, options, argument
 
     # The log of a model that has not run must foresee which unit is the root.
     message = log_of(model, **arguments)
-    ours = sent_by(step)
+    ours = sent_by(step, group)
     with fp8comm.exact(model):
-        stock = sent_by(step)
+        stock = sent_by(step, group)
     assert promised_bytes(message) == [ours, stock]
     assert f", {1 - ours / stock:.1%} saved\n" in message
 
@@ -92,12 +98,12 @@ def test_shards_of_two_columns_cost_more_in_fp8(group):
     def step():
         model(torch.ones(1, 8)).sum().backward()
 
-    stock = sent_by(step)
+    stock = sent_by(step, group)
     by_default = log_of(model)
     with fallbacks(group) as counted:
-        assert sent_by(step) == stock
+        assert sent_by(step, group) == stock
     named = log_of(model, weights="block", grads="block")
-    assert promised_bytes(named) == [sent_by(step), stock]
+    assert promised_bytes(named) == [sent_by(step, group), stock]
     assert promised_bytes(named)[0] > stock
     assert "saved" not in named
     assert counted == {"no_gain": 4}
@@ -109,17 +115,43 @@ def test_shards_of_two_columns_cost_more_in_fp8(group):
 
 
 @pytest.mark.ranks(4)
-def test_replicas_of_one_rank_each_round_nothing(group):
+def test_replicas_of_one_rank_each_round_only_their_gradients(group):
     ours, stock = (sharded(grid("cpu", 4, 1)) for _ in range(2))
     message = log_of(ours)
     losses = [model(*model.batch(0)) for model in (ours, stock)]
-    sent = [sent_by(lambda m=model: m(*m.batch(0)).backward()) for model in (ours, stock)]
+    sent = [sent_by(lambda m=model: m(*m.batch(0)).backward(), group) for model in (ours, stock)]
     assert torch.equal(*losses)
-    assert sent[0] == sent[1]
-    assert promised_bytes(message) is None
-    assert "one_rank" in unquantized(message)["grads"]
-    assert figures(message, "HSDP's all-reduce") == [sent[0]]
-    assert "saved" not in message
+    assert sent[1] > 1.85 * sent[0]
+    assert figures(message, "grads among replicas") == [6, *sent]
+    assert {title: set(reasons) for title, reasons in unquantized(message).items()} == {
+        "weights": {"embedding", "one_rank", "vector"},
+        "grads among replicas": {"vector"},
+    }
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("exempt", [[], ["head.*", "embedding.*"]], ids=["bare", "root exempt"])
+def test_sharded_blocks_in_a_replicated_root(group, exempt):
+    """Each block is then a root of FSDP2's, and is not gathered again for backward."""
+    model, mesh = initialized(Net(depth=2, hidden=128, inner=256)), line(group, "cpu")
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh, mp_policy=BF16)
+    replicate(model, mesh=mesh, mp_policy=BF16)
+
+    def step():
+        model(*model.batch(0)).backward()
+
+    message = log_of(model, exempt=exempt)
+    with counted(group) as added:
+        step()
+    ours = sent_by(step, group)
+    with fp8comm.exact(model):
+        stock = sent_by(step, group)
+    assert message.startswith("fp8comm.fsdp: Net, 3 units: ")
+    assert (
+        promised_bytes(message) == [ours, stock] == [added["wire_bytes"], added["original_bytes"]]
+    )
+    assert unquantized(message)["weights"]["replicated"] == (2, ["embedding.weight", "head.weight"])
 
 
 @pytest.mark.ranks(2)
@@ -154,10 +186,10 @@ def test_ddp(group):
         model(torch.ones(1, 128)).sum().backward()
 
     step()  # DDP agrees on its buckets after the first.
-    stock = sent_by(step)
+    stock = sent_by(step, group)
     message = log_of(model, fp8comm.ddp.enable, exempt=["1.*"])
     # The padding depends on the buckets, which DDP makes later.
-    assert promised_bytes(message) == [pytest.approx(sent_by(step), rel=0.02), stock]
+    assert promised_bytes(message) == [pytest.approx(sent_by(step, group), rel=0.02), stock]
     assert figures(message, "grads") == [1, *promised_bytes(message)]
     assert unquantized(message) == {
         "grads": {"vector": (1, ["0.bias"]), "exempt": (1, ["1.weight"])}

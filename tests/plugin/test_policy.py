@@ -260,7 +260,7 @@ def test_compress_follows_the_same_rule(group, device):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("recipe", ["auto", None])
 def test_compress_never_rounds_what_is_exempt(group, device, recipe):
-    """Under HSDP, whose all-reduce is PyTorch's own call."""
+    """Under HSDP. Without a recipe, its all-reduce is PyTorch's own call."""
     everything = ("all_reduce", "reduce_scatter", "all_gather")
     results = []
     for block in (contextlib.nullcontext(), fp8comm.compress(collectives=everything, min_bytes=0)):
@@ -273,9 +273,10 @@ def test_compress_never_rounds_what_is_exempt(group, device, recipe):
 
 
 @pytest.mark.ranks(4)
-def test_compress_covers_the_all_reduce_of_other_units(group):
+@pytest.mark.parametrize("grads", ["auto", None])
+def test_compress_covers_the_all_reduce_of_other_units(group, grads):
     model = shard(layers(), grid("cpu", 2, 2))
-    enable(model)
+    enable(model, grads=grads)
     before = fp8comm.stats()["collectives"]
     with fallbacks(None) as reasons, fp8comm.compress(min_bytes=0):
         model(noise(4, 128)).sum().backward()

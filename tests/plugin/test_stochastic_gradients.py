@@ -82,8 +82,12 @@ def test_tensor_parallel_ranks_draw_alike_whatever_their_seeds(group, device, ki
 
 @pytest.mark.ranks(4)
 def test_hsdp_replicas_draw_apart_with_one_seed(group, device):
-    """Beside 448, a 17 travels as 16 or 18. Added to the owner's 17, it averages 16.5 or 17.5."""
-    model = build("fsdp", grid(device, 2, 2))
+    """Beside 448, a 17 travels as 16 or 18. The replicas' opposite signs cancel if they agree."""
+    mesh = grid(device, 2, 2)
+    model = build("fsdp", mesh)
     torch.manual_seed(0)
-    model(torch.tensor([448.0, 17.0], device=device).repeat(128)).sum().backward()
-    assert model.weight.grad.to_local().unique().tolist() == [16.5, 17, 17.5, 448]
+    # A shard's owner adds nothing, so that the all-reduce has nothing left to round.
+    others = torch.arange(64, device=device) // 32 != mesh.get_local_rank("inner")
+    sign = 1 - 2 * mesh.get_local_rank("outer")
+    model(torch.tensor([448.0, 17.0], device=device).repeat(128)).backward(others * 1.0 * sign)
+    assert model.weight.grad.to_local().unique().tolist() == [-0.5, 0, 0.5]

@@ -22,15 +22,10 @@ class Item(NamedTuple):
     shape: tuple[int, ...] | None
 
 
-def _grouped_shape(parameter: torch.Tensor, uses_rows: bool) -> tuple[int, ...]:
-    """The shape over which an all-reduce forms its scale groups."""
-    if parameter.dim() < 2:
-        return (parameter.numel(),)
-    if not uses_rows:
-        return (1, parameter.numel())
+def _shape_in_bucket(parameter: torch.Tensor) -> tuple[int, ...]:
+    """A bucket holds a gradient in its parameter's memory format."""
     if parameter.is_contiguous():
         return tuple(parameter.shape)
-    # A bucket holds a gradient in its parameter's memory format.
     return tuple(parameter.shape[dim] for dim in parameter.dim_order())
 
 
@@ -50,6 +45,7 @@ class Plan:
     ) -> None:
         """verdicts: also of frozen parameters, since DDP may have a place for them in a bucket."""
         self.exempt = {p for p, verdict in verdicts.items() if verdict.gradient == EXEMPT}
+        self.needs_hook = choice is not None or bool(self.exempt)
         # A parameter without an item is left to PyTorch.
         self.items: dict[torch.Tensor, Item] = {}
         # Why each gradient stays exact though it was asked for in FP8, or "".
@@ -71,11 +67,12 @@ class Plan:
         sparse: Collection[torch.Tensor],
         ranks: int,
     ) -> None:
-        uses_rows, traffic = choice.recipe.scaling in ("row", "tile"), _routing.all_reduce_bytes
+        traffic = _routing.all_reduce_bytes
         payloads = {}
         for p, verdict in verdicts.items():
             reason = verdict.gradient or ("sparse" if p in sparse else "")
-            payload = Payload(_grouped_shape(p, uses_rows), 0, p.dtype, p.dtype, reason)
+            shape = _routing.all_reduce_shape(_shape_in_bucket(p), choice)
+            payload = Payload(shape, 0, p.dtype, p.dtype, reason)
             payload = _routing.routed(payload, ranks, choice, traffic)
             self.reasons[p] = payload.reason
             if p.dtype in WIDE and p not in sparse:
@@ -89,7 +86,7 @@ class Plan:
             self.section.add_bytes(route.sent_bytes + voting, stock_bytes)
             for p, payload in payloads.items():
                 recipe = native(choice.recipe) if payload.is_quantized else None
-                permuted = uses_rows and not p.is_contiguous()
+                permuted = choice.uses_rows and not p.is_contiguous()
                 self.items[p] = Item(recipe, payload.shape if permuted else None)
         # A rank does not round its own gradients.
         alone = _routing.ONE_RANK if ranks == 1 else ""

@@ -45,6 +45,8 @@ def enable(
     exact. Call it after fully_shard and between steps, alike on every rank. It reshards the units,
     and replaces what an earlier call set for them. Sharded parameters stay as they are.
 
+    `grads` also covers the all-reduce among replicas, under HSDP and FSDP2's replicate().
+
     weights, grads: "auto", a recipe, or None to give that direction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
     include: patterns for parameters to round although they would stay exact. `exempt` wins.

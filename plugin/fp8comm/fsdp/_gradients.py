@@ -1,7 +1,6 @@
-"""Reduces a unit's gradients."""
+"""Reduce-scatters a unit's gradients among the ranks that shard it."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -10,14 +9,11 @@ import torch.distributed as dist
 from fp8comm import _C, _groups, _routing
 from fp8comm._arguments import WIDE
 from fp8comm._compat.fsdp.versions import check_hooks_run_eagerly
-from fp8comm._compress import is_compressed
-from fp8comm._gradient_rng import GradientRng
+from fp8comm._gradient_rng import GradientRng, drawing_apart
 from fp8comm._recipe import native
 from fp8comm._routing import Payload, RecipeChoice, Route
 from fp8comm._stats import count_fallbacks
 from fp8comm.fsdp._unit import Member, Unit
-
-_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 def trained_members(unit: Unit) -> list[Member]:
@@ -54,8 +50,7 @@ class GradientScatter:
         self._unit, self._choice, self._rng = unit, choice, rng
         # HSDP's replicas must draw apart. The ranks of a TP group must not, or their copies of a
         # replicated weight would drift.
-        seed = (choice.recipe.seed + unit.group.replica * _SEED_STRIDE) % 2**64
-        self._recipe = replace(choice.recipe, seed=seed)
+        self._recipe = drawing_apart(choice.recipe, unit.group.replica)
         self._plan: _C.GradientScatter | None = None
         self._describe(reduce_dtype(unit))
         # A setter can move the reduce-scatter to another group at any time.
@@ -101,9 +96,3 @@ class GradientScatter:
         with self._rng.reduction(x.device) if self._rng else nullcontext():
             self._plan.run(output, x, present, divisor)
         return True
-
-    def count_all_reduce(self, group: dist.ProcessGroup, present: list[int]) -> None:
-        # compress keeps count of the calls that it covers.
-        if not is_compressed(group, "all_reduce"):
-            quantized = sum(self._payloads[i].is_quantized for i in present)
-            count_fallbacks(group, ["hsdp_all_reduce"] * quantized)

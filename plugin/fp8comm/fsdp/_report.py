@@ -8,7 +8,7 @@ from fp8comm import _log
 from fp8comm._compat.fsdp.group import roots_of
 from fp8comm._policy import SUBCLASS
 from fp8comm._routing import ONE_RANK, RecipeChoice, ring_bytes
-from fp8comm.fsdp import _gradients, _weights
+from fp8comm.fsdp import _gradients, _replicas, _weights
 from fp8comm.fsdp._unit import Unit, class_name
 
 
@@ -17,6 +17,10 @@ def _weight_section(
 ) -> _log.Section:
     section, roots, kept = _log.Section("weights", choice), roots_of(model), 0
     for unit in units:
+        names = [member.name for member in unit.members if not member.is_empty]
+        if not unit.group.is_sharded:
+            section.add_tensors(((name, "replicated") for name in names), unit.ranks)
+            continue
         whole_bytes = _weights.whole_bytes(unit)
         sent_bytes = stock_bytes = unit.stock_bytes(whole_bytes)
         if choice:
@@ -24,7 +28,6 @@ def _weight_section(
             route = _weights.route(unit, weights, choice)
             sent_bytes = route.sent_bytes
             reasons = {w.member.name: why for w, why in zip(weights, route.reasons, strict=True)}
-            names = [member.name for member in unit.members if not member.is_empty]
             section.add_tensors(((name, reasons.get(name, SUBCLASS)) for name in names), unit.ranks)
             kept += 0 if route.is_stock else sum(weight.payload.keep_fp8 for weight in weights)
         section.add_bytes(sent_bytes, stock_bytes)
@@ -59,13 +62,21 @@ def _gradient_section(units: Sequence[Unit], choice: RecipeChoice | None) -> _lo
     return section
 
 
-def _all_reduce_section(units: Sequence[Unit]) -> _log.Section:
-    section = _log.Section("HSDP's all-reduce")
+def _all_reduce_section(units: Sequence[Unit], choice: RecipeChoice | None) -> _log.Section:
+    section = _log.Section("grads among replicas", choice)
     for unit in units:
-        if replicas := unit.group.replica_group:
-            shard_bytes = _gradients.shard_bytes(unit, _gradients.reduce_dtype(unit))
-            sent_bytes = 2 * ring_bytes(shard_bytes, replicas.size())
-            section.add_bytes(sent_bytes, sent_bytes)
+        if unit.group.replica_group is None:
+            continue
+        dtype, replicas = _gradients.reduce_dtype(unit), unit.group.replica_group.size()
+        members = _gradients.trained_members(unit)
+        sent_bytes = stock_bytes = _replicas.stock_bytes(members, dtype, replicas)
+        if choice:
+            is_custom = unit.group.has_custom_all_reduce
+            route = _replicas.route(members, dtype, replicas, choice, is_custom=is_custom)
+            sent_bytes = route.sent_bytes
+            named = zip(members, route.reasons, strict=True)
+            section.add_tensors(((m.name, why) for m, why in named if not m.is_empty), replicas)
+        section.add_bytes(sent_bytes, stock_bytes)
     return section
 
 
@@ -75,8 +86,11 @@ def report(
     weights: RecipeChoice | None,
     grads: RecipeChoice | None,
 ) -> list[str]:
-    sections = [_weight_section(model, units, weights), _gradient_section(units, grads)]
+    sections = [_weight_section(model, units, weights)]
+    # The gradients of a unit whose replicas have one rank each travel only in the all-reduce.
+    if scattered := [unit for unit in units if unit.ranks > 1 or not unit.group.replica_group]:
+        sections.append(_gradient_section(scattered, grads))
     if any(unit.group.replica_group for unit in units):
-        sections.append(_all_reduce_section(units))
+        sections.append(_all_reduce_section(units, grads))
     subject = f"fp8comm.fsdp: {class_name(model)}, {_log.count(len(units), 'unit')}"
     return _log.report(subject, sections)

@@ -22,6 +22,7 @@ from fp8comm._stats import count_fallbacks
 from fp8comm.fsdp import _setters, _weights
 from fp8comm.fsdp._gather import WeightGather
 from fp8comm.fsdp._gradients import GradientScatter
+from fp8comm.fsdp._replicas import ReplicaAllReduce
 from fp8comm.fsdp._unit import Unit
 
 # Each lives as long as its FSDP2 group. The keys keep them in the same order on every rank.
@@ -53,7 +54,7 @@ class Hooks:
         self._stock_reasons: list[str] = []
         # The bytes of this rank's shards of those weights, without the tensor subclasses.
         self._stock_bytes = 0
-        if choice:
+        if choice and unit.group.is_sharded:
             weights = _weights.weights_of(unit, choice)
             route = _weights.route(unit, weights, choice)
             self._stock_reasons += [SUBCLASS] * (len(unit.members) - len(weights))
@@ -63,6 +64,9 @@ class Hooks:
             else:
                 self.gather = WeightGather(unit, weights, choice)
         self._scatter = GradientScatter(unit, setting.grads, setting.rng) if setting.grads else None
+        self._all_reduce: ReplicaAllReduce | None = None
+        if setting.grads and (replicas := unit.group.replica_group):
+            self._all_reduce = ReplicaAllReduce(unit, replicas, setting.grads, setting.rng)
 
     @property
     def weights(self) -> list[_weights.Weight]:
@@ -86,10 +90,10 @@ class Hooks:
         group.restore_methods(GatherHook.overrides + ScatterHook.overrides)
         if self.gather:
             GatherHook(group, self.gather, self._count_stock).install()
-        elif self.setting.weights or blocks_compress:
+        elif group.is_sharded and (self.setting.weights or blocks_compress):
             StockGatherHook(group, self._count_stock).install()
         if self._scatter:
-            ScatterHook(group, self._scatter, has_exact_gradient).install()
+            ScatterHook(group, self._scatter, self._all_reduce, has_exact_gradient).install()
         elif blocks_compress:
             StockScatterHook(group).install()
 
@@ -138,7 +142,7 @@ class HookSwitch:
         setting = self._setting = hooks.setting
         if not self._is_suspended:
             self._replace(hooks)
-        for module in self.group.modules:
+        for module in self.group.modules if self.group.is_sharded else ():
             _setters.guard(module, setting.weights is not None, setting.grads is not None)
 
     def _replace(self, hooks: Hooks) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 from torch import nn
 
 from fp8comm import _names, _policy
-from fp8comm._compat.fsdp.group import Group, groups_of
+from fp8comm._compat.fsdp.group import Group, groups_of, is_replicated
 from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._routing import ring_bytes
 
@@ -34,15 +34,15 @@ class Unit:
 
     @property
     def ranks(self) -> int:
-        return self.group.process_group.size()
+        return self.group.ranks
 
     def stock_bytes(self, whole_bytes: int) -> int:
         return ring_bytes(whole_bytes, self.ranks)
 
 
 def class_name(module: nn.Module) -> str:
-    """The name that its class had before fully_shard."""
-    return type(module).__name__.removeprefix("FSDP")
+    """The name that its class had before fully_shard or replicate()."""
+    return type(module).__name__.removeprefix("Replicate" if is_replicated(module) else "FSDP")
 
 
 def _candidate(
@@ -75,7 +75,8 @@ def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) ->
     if not groups:
         raise ValueError(
             f"fsdp.enable: model, a {type(model).__name__}, has no FSDP2 unit with parameters; "
-            "call fully_shard first, and pass a module that it was applied to or one around it"
+            "call fully_shard first, or the replicate() of replicate_with_fsdp, and pass a module "
+            "that it was applied to or one around it"
         )
     candidates = [
         _candidate(parameter, paths, earlier)

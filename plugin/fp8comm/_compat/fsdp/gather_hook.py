@@ -164,7 +164,7 @@ class GatherHook(_UnshardHook):
         # A method given to register_fsdp_forward_method may call forward.
         self._nested_forwards = 0
         # With one rank there is no wire time to hide, and a side stream would only hold memory.
-        self._overlaps = inner.device.type != "cpu" and group.process_group.size() > 1
+        self._overlaps = inner.device.type != "cpu" and group.ranks > 1
 
     def lazy_init(self) -> None:
         """FSDPModule.unshard calls it each time. It is skipped while the shards are unchanged."""

@@ -16,11 +16,11 @@ from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._compat.fsdp.versions import first_attribute, require_attributes
 
 _GROUP_NAMES = """
-    _all_gather_comm _all_gather_output _all_gather_process_group _all_gather_result
-    _reduce_scatter_comm _sharded_state _to_sharded _to_unsharded _training_state all_reduce_grads
-    comm_ctx device device_handle fsdp_params gradient_divide_factor lazy_init
-    modules post_backward post_forward post_forward_mesh_info reduce_grads unshard unshard_async_op
-    unshard_in_backward wait_for_unshard
+    _all_gather_comm _all_gather_output _all_gather_result _reduce_scatter_comm _sharded_state
+    _to_sharded _to_unsharded _training_state all_reduce_grads comm_ctx device device_handle
+    fsdp_params gradient_divide_factor lazy_init mesh_info modules post_backward post_forward
+    post_forward_mesh_info reduce_grads unshard unshard_async_op unshard_in_backward
+    wait_for_unshard
 """
 
 # The setter that puts each of FSDP2's own collectives in place, by the start of its class's name.
@@ -39,15 +39,35 @@ class Group:
         self.parameters = [Parameter(parameter) for parameter in inner.fsdp_params]
         self.modules: Sequence[nn.Module] = inner.modules
         self.device: torch.device = inner.device
-        self.process_group: dist.ProcessGroup = inner.mesh_info.shard_process_group
+        # It is False under replicate(), which neither gathers nor reduce-scatters.
+        self.is_sharded: bool = inner.mesh_info.shard_mesh_dim is not None
+        if self.is_sharded:
+            require_attributes(inner, "_all_gather_process_group")
+        self.ranks = self.process_group.size() if self.is_sharded else 1
         replicas = getattr(inner.mesh_info, "replicate_process_group", None)
         self.replica_group: dist.ProcessGroup | None = (
             replicas if replicas is not None and replicas.size() > 1 else None
         )
 
     @property
+    def process_group(self) -> dist.ProcessGroup:
+        """The ranks that shard it. Only a sharded group has them."""
+        group: dist.ProcessGroup = self.inner.mesh_info.shard_process_group
+        return group
+
+    @property
+    def shard(self) -> int:
+        return self.process_group.rank() if self.is_sharded else 0
+
+    @property
     def replica(self) -> int:
         return self.replica_group.rank() if self.replica_group else 0
+
+    @property
+    def has_custom_all_reduce(self) -> bool:
+        """Whether set_custom_all_reduce, which PyTorch has from 2.16, has replaced FSDP2's."""
+        comm = getattr(self.inner, "_all_reduce_comm", None)
+        return comm is not None and not _builtin_name(comm).startswith("Default")
 
     @property
     def reshards_to_fewer_ranks(self) -> bool:
@@ -96,9 +116,8 @@ class Group:
             (weights, "weights", inner._all_gather_comm, "set_custom_all_gather"),
             (grads, "grads", inner._reduce_scatter_comm, "set_custom_reduce_scatter"),
         ):
-            kind = type(comm)
-            builtin = kind.__name__ if kind.__module__.startswith("torch.") else ""
-            if asked and not builtin.startswith("Default"):
+            builtin = _builtin_name(comm)
+            if asked and self.is_sharded and not builtin.startswith("Default"):
                 known = (name for start, name in _INSTALLED_BY.items() if builtin.startswith(start))
                 raise conflict(next(known, custom), direction)
 
@@ -123,6 +142,12 @@ class Group:
         return _unsafe_preserve_version_counter(self._unsharded_tensors())
 
 
+def _builtin_name(comm: object) -> str:
+    """The name of its class if that is one of PyTorch's, and otherwise ""."""
+    kind = type(comm)
+    return kind.__name__ if kind.__module__.startswith("torch.") else ""
+
+
 def conflict(setter: str, direction: str) -> ValueError:
     return ValueError(
         f"fsdp.enable: {setter} cannot be combined with FP8 {direction}, which travel in "
@@ -134,17 +159,24 @@ def _state_of(module: nn.Module) -> Any:  # noqa: ANN401
     return first_attribute(module, "_get_fsdp_state")()
 
 
+def is_replicated(module: nn.Module) -> bool:
+    """Whether it was given to the replicate() that is built on FSDP2."""
+    from torch.distributed._composable.replicate_with_fsdp import ReplicateModule
+
+    return isinstance(module, ReplicateModule)
+
+
 def roots_of(model: nn.Module) -> set[nn.Module]:
     """The outermost modules in it that were given to fully_shard."""
     from torch.distributed.fsdp import FSDPModule
 
-    if isinstance(model, FSDPModule):
+    if isinstance(model, FSDPModule) and not is_replicated(model):
         return {model}
     return {root for child in model.children() for root in roots_of(child)}
 
 
 def groups_of(modules: Iterable[nn.Module]) -> list[Group]:
-    """The groups that shard parameters, each once. Those of replicate() shard none."""
+    """The groups of fully_shard and of replicate(), each once."""
     from torch.distributed.fsdp import FSDPModule
 
     found: dict[Any, None] = {}
@@ -152,9 +184,6 @@ def groups_of(modules: Iterable[nn.Module]) -> list[Group]:
         if isinstance(module, FSDPModule):
             inners = first_attribute(_state_of(module), "_fsdp_param_groups", "_fsdp_param_group")
             for inner in inners if isinstance(inners, list) else [inners]:
-                if (
-                    inner is not None
-                    and first_attribute(inner, "mesh_info").shard_mesh_dim is not None
-                ):
+                if inner is not None:
                     found[inner] = None
     return [Group(inner) for inner in found]

@@ -39,7 +39,8 @@ class Parameter:
         self.inner = inner
         self.shape: torch.Size = inner._orig_size
         self.global_shape: torch.Size = inner.sharded_param.shape
-        self.padded_shard_numel: int = inner.padded_sharded_param_size.numel()
+        self.padded_shard_shape: torch.Size = inner.padded_sharded_param_size
+        self.padded_shard_numel = self.padded_shard_shape.numel()
         self.dim: int = inner.fsdp_placement.dim
         self.offloaded: bool = inner.offload_to_cpu
         info = inner._module_info

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
+from fp8comm._compat.fsdp.all_reduce_hook import AllReduce, AllReduceHook
 from fp8comm._compat.fsdp.group import Group
 from fp8comm._compat.fsdp.hook import Hook, refuse_capture
 from fp8comm._compress import paused
@@ -21,7 +23,6 @@ class Scatter(Protocol):
         present: list[int],
         divisor: float,
     ) -> bool: ...
-    def count_all_reduce(self, group: dist.ProcessGroup, present: list[int]) -> None: ...
 
 
 class StockScatterHook(Hook):
@@ -35,12 +36,14 @@ class StockScatterHook(Hook):
 
 
 class ScatterHook(Hook):
-    """Installs itself as the group's ReduceScatter for the length of each post_backward."""
+    """For the length of each post_backward, it replaces the reduce-scatter and the all-reduce."""
 
     overrides = ("post_backward", "_take_unsharded_grads_to_reduce")
 
-    def __init__(self, group: Group, scatter: Scatter, has_exact_gradient: bool) -> None:
-        """has_exact_gradient: HSDP's all-reduce holds one, so compress must leave that alone."""
+    def __init__(
+        self, group: Group, scatter: Scatter, all_reduce: AllReduce | None, has_exact_gradient: bool
+    ) -> None:
+        """has_exact_gradient: a user's all-reduce would hold one, which compress must not round."""
         super().__init__(group)
         inner = group.inner
         self._scatter, self._has_exact_gradient = scatter, has_exact_gradient
@@ -48,6 +51,7 @@ class ScatterHook(Hook):
         self._default_comm = inner._reduce_scatter_comm
         self._present: list[int] = []
         self._fsdp_lists_present = hasattr(inner, "_take_unsharded_grads_to_reduce")
+        self._all_reduce = all_reduce and AllReduceHook(group, all_reduce, lambda: self._present)
         self.allocate = self._default_comm.allocate
 
     def _take_unsharded_grads_to_reduce(self) -> object:
@@ -81,14 +85,17 @@ class ScatterHook(Hook):
         self._present = (
             self._predict_present() if inner.reduce_grads and not self._fsdp_lists_present else []
         )
-        inner._reduce_scatter_comm = self
-        with paused(self._has_exact_gradient):
-            try:
+        all_reduce = self._all_reduce if inner.reduce_grads and inner.all_reduce_grads else None
+        if self._group.is_sharded:
+            inner._reduce_scatter_comm = self
+        try:
+            with (
+                paused(self._has_exact_gradient),
+                all_reduce.installed() if all_reduce else nullcontext(),
+            ):
                 self._stock.post_backward(inner, *unused)
-            finally:
-                inner._reduce_scatter_comm = outer_comm
-            if self._present and inner.all_reduce_grads and (replicas := self._group.replica_group):
-                self._scatter.count_all_reduce(replicas, self._present)
+        finally:
+            inner._reduce_scatter_comm = outer_comm
 
     def __call__(
         self,
