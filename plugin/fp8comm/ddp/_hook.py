@@ -47,10 +47,12 @@ def _average_as_ddp(
 class Hook:
     """DDP cannot remove a hook, so each wrapper keeps one, and enable replaces its plan."""
 
-    def __init__(self, wrapper: DistributedDataParallel, plan: Plan) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, module: nn.Module, plan: Plan) -> None:
+        """module: the wrapper, or else the module that was given to replicate()."""
         self.plan = plan
         # The garbage collector cannot see a cycle that runs through DDP's C++ reducer.
         self.wrapper = weakref.ref(wrapper)
+        self._module = weakref.ref(module)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         # A rank that is alone rounds nothing.
         parameters = ddp.bucketed_parameters(wrapper)
@@ -102,11 +104,13 @@ class Hook:
         return future
 
     def average(self, bucket: GradBucket) -> Future[torch.Tensor]:
-        wrapper, plan, parameters = self.wrapper(), self.plan, bucket.parameters()
+        wrapper, module = self.wrapper(), self._module()
         assert wrapper is not None
+        assert module is not None
+        plan, parameters = self.plan, bucket.parameters()
         group = wrapper.process_group
         uneven = ddp.averages_over_active_ranks(wrapper)
-        is_exact = any(m in block for block in _exact_blocks for m in wrapper.modules())
+        is_exact = any(m in block for block in _exact_blocks for m in module.modules())
         if not is_exact:
             count_fallbacks(group, (plan.reasons.get(parameter, "") for parameter in parameters))
         # A bucket has one dtype, and a sparse gradient has a bucket of its own.
@@ -130,8 +134,8 @@ def installed(wrapper: DistributedDataParallel) -> Hook | None:
     return next((hook for hook in hooks if hook.wrapper() is wrapper), None)
 
 
-def install(wrapper: DistributedDataParallel, plan: Plan) -> None:
-    wrapper.register_comm_hook(Hook(wrapper, plan), fp8comm_hook)
+def install(wrapper: DistributedDataParallel, module: nn.Module, plan: Plan) -> None:
+    wrapper.register_comm_hook(Hook(wrapper, module, plan), fp8comm_hook)
 
 
 @contextmanager

@@ -1,0 +1,63 @@
+"""The private state of torch.distributed._composable.replicate(), which is built on DDP."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+_MODULE = "torch.distributed._composable.replicate"
+
+
+def is_ddp_replicated(module: nn.Module) -> bool:
+    source = sys.modules.get(_MODULE)
+    return source is not None and isinstance(module, source.DDP)
+
+
+class Replicated:
+    """A module that was given to replicate(). Its first forward builds a hidden DDP wrapper."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._state: Any = sys.modules[_MODULE].replicate.state(module)
+        self.wrapper: DistributedDataParallel | None = getattr(self._state, "_ddp", None)
+
+    @property
+    def ranks(self) -> int:
+        if self.wrapper is not None:
+            return int(self.wrapper.process_group.size())
+        options = self._state._init_kwargs
+        if (mesh := options.get("device_mesh")) is not None:
+            return int(mesh.size())
+        return dist.get_world_size(options.get("process_group"))
+
+    @property
+    def queued_hook_name(self) -> str | None:
+        """That of a communication hook which the first forward will register."""
+        for args, kwargs in self._state._comm_hook_args if self.wrapper is None else ():
+            hook = kwargs["hook"] if "hook" in kwargs else args[1]
+            return str(getattr(hook, "__qualname__", hook))
+        return None
+
+    def named_parameters(self) -> list[tuple[str, torch.Tensor]]:
+        """Those that the wrapper has, or would get now. A tied one comes once for each module."""
+        state = self._state
+        if self.wrapper is None:
+            module, ignored_modules = state._init_args
+            sharded = filter(sys.modules[_MODULE]._is_fully_sharded, module.modules())
+            ignored = {p for other in (*ignored_modules, *sharded) for p in other.parameters()}
+            state = type(state)()
+            state._collect_params(module, ignored_modules, ignored)
+        return list(zip(state._param_names, state._param_list, strict=True))
+
+    def when_built(self, callback: Callable[[], None]) -> None:
+        """Has the first forward call it, untraced, once there is a wrapper. The last call wins."""
+        state = self._state
+
+        def register_comm_hook() -> None:
+            type(state).register_comm_hook(state)
+            callback()
+
+        state.register_comm_hook = register_comm_hook
