@@ -219,7 +219,7 @@ def test_a_divide_factor(group, device, layout, force_sum):
     model = bag(layout, group, device)
     enable(model)
     mean = fresh_gradients(model, device)
-    # With one shard and a forced sum, PyTorch before 2.15 divides twice by any other factor.
+    # With one shard and a forced sum, PyTorch before 2.16 divides twice by any other factor.
     factor = 1.0 if force_sum and layout != "2 x 2" else 16.0
     model.set_force_sum_reduction_for_comms(force_sum)
     model.set_gradient_divide_factor(factor)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_module
 from torch.distributed.tensor.parallel.ddp import _localize_dtensor
@@ -14,7 +15,7 @@ from fsdp_models import grid, line
 from samples import assert_same, noise
 
 STOCHASTIC = fp8comm.Recipe(stochastic=True)
-EACH_KIND = pytest.mark.parametrize("kind", ["fsdp", "ddp"])
+EACH_KIND = pytest.mark.parametrize("kind", ["fsdp", "replicate", "ddp"])
 
 
 def build(kind, mesh, tensor_parallel=None):
@@ -30,8 +31,8 @@ def build(kind, mesh, tensor_parallel=None):
             input_fn=lambda _, xs, m: DTensor.from_local(xs[0], m, [Replicate()]),
             output_fn=lambda _, y, m: y.to_local(),
         )
-    if kind == "fsdp":
-        model = fully_shard(layer, mesh=mesh)
+    if kind != "ddp":
+        model = (fully_shard if kind == "fsdp" else replicate)(layer, mesh=mesh)
         fp8comm.fsdp.enable(model, weights=None, grads=STOCHASTIC)
     else:
         model = DistributedDataParallel(layer, process_group=mesh.get_group())
