@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_module
 from torch.distributed.tensor.parallel.ddp import _localize_dtensor
@@ -14,7 +15,7 @@ from fsdp_models import grid, line
 from samples import assert_same, noise
 
 STOCHASTIC = fp8comm.Recipe(stochastic=True)
-EACH_KIND = pytest.mark.parametrize("kind", ["fsdp", "ddp"])
+EACH_KIND = pytest.mark.parametrize("kind", ["fsdp", "replicate", "ddp"])
 
 
 def build(kind, mesh, tensor_parallel=None):
@@ -30,8 +31,8 @@ def build(kind, mesh, tensor_parallel=None):
             input_fn=lambda _, xs, m: DTensor.from_local(xs[0], m, [Replicate()]),
             output_fn=lambda _, y, m: y.to_local(),
         )
-    if kind == "fsdp":
-        model = fully_shard(layer, mesh=mesh)
+    if kind != "ddp":
+        model = (fully_shard if kind == "fsdp" else replicate)(layer, mesh=mesh)
         fp8comm.fsdp.enable(model, weights=None, grads=STOCHASTIC)
     else:
         model = DistributedDataParallel(layer, process_group=mesh.get_group())
@@ -82,8 +83,12 @@ def test_tensor_parallel_ranks_draw_alike_whatever_their_seeds(group, device, ki
 
 @pytest.mark.ranks(4)
 def test_hsdp_replicas_draw_apart_with_one_seed(group, device):
-    """Beside 448, a 17 travels as 16 or 18. Added to the owner's 17, it averages 16.5 or 17.5."""
-    model = build("fsdp", grid(device, 2, 2))
+    """Beside 448, a 17 travels as 16 or 18. The replicas' opposite signs cancel if they agree."""
+    mesh = grid(device, 2, 2)
+    model = build("fsdp", mesh)
     torch.manual_seed(0)
-    model(torch.tensor([448.0, 17.0], device=device).repeat(128)).sum().backward()
-    assert model.weight.grad.to_local().unique().tolist() == [16.5, 17, 17.5, 448]
+    # A shard's owner adds nothing, so that the all-reduce has nothing left to round.
+    others = torch.arange(64, device=device) // 32 != mesh.get_local_rank("inner")
+    sign = 1 - 2 * mesh.get_local_rank("outer")
+    model(torch.tensor([448.0, 17.0], device=device).repeat(128)).backward(others * 1.0 * sign)
+    assert model.weight.grad.to_local().unique().tolist() == [-0.5, 0, 0.5]
