@@ -7,13 +7,17 @@ from torch import nn
 _WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
+class Stages(nn.ModuleList):
+    """The stages of a pipeline on one rank. They are parts of one model, and keep its names."""
+
+
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """With their names. That of what a checkpoint, compile or DDP wrapper holds is empty."""
+    """With their names. That of a stage, and of what a wrapper holds, is empty."""
     wrapped = ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPERS
     # named_children() would list a shared module under one name only.
     for name, child in module._modules.items():
         if child is not None:
-            yield "" if name in wrapped else name, child
+            yield "" if name in wrapped or isinstance(module, Stages) else name, child
 
 
 def kernel_size(module: nn.Module) -> tuple[int, ...] | None:

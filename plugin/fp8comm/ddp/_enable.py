@@ -1,5 +1,6 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -14,9 +15,12 @@ from fp8comm.ddp import _hook
 from fp8comm.ddp._plan import Plan
 from fp8comm.ddp._replica import Replica, replicas_of
 
+# The modules of the replicas that a call has covered, even if it gave them no hook.
+_covered: WeakSet[nn.Module] = WeakSet()
+
 
 def _plans(
-    model: nn.Module, choice: RecipeChoice | None, exempt: Iterable[str]
+    model: nn.Module, choice: RecipeChoice | None, exempt: Iterable[str], include: Iterable[str]
 ) -> dict[Replica, Plan]:
     paths = _names.module_paths(model)
     replicas = replicas_of(paths)
@@ -27,7 +31,7 @@ def _plans(
             "is built on FSDP2, call fsdp.enable"
         )
     candidates = [candidate for replica in replicas for candidate in replica.candidates.values()]
-    decided = _policy.decide("ddp.enable", paths, candidates, exempt)
+    decided = _policy.decide("ddp.enable", paths, candidates, exempt, include)
     verdicts = dict(zip(candidates, decided, strict=True))
 
     def plan(replica: Replica) -> Plan:
@@ -63,11 +67,9 @@ def _install(replica: Replica, plan: Plan) -> None:
         _hook.install(replica.wrapper, replica.module, plan)
 
 
-def _install_when_built(
-    module: nn.Module, model: nn.Module, choice: RecipeChoice | None, exempt: Iterable[str]
-) -> None:
+def _install_when_built(module: nn.Module, plans: Callable[[], dict[Replica, Plan]]) -> None:
     """It plans anew, since the parameters may have been replaced, as by to_empty()."""
-    for replica, plan in _plans(model, choice, exempt).items():
+    for replica, plan in plans().items():
         if replica.module is module:
             _check(replica, plan)
             _install(replica, plan)
@@ -79,6 +81,35 @@ def _report(plans: dict[Replica, Plan]) -> list[str]:
         for replica, plan in plans.items()
         for line in _log.report(f"fp8comm.ddp: {replica.class_name}", [plan.section])
     ]
+
+
+def prepare(
+    model: nn.Module,
+    choice: RecipeChoice | None,
+    exempt: Iterable[str],
+    include: Iterable[str] = (),
+    keep_earlier: bool = False,
+) -> Callable[[], None] | None:
+    """Makes every check. The function that it returns makes the change, and logs it.
+
+    keep_earlier: leave alone what an earlier call has covered. If that is all, it returns None.
+    """
+    make_plans = partial(_plans, model, choice, exempt, include)
+    plans = {r: p for r, p in make_plans().items() if not (keep_earlier and r.module in _covered)}
+    for replica, plan in plans.items():
+        _check(replica, plan)
+
+    def apply() -> None:
+        for replica, plan in plans.items():
+            if replica.wrapper is None:
+                later = partial(_install_when_built, replica.module, make_plans)
+                Replicated(replica.module).when_built(later)
+            else:
+                _install(replica, plan)
+            _covered.add(replica.module)
+        _log.log(lambda: _report(plans))
+
+    return apply if plans else None
 
 
 def enable(
@@ -98,13 +129,5 @@ def enable(
     # The first forward under replicate() reads them again.
     if isinstance(exempt, Iterable) and not isinstance(exempt, str):
         exempt = tuple(exempt)
-    plans = _plans(model, choice, exempt)
-    for replica, plan in plans.items():
-        _check(replica, plan)
-    for replica, plan in plans.items():
-        if replica.wrapper is None:
-            later = partial(_install_when_built, replica.module, model, choice, exempt)
-            Replicated(replica.module).when_built(later)
-        else:
-            _install(replica, plan)
-    _log.log(lambda: _report(plans))
+    if apply := prepare(model, choice, exempt):
+        apply()

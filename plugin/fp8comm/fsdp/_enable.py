@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
@@ -6,7 +6,7 @@ from fp8comm._arguments import check_device
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import log
 from fp8comm._recipe import Recipe
-from fp8comm._routing import as_choice
+from fp8comm._routing import RecipeChoice, as_choice
 from fp8comm.fsdp._report import report
 from fp8comm.fsdp._switch import Hooks, HookSwitch, Setting
 from fp8comm.fsdp._unit import Unit, units_of
@@ -31,6 +31,34 @@ def _gradient_rng(units: list[Unit]) -> GradientRng:
     )
 
 
+def choices(
+    operation: str, weights: Recipe | str | None, grads: Recipe | str | None
+) -> tuple[RecipeChoice | None, RecipeChoice | None]:
+    for_weights = as_choice(operation, "weights", weights)
+    for_grads = as_choice(operation, "grads", grads)
+    if for_weights and for_weights.recipe.stochastic:
+        raise ValueError(
+            f"{operation}: weights is stochastic, so backward would not see the weights that "
+            "forward saw; only grads takes that"
+        )
+    return for_weights, for_grads
+
+
+def prepare(
+    model: nn.Module, units: list[Unit], weights: RecipeChoice | None, grads: RecipeChoice | None
+) -> Callable[[], None]:
+    """Makes every check. The function that it returns makes the change, and logs it."""
+    rng = _gradient_rng(units) if grads and grads.recipe.stochastic else None
+    checked = [_checked_hooks(Setting(unit, weights, grads, rng)) for unit in units]
+
+    def apply() -> None:
+        for unit, hooks in zip(units, checked, strict=True):
+            HookSwitch.of(unit).set(hooks)
+        log(lambda: report(model, units, weights, grads))
+
+    return apply
+
+
 def enable(
     model: nn.Module,
     *,
@@ -53,16 +81,5 @@ def enable(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fsdp.enable: model is a {type(model).__name__}; it takes an nn.Module")
-    for_weights = as_choice("fsdp.enable", "weights", weights)
-    for_grads = as_choice("fsdp.enable", "grads", grads)
-    if for_weights and for_weights.recipe.stochastic:
-        raise ValueError(
-            "fsdp.enable: weights is stochastic, so backward would not see the weights that "
-            "forward saw; only grads takes that"
-        )
-    units = units_of(model, exempt, include)
-    rng = _gradient_rng(units) if for_grads and for_grads.recipe.stochastic else None
-    checked = [_checked_hooks(Setting(unit, for_weights, for_grads, rng)) for unit in units]
-    for unit, hooks in zip(units, checked, strict=True):
-        HookSwitch.of(unit).set(hooks)
-    log(lambda: report(model, units, for_weights, for_grads))
+    for_weights, for_grads = choices("fsdp.enable", weights, grads)
+    prepare(model, units_of(model, exempt, include), for_weights, for_grads)()
