@@ -30,12 +30,23 @@ _INSTALLED_BY = {
 }
 
 
+def _adopt_replaced_parameters(inner: Any) -> None:  # noqa: ANN401
+    """A loader may assign new parameters, which FSDP2 would notice only in the first forward."""
+    is_sharded = inner._sharded_state.name == "SHARDED"
+    if is_sharded and not first_attribute(inner, "_reset_sharded_params"):
+        for parameter in inner.fsdp_params:
+            info = parameter._module_info
+            if getattr(info.module, info.param_name) is not parameter.sharded_param:
+                parameter.reset_sharded_param()
+
+
 class Group:
     """One of FSDP2's parameter groups: a unit."""
 
     def __init__(self, inner: Any) -> None:  # noqa: ANN401
         require_attributes(inner, _GROUP_NAMES)
         self.inner = inner
+        _adopt_replaced_parameters(inner)
         self.parameters = [Parameter(parameter) for parameter in inner.fsdp_params]
         self.modules: Sequence[nn.Module] = inner.modules
         self.device: torch.device = inner.device
