@@ -10,7 +10,7 @@ from torch import nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8comm import _groups
+from fp8comm import _C, _groups
 from fp8comm._compat import ddp
 from fp8comm._compat.ddp import GradBucket
 from fp8comm._compat.tracing import disable_dynamo
@@ -18,6 +18,7 @@ from fp8comm._compress import paused
 from fp8comm._stats import count_fallbacks
 from fp8comm.ddp._accumulation import Accumulation
 from fp8comm.ddp._plan import Plan
+from fp8comm.ddp._positions import positions
 
 # The modules of each open block of fp8comm.exact.
 _exact_blocks: list[Collection[nn.Module]] = []
@@ -61,6 +62,7 @@ class Hook:
             device: Accumulation(p for p in watched if p.device == device)
             for device in {parameter.device for parameter in parameters}
         }
+        self._numbers = {parameter: number for number, parameter in enumerate(parameters)}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A copy of the wrapper has a new reducer, without any hook.
@@ -86,11 +88,14 @@ class Hook:
         rounded = {p: g for p, g, i in zip(parameters, gradients, items, strict=True) if i.recipe}
         accumulation = self._accumulations[buffer.device]
         earlier = accumulation.prepare(bucket.index(), rounded)
-        shaped = [
-            gradient if item.shape is None else gradient.view(item.shape)
-            for gradient, item in zip(gradients, items, strict=True)
-        ]
-        recipes, rng = [item.recipe for item in items], self.plan.rng
+        places = positions([self._numbers[parameter] for parameter in parameters], group.size())
+        # Empty tensors fill the gaps.
+        shaped = [buffer[:0]] * (max(places) + 1)
+        recipes: list[_C.Recipe | None] = [None] * len(shaped)
+        for place, gradient, item in zip(places, gradients, items, strict=True):
+            shaped[place] = gradient if item.shape is None else gradient.view(item.shape)
+            recipes[place] = item.recipe
+        rng = self.plan.rng
         with self._beside_backward(buffer):
             with accumulation.without(earlier, group):
                 with rng.reduction(buffer.device) if rng else nullcontext():
