@@ -11,6 +11,7 @@ from fp8comm import (
     tp,
 )
 from fp8comm._compress import compress
+from fp8comm._enable import enable
 from fp8comm._exact import exact
 from fp8comm._ops import autograd as _autograd  # noqa: F401  # Registers the operators' backward.
 from fp8comm._ops.all_gather import all_gather
@@ -23,6 +24,7 @@ from fp8comm._ops.reductions import all_reduce, reduce_scatter
 from fp8comm._recipe import Recipe
 from fp8comm._scaled_tensor import ScaledTensor
 from fp8comm._stats import stats
+from fp8comm._variable import obey as _obey_variable
 
 __all__ = [
     "Recipe",
@@ -34,6 +36,7 @@ __all__ = [
     "cat",
     "compress",
     "ddp",
+    "enable",
     "exact",
     "fill_empty_",
     "fsdp",
@@ -50,4 +53,5 @@ optim.AdamW.__module__ = optim.__name__
 _add_safe_globals([Recipe, ScaledTensor])
 
 # PyTorch skips the entry point under TORCH_DEVICE_BACKEND_AUTOLOAD=0.
-_fp8comm_entry.register()
+_fp8comm_entry.register_backend()
+_obey_variable()

@@ -15,13 +15,13 @@ def rebuild(variables: str = "") -> str:
     return f"rebuild it with `{command}`, where SOURCE is its folder, sdist or git URL"
 
 
-def _is_the_program() -> bool:
+def is_the_program() -> bool:
     """Whether `python -m fp8comm` is importing the package, ahead of its __main__."""
     return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("fp8comm", "-mfp8comm")
 
 
 def _refuse(message: str) -> NoReturn:
-    if _is_the_program():
+    if is_the_program():
         sys.exit(message)
     raise ImportError(message)
 

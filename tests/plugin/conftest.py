@@ -22,10 +22,12 @@ ONCE = {
     "test_ddp.py",
     "test_doctor.py",
     "test_faults.py",
+    "test_frameworks.py",
     "test_optim_sharded.py",
     "test_package.py",
     "test_soak.py",
     "test_torch_suite.py",
+    "test_variable.py",
 }
 
 

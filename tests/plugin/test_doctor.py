@@ -64,6 +64,8 @@ def test_every_wrong_variable_is_named(tmp_path):
         FP8COMM_TRANSPORT="pear",
         FP8COMM_CHUNK_BYTES="lots",
         FP8COMM_CHECK="1",
+        FP8COMM_ENABLE="grads=blok",
+        FP8COMM_ENABLED="1",
         FP8COMM_TEST_HUGE="1",
     )
     assert result.returncode == 1
@@ -77,7 +79,9 @@ def test_every_wrong_variable_is_named(tmp_path):
         "FP8COMM_CHUNK_BYTES is 'lots'",
         "FP8COMM_CHECK +1\n",
         "collectives +ok",
-        "7 checks failed",
+        "FP8COMM_ENABLE is 'grads=blok'.*block",
+        r"did you mean FP8COMM_ENABLE\?",
+        "9 checks failed",
     ):
         assert re.search(expected, result.stdout), result.stdout + result.stderr
 
@@ -86,7 +90,7 @@ def test_it_knows_every_variable_that_the_library_reads():
     folders = ("src", "kernels", "plugin/csrc")
     sources = [path for folder in folders for path in (ROOT / folder).rglob("*.[ch]pp")]
     read = {name for path in sources for name in re.findall(r'"FP8COMM_(\w+)"', path.read_text())}
-    assert read == set(variables.KNOWN)
+    assert read == set(variables.OF_THE_CORE)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from _fp8comm_entry import VARIABLE, requested
 from fp8comm import _built
 from fp8comm._doctor.report import Report
 from fp8comm._extension import rebuild
@@ -106,6 +107,8 @@ def transports(report: Report) -> None:
         report.failure(name, text, f"do not copy the package's folder; {rebuild()}")
     elif os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         text = f"TORCH_DEVICE_BACKEND_AUTOLOAD turns entry points off, so {unknown}"
+        if requested() is not None:
+            text += f"\n{VARIABLE} does nothing either, unless the program imports fp8comm"
         report.warning(name, text, "unset that variable, or import fp8comm first")
     else:
         report.fact(name, "found through its entry point")

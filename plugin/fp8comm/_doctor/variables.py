@@ -7,12 +7,15 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
+from _fp8comm_entry import VARIABLE, requested
 from fp8comm import _C
 from fp8comm._compat.process_groups import HashStore
 from fp8comm._doctor.report import Report
+from fp8comm._variable.parse import parse
 
 PREFIX = "FP8COMM_"
-KNOWN = ("CHECK", "CHUNK_BYTES", "DETERMINISTIC", "HOST_ISA", "RANKS_PER_NODE", "TRANSPORT")
+OF_THE_CORE = ("CHECK", "CHUNK_BYTES", "DETERMINISTIC", "HOST_ISA", "RANKS_PER_NODE", "TRANSPORT")
+KNOWN = sorted([*OF_THE_CORE, VARIABLE.removeprefix(PREFIX)])
 _OF_THE_TESTS = ("FP8COMM_BUILD_DIR", "FP8COMM_TEST_")
 _OF_CMAKE = ("CUDA", "INSTALL", "MPI", "NCCL", "PERF", "PLUGIN", "TESTS")
 
@@ -63,6 +66,13 @@ def check(report: Report) -> None:
     report.section("Variables")
     known = [PREFIX + stem for stem in KNOWN if PREFIX + stem in given]
     reasons = _remove_refused(known)
+    try:
+        if (request := requested()) is not None:
+            parse(request)
+    except ValueError as error:
+        reasons[VARIABLE] = str(error)
+    # The self-test wraps no model, and its ranks would complain of that.
+    os.environ.pop(VARIABLE, None)
     for name, value in given.items():
         if name not in known:
             report.failure(name, "fp8comm reads no such variable", _mend_name(name))
