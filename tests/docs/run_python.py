@@ -91,6 +91,13 @@ def fsdp():
         step(model)
 
 
+def frameworks():
+    model = fully_shard(network())
+    yield {"model": model}
+    with saving_bytes():
+        step(model)
+
+
 def ddp():
     names = {"model": network()}
     yield names
@@ -124,7 +131,7 @@ def nothing():
 
 PRELUDES = {
     prelude.__name__: prelude
-    for prelude in (readme, pytorch, backend, concat, fsdp, ddp, tp, optim)
+    for prelude in (readme, pytorch, backend, concat, fsdp, frameworks, ddp, tp, optim)
 }
 
 
