@@ -12,14 +12,14 @@ from fp8comm._compat.dtensor import local_of
 from fp8comm._compat.process_groups import group_named
 from fp8comm._ops.all_gather import all_gather
 from fp8comm._ops.library import define
-from fp8comm._recipe import Recipe, native, recipe_named
+from fp8comm._recipe import Recipe, code_dtype, native, recipe_named
 from fp8comm._scaled_tensor import wrap
 
 
 def _allocate(
     x: torch.Tensor, recipe: str, shape: list[int], *_: object
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    codes = x.new_empty(shape, dtype=recipe_named(recipe).dtype)
+    codes = x.new_empty(shape, dtype=code_dtype(recipe_named(recipe)))
     return codes, x.new_empty((), dtype=torch.float32)
 
 
