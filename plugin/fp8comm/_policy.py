@@ -17,7 +17,7 @@ from fp8comm import _names
 from fp8comm._arguments import WIDE
 from fp8comm._compat.modules import kernel_size
 
-EXEMPT, SUBCLASS, PINNED = "exempt", "subclass", "pinned"
+EXEMPT, SUBCLASS, PINNED, SMALL = "exempt", "subclass", "pinned", "small"
 
 # Parameters that together hold less than this share of the model are not worth rounding.
 _NEGLIGIBLE = 0.01
@@ -81,7 +81,7 @@ def _linear_shape(module: nn.Module) -> tuple[object, object]:
     )
 
 
-def _is_operand(module: nn.Module, name: str, shape: torch.Size) -> bool:
+def is_operand(module: nn.Module, name: str, shape: torch.Size) -> bool:
     """Whether the module plainly multiplies by it."""
     if isinstance(module, nn.MultiheadAttention):
         return len(shape) == 2
@@ -135,6 +135,23 @@ def _embeddings(modules: Collection[nn.Module], matrices: Sequence[Candidate]) -
     return found
 
 
+def _expert_counts(module: nn.Module) -> Iterator[object]:
+    """The numbers of experts that it declares, or holds in a stack."""
+    yield from (count for key, count in vars(module).items() if key.endswith("experts"))
+    if kernel_size(module) is None:
+        yield from (len(p) for p in module.parameters(recurse=False) if p.dim() == 3)
+
+
+def routers(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """The linear layers with one output for each of the experts that stand beside them."""
+    for parent in modules:
+        family = list(parent.children())
+        counts = [count for module in (parent, *family) for count in _expert_counts(module)]
+        counts += [len(m) for m in family if isinstance(m, nn.ModuleList | nn.ModuleDict)]
+        widths = {count for count in counts if isinstance(count, int)}
+        yield from (m for m in family if isinstance(m, nn.Linear) and m.out_features in widths)
+
+
 def _pinned(candidates: Sequence[Candidate], negligible: float) -> set[Candidate]:
     narrow = sum(c.shape.numel() for c in candidates if c.is_matrix and c.dtype.itemsize == 2)
     if narrow == 0 or narrow < negligible:
@@ -153,7 +170,7 @@ def _small(matrices: Sequence[Candidate], negligible: float) -> set[Candidate]:
 
 
 def _is_table(candidate: Candidate) -> bool:
-    uses = (_is_operand(module, name, candidate.shape) for module, name in candidate.holders)
+    uses = (is_operand(module, name, candidate.shape) for module, name in candidate.holders)
     return not candidate.trainable and not all(uses)
 
 
@@ -177,7 +194,7 @@ def decide(
         "embedding": _embeddings(paths, matrices),
         "table": set(filter(_is_table, matrices)),
         PINNED: _pinned(candidates, negligible),
-        "small": _small(matrices, negligible),
+        SMALL: _small(matrices, negligible),
     }
 
     def verdict(candidate: Candidate) -> Verdict:
