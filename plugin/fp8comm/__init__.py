@@ -6,6 +6,7 @@ import _fp8comm_entry
 from fp8comm import (
     _extension,  # noqa: F401  # Must come before anything that imports fp8comm._C.
     ddp,
+    export,
     fsdp,
     optim,
     tp,
@@ -35,6 +36,7 @@ __all__ = [
     "compress",
     "ddp",
     "exact",
+    "export",
     "fill_empty_",
     "fsdp",
     "optim",

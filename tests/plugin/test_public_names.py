@@ -35,6 +35,7 @@ def test_the_package():
         "compress",
         "ddp",
         "exact",
+        "export",
         "fill_empty_",
         "fsdp",
         "optim",
@@ -59,7 +60,7 @@ def test_no_other_module_can_be_imported():
     paths = (file.relative_to(root).with_suffix("").parts for file in root.rglob("*.py"))
     assert not [path for path in paths if not any(part.startswith("_") for part in path)]
     packages = {file.parent.name for file in root.glob("[!_]*/**/__init__.py")}
-    assert packages == {"ddp", "fsdp", "optim", "tp"}
+    assert packages == {"ddp", "export", "fsdp", "optim", "tp"}
 
 
 def test_the_classes():
@@ -127,6 +128,8 @@ def test_pickles_name_only_public_modules():
         (fp8comm.fsdp.enable, "(model, *, weights='auto', grads='auto', exempt=(), include=())"),
         (fp8comm.ddp.enable, "(model, *, grads='auto', exempt=())"),
         (fp8comm.exact, "(model)"),
+        (fp8comm.export.tensors, "(model, recipe='tile', *, exempt=())"),
+        (fp8comm.export.save, "(model, folder, recipe='tile', *, exempt=())"),
         (fp8comm.cat, "(tensors, dim=0)"),
         (fp8comm.fill_empty_, "(tensor)"),
     ],
