@@ -30,5 +30,5 @@ def cuts_of(what: str, dtensor: Any) -> list[tuple[int, int]]:  # noqa: ANN401
             "fully_shard makes of them, so redistribute it first"
         )
     cuts = [(axis, dim) for axis, dim in cuts + last if mesh.size(axis) > 1]
-    # Cuts along different dimensions commute. FSDP2's is on an early one of the mesh, and comes last.
+    # Cuts along different dimensions commute. FSDP2's, which is early in the mesh, comes last.
     return sorted(cuts, key=lambda cut: -min(axis for axis, dim in cuts if dim == cut[1]))

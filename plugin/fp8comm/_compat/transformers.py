@@ -32,7 +32,7 @@ class Skeleton:
 
         if getattr(model.config, "quantization_config", None) is not None:
             raise ValueError(f"{operation}: model is already quantized; dequantize it first")
-        kind = next(
+        kind: Any = next(
             kind
             for kind in type(model).__mro__
             if not issubclass(kind, FSDPModule) and not kind.__module__.startswith("torch.")

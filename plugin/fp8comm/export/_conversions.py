@@ -109,7 +109,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def record(shapes: Mapping[str, torch.Size], convert: Callable[[State], State]) -> list[Conversion]:
-    """What `convert` does to a state with these shapes, in parts that need nothing of each other."""
+    """What `convert` does to a state with these shapes, in independent parts."""
     state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     with _Recorder(state) as recorder:
         converted = convert(dict(state))

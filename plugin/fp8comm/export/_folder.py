@@ -93,7 +93,8 @@ class Draft:
     def commit(self, configs: Mapping[str, str], metadata: Mapping[str, object]) -> None:
         """configs: the text of config.json, and of any other small file."""
         self._flush()
-        folder, weight_map = self._folder, {}
+        folder = self._folder
+        weight_map: dict[str, str] = {}
         earlier = (_OURS.fullmatch(path.name) for path in folder.iterdir())
         version = 1 + max((int(match[1]) for match in earlier if match), default=0)
         for i, names in enumerate(self._files):
@@ -116,7 +117,7 @@ class Draft:
         self._scratch.mkdir()
 
     def tidy(self) -> None:
-        """Undoes a switch that was cut short, and removes our files that the index does not name."""
+        """Undoes a switch that was cut short, and removes our files that no index names."""
         if not self._scratch.exists():
             return
         if (journal := _text_of(self._journal)) and not (self._folder / CONFIG).exists():

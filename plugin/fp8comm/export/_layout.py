@@ -33,7 +33,7 @@ _last: WeakKeyDictionary[nn.Module, tuple[object, Layout]] = WeakKeyDictionary()
 def _obstacles(
     conversions: list[Conversion], is_loadable: Callable[[Conversion], bool]
 ) -> dict[str, str]:
-    obstacles = {}
+    obstacles: dict[str, str] = {}
     for conversion in conversions:
         if not conversion.keeps_tiles():
             obstacles |= dict.fromkeys(conversion.sources, "partial_tiles")
