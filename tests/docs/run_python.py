@@ -11,6 +11,7 @@ from collections import OrderedDict
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -91,6 +92,15 @@ def fsdp():
         step(model)
 
 
+def export():
+    received = {}
+    engine = SimpleNamespace(update=received.__setitem__)
+    with saving_bytes():
+        yield {"model": fully_shard(network()), "engine": engine}
+    assert received["blocks.0.feed_forward.up.weight"].dtype == torch.float8_e4m3fn
+    assert Path("model-fp8/config.json").exists()
+
+
 def ddp():
     names = {"model": network()}
     yield names
@@ -124,7 +134,7 @@ def nothing():
 
 PRELUDES = {
     prelude.__name__: prelude
-    for prelude in (readme, pytorch, backend, concat, fsdp, ddp, tp, optim)
+    for prelude in (readme, pytorch, backend, concat, fsdp, export, ddp, tp, optim)
 }
 
 
