@@ -6,6 +6,7 @@ import _fp8comm_entry
 from fp8comm import (
     _extension,  # noqa: F401  # Must come before anything that imports fp8comm._C.
     ddp,
+    export,
     fsdp,
     optim,
     tp,
@@ -38,6 +39,7 @@ __all__ = [
     "ddp",
     "enable",
     "exact",
+    "export",
     "fill_empty_",
     "fsdp",
     "optim",
