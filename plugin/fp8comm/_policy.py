@@ -25,6 +25,8 @@ _NEGLIGIBLE = 0.01
 # the count of its outputs.
 _HEAD_METHODS = ("get_output_embeddings", "get_classifier")
 _OUTPUT_COUNTS = ("vocab_size", "num_labels")
+# A last layer with fewer outputs is not taken for a head on its width alone.
+_FEWEST_WORDS = 1024
 
 
 class Role(NamedTuple):
@@ -125,6 +127,11 @@ def _embeddings(modules: Collection[nn.Module], matrices: Sequence[Candidate]) -
     linears = [module for module in modules if _linear_shape(module)[0] is not None]
     hidden_widths = {_linear_shape(module)[1] for module in linears}
     counts = _output_counts(modules)
+    # The last stage of a pipeline may declare no vocabulary, and a head may be padded beyond one.
+    words = _linear_shape(linears[-1])[0] if linears else None
+    read = [width for width in hidden_widths if isinstance(width, int)]
+    if isinstance(words, int) and words > max([_FEWEST_WORDS - 1, *read]):
+        found.update(c for c in matrices if c.holders[0][0] is linears[-1])
     for candidate in matrices:
         module = candidate.holders[0][0]
         outputs = _linear_shape(module)[0] or candidate.shape[0]

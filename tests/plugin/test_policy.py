@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import itertools
 import math
 
 import pytest
@@ -128,6 +129,23 @@ class KnowsItsVocabulary(LastStage):
 def test_a_head_without_an_embedding(group, kind):
     model = shard(initialized(kind()), line(group, "cpu"))
     assert rounded_by(model, group) == ({"inner.weight"}, {"embedding": 1})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("widths", "rounded"),
+    [
+        ((128, 512, 128, 2000), {"0.weight", "1.weight"}),
+        ((128, 2000), set()),
+        # These end with a hidden layer.
+        ((2048, 128, 2048), {"0.weight", "1.weight"}),
+        ((128, 512), {"0.weight"}),
+    ],
+)
+def test_a_stage_that_declares_no_vocabulary(group, widths, rounded):
+    layers = (nn.Linear(*sides, bias=False) for sides in itertools.pairwise(widths))
+    model = shard(initialized(nn.Sequential(*layers)), line(group, torch.device("cpu")))
+    assert rounded_by(model, group)[0] == rounded
 
 
 @pytest.mark.ranks(2)
