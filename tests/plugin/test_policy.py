@@ -144,7 +144,7 @@ def test_a_head_without_an_embedding(group, kind):
 )
 def test_a_stage_that_declares_no_vocabulary(group, widths, rounded):
     layers = (nn.Linear(*sides, bias=False) for sides in itertools.pairwise(widths))
-    model = shard(initialized(nn.Sequential(*layers)), line(group, torch.device("cpu")))
+    model = shard(initialized(nn.Sequential(*layers)), line(group, "cpu"))
     assert rounded_by(model, group)[0] == rounded
 
 
