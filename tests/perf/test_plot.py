@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,13 @@ PLOT = Path(__file__).resolve().parents[2] / "perf/plot.py"
 SAMPLE = Path(__file__).with_name("format_1.json")
 
 
-def plot(*arguments):
+def plot(*arguments, **environment):
     return subprocess.run(
-        [sys.executable, PLOT, *arguments], capture_output=True, text=True, check=False
+        [sys.executable, PLOT, *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
 
 
@@ -60,6 +65,13 @@ def test_a_sweep_without_speedups_plots_and_says_why(tmp_path):
     result = plot(path, "-o", tmp_path / "plot.svg")
     assert result.returncode == 0, result.stderr
     assert "shared.json has no speed-up: ranks share a GPU" in (tmp_path / "plot.svg").read_text()
+
+
+def test_it_needs_neither_pytorch_nor_the_package(tmp_path):
+    for name in ("torch", "fp8comm"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    result = plot(SAMPLE, "-o", tmp_path / "plot.png", PYTHONPATH=str(tmp_path))
+    assert result.returncode == 0, result.stderr
 
 
 def changed(**replacements):
