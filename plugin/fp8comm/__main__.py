@@ -1,6 +1,6 @@
 import sys
 
-from fp8comm._doctor import main
+from fp8comm import _bench, _doctor
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(_bench.main(sys.argv[2:]) if sys.argv[1:2] == ["bench"] else _doctor.main())

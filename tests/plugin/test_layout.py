@@ -64,6 +64,7 @@ def test_only_compat_uses_private_names_of_pytorch():
     stub = ast.parse((PLUGIN / "fp8comm/_C.pyi").read_text())
     ours = {name for tree in (*trees.values(), stub) for name in members_defined_in(tree)}
     ours = (ours - PYTORCH_MEMBERS) | set(dir(namedtuple("Record", "")))
+    ours.add("_exit")  # os._exit is public.
     found = {str(file): names for file in trees if (names := private_uses(trees[file], ours))}
     assert not found
 
