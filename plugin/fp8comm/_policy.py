@@ -26,7 +26,7 @@ _NEGLIGIBLE = 0.01
 _HEAD_METHODS = ("get_output_embeddings", "get_classifier")
 _OUTPUT_COUNTS = ("vocab_size", "num_labels")
 # A last layer with fewer outputs is not taken for a head on its width alone.
-_FEWEST_WORDS = 1024
+_FEWEST_WORDS = 16384
 
 
 class Role(NamedTuple):

@@ -135,11 +135,11 @@ def test_a_head_without_an_embedding(group, kind):
 @pytest.mark.parametrize(
     ("widths", "rounded"),
     [
-        ((128, 512, 128, 2000), {"0.weight", "1.weight"}),
-        ((128, 2000), set()),
+        ((32, 512, 32, 20000), {"0.weight", "1.weight"}),
+        ((32, 20000), set()),
         # These end with a hidden layer.
-        ((2048, 128, 2048), {"0.weight", "1.weight"}),
-        ((128, 512), {"0.weight"}),
+        ((20000, 32, 20000), {"0.weight", "1.weight"}),
+        ((32, 4096), {"0.weight"}),
     ],
 )
 def test_a_stage_that_declares_no_vocabulary(group, widths, rounded):
