@@ -29,6 +29,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m fp8comm",
         description="Describes this installation, tests it, and says how to mend it.",
+        epilog="To learn whether FP8 pays on your ranks, run: torchrun ... -m fp8comm bench",
     )
     parser.add_argument(
         "--timeout",
