@@ -178,3 +178,21 @@ def test_what_is_not_an_export_is_never_replaced(name, tmp_path):
     assert os.listdir(tmp_path) == [name]
     with pytest.raises(NotADirectoryError, match="is a file"):
         Version(1).save(tmp_path / name)
+
+
+def test_the_config_of_a_checkpoint_in_any_format_is_never_replaced(tmp_path):
+    config = '{"model_type": "mine", "hidden": 256}'
+    (tmp_path / "config.json").write_text(config)
+    (tmp_path / "model.pt").write_text("the masters")
+    with pytest.raises(FileExistsError, match=r"holds config\.json, which export\.save did not"):
+        Version(1).save(tmp_path)
+    assert (tmp_path / "config.json").read_text() == config
+
+
+def test_one_stage_never_replaces_another(tmp_path):
+    first = Version(1)
+    first.save(tmp_path)
+    with pytest.raises(FileExistsError, match=r"with 0\.weight, which model lacks; give each"):
+        export.save(first.model[1:], tmp_path)
+    assert first.is_in(tmp_path)
+    assert has_no_leftovers(tmp_path)

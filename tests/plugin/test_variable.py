@@ -108,7 +108,7 @@ print(len(finders), len(hooks), len(patched))
 
 
 @pytest.mark.parametrize(
-    ("value", "expected"), [(None, "False False 0 0 0"), ("1", "True False 2 1 5")]
+    ("value", "expected"), [(None, "False False 0 0 0"), ("1", "True False 2 1 7")]
 )
 def test_what_is_loaded_and_patched(tmp_path, value, expected):
     job = run("-c", LISTS_PATCHES, enable=value, cwd=tmp_path)

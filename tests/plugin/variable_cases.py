@@ -151,6 +151,13 @@ def a_program_with_its_own_hook_runs_and_is_told(group):
     assert group.rank() or "will be compressed: ddp.enable: model has the comm" in messages[0]
 
 
+def a_hook_after_the_first_forward_is_refused_by_name(group):
+    model = ddp(group)
+    step(model, group)
+    with pytest.raises(RuntimeError, match=r"FP8COMM_ENABLE: .* before its first forward"):
+        model.register_comm_hook(group, allreduce_hook)
+
+
 def fsdp1_runs_and_is_told(group):
     with logged() as messages:
         model = FullyShardedDataParallel(wrappings.network(), device_id=torch.device("cpu"))
@@ -183,6 +190,7 @@ CASES = (
         a_later_model_need_not_match_the_patterns,
         a_rank_that_joins_without_a_forward,
         a_program_with_its_own_hook_runs_and_is_told,
+        a_hook_after_the_first_forward_is_refused_by_name,
         fsdp1_runs_and_is_told,
     )
 )

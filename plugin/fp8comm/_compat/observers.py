@@ -54,6 +54,11 @@ def before_first_forward(observer: Callable[[nn.Module], None]) -> None:
     _before(DistributedDataParallel, "join_hook", observe_wrapper)
 
 
+def before_comm_hook(observer: Callable[[DistributedDataParallel], None]) -> None:
+    for name in ("register_comm_hook", "_register_builtin_comm_hook"):
+        _before(DistributedDataParallel, name, observer)
+
+
 def on_fsdp1(observer: Callable[[], None]) -> None:
     def patch(fsdp: ModuleType) -> None:
         _before(fsdp.FullyShardedDataParallel, "__init__", lambda _: observer())

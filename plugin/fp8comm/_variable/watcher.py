@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from _fp8comm_entry import VARIABLE
@@ -13,7 +14,16 @@ from fp8comm._compat import observers
 from fp8comm._compat.fsdp.versions import naming_versions
 from fp8comm._enable import Request, check_patterns, matches, prepare, warn
 from fp8comm._wrapped import FSDP1_ADVICE, Wrapped
+from fp8comm.ddp._hook import installed
 from fp8comm.fsdp._unit import class_name
+
+
+def _refuse_second_hook(wrapper: DistributedDataParallel) -> None:
+    if installed(wrapper):
+        raise RuntimeError(
+            f"{VARIABLE}: DDP takes one communication hook, and this model already has fp8comm's; "
+            "register yours before its first forward, or unset the variable"
+        )
 
 
 class Watcher:
@@ -31,6 +41,7 @@ class Watcher:
 
     def start(self) -> None:
         observers.before_first_forward(self._enable_around)
+        observers.before_comm_hook(_refuse_second_hook)
         observers.on_fsdp1(self._refuse_fsdp1)
         observers.on_default_group(lambda rank: self._ranks.update({os.getpid(): rank}))
         # A long job should not have to end for its user to learn of it.

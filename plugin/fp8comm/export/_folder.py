@@ -9,16 +9,19 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from fp8comm.export._layout import SCALES
+
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 # A file of weights holds at most so many bytes, unless one tensor does. It is built in host memory.
 FILE_BYTES = 2 << 30
 
+_SCRATCH = ".fp8comm-unfinished"
 _OURS = re.compile(r"model-\d+-of-\d+\.fp8-(\d+)\.safetensors")
 _WEIGHTS = re.compile(r".*\.safetensors|.*model.*\.bin")
 
@@ -43,7 +46,7 @@ class Draft:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._scratch = folder / ".fp8comm-unfinished"
+        self._scratch = folder / _SCRATCH
         self._journal = self._scratch / "journal"
         self._pending: dict[str, torch.Tensor] = {}
         self._pending_bytes = self._total_bytes = 0
@@ -129,30 +132,48 @@ class Draft:
         shutil.rmtree(self._scratch)
 
 
+def _refuse_other_checkpoints(operation: str, folder: Path, configs: Mapping[str, str]) -> None:
+    names = sorted(os.listdir(folder))
+    others = [name for name in names if _WEIGHTS.fullmatch(name) and not _OURS.fullmatch(name)]
+    if _SCRATCH not in names and not any(map(_OURS.fullmatch, names)):
+        others += [n for n in names if n in configs and _text_of(folder / n) != configs[n]]
+    if others:
+        raise FileExistsError(
+            f"{operation}: {folder} holds {others[0]}, which export.save did not write and will "
+            "not replace; choose another folder"
+        )
+
+
+def _refuse_to_drop_tensors(operation: str, folder: Path, names: Collection[str]) -> None:
+    earlier = json.loads(_text_of(folder / INDEX) or "{}").get("weight_map", ())
+    if dropped := [name for name in earlier if name.removesuffix(SCALES) not in names]:
+        raise FileExistsError(
+            f"{operation}: {folder} holds an export with {dropped[0]}, which model lacks; give "
+            "each model, and each stage of a pipeline, a folder of its own"
+        )
+
+
 @contextmanager
-def drafting(operation: str, folder: Path) -> Iterator[Draft]:
-    """Waits for any other process that is saving there."""
+def drafting(
+    operation: str, folder: Path, configs: Mapping[str, str], names: Collection[str] | None
+) -> Iterator[Draft]:
+    """Waits for any other process that is saving there.
+
+    configs: as for commit().
+    names: those of the model's tensors, or None if it is known to be a whole model.
+    """
     from filelock import FileLock
 
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{operation}: {folder} is a file; it takes a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in sorted(os.listdir(folder)):
-        if _WEIGHTS.fullmatch(name) and not _OURS.fullmatch(name):
-            raise FileExistsError(
-                f"{operation}: {folder} holds {name}, of a checkpoint that export.save did not "
-                "write and will not replace; choose another folder"
-            )
-    config = _text_of(folder / CONFIG)
-    if config and not re.search('"model_type"|"quantization_config"', config):
-        raise FileExistsError(
-            f"{operation}: {folder} holds a {CONFIG} that is not a model's, and would be lost; "
-            "choose another folder"
-        )
+    _refuse_other_checkpoints(operation, folder, configs)
     with FileLock(folder / ".fp8comm-lock"):
         draft = Draft(folder)
         draft.begin()
         try:
+            if names is not None:
+                _refuse_to_drop_tensors(operation, folder, names)
             yield draft
         finally:
             draft.tidy()

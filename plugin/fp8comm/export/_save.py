@@ -97,7 +97,10 @@ def save(
         with ranks.on_outcome():
             if ranks.is_first:
                 configs = _configs(plan, model)
-                draft = stack.enter_context(drafting(_OPERATION, Path(folder).expanduser()))
+                # Only a config can tell that the model is whole.
+                names = plan.state.keys() if plan.layout.skeleton is None else None
+                path = Path(folder).expanduser()
+                draft = stack.enter_context(drafting(_OPERATION, path, configs, names))
         for batch in batches_of(plan):
             whole = gather(plan, batch)
             with ranks.on_outcome():
