@@ -1,4 +1,25 @@
-"""FP8 collectives for PyTorch."""
+"""FP8 collectives for PyTorch.
+
+Under torch.compile:
+- Collectives and stochastic casts keep their order, also against PyTorch's own collectives, and are
+  never dropped or merged.
+- Their results are saved for backward, also within a compiled checkpoint. An
+  `activation_memory_budget` of 0, or any under 1 in a graph with nothing else worth saving, makes
+  Inductor fail on them, and backend `"aot_eager"` repeat them in backward, with new stochastic
+  draws.
+- A compiled call runs on the current stream, even with `async_op`, as does any that needs a
+  gradient.
+- all_reduce and broadcast cost a copy in and a copy out.
+
+In a CUDA graph:
+- With `async_op`, call work.wait() within the capture. work.is_completed() raises there. Under the
+  cudaMallocAsync allocator, a captured call runs on the current stream.
+- A stochastic recipe draws anew at each replay.
+- stats() counts the capture, and not the replays.
+
+A tensor that is not contiguous costs a collective one copy, and another to write it in place. An
+expanded one cannot be written.
+"""
 
 from torch.serialization import add_safe_globals as _add_safe_globals
 

@@ -78,9 +78,22 @@ def compress(
     Where blocks nest, a group follows the innermost one that covers it. What stays exact is
     counted in stats()["fallbacks"].
 
+    A tensor with rows of 32 elements or more keeps its shape. Any other, such as a DDP or FSDP
+    bucket, is taken as a vector, on which "row" and "tile" become "block". Lists, and tensors that
+    are not contiguous, cost a copy.
+
+    No rank knows the others' sizes in an all-to-all. So where it is named, the hosts first exchange
+    32 bytes over a Gloo connection kept for that. They wait for each other, but not for the GPU.
+
+    The messages of fp8comm's own functions and of `enable` are left alone. Calls that PyTorch still
+    makes beside them, as with grads=None, are covered, unless they hold an exempt parameter. A CUDA
+    graph keeps what held at its capture, whether it is replayed inside a block or outside.
+
     collectives: any of "all_reduce", "reduce_scatter", "all_gather" and "all_to_all".
-    group: None stands for every group, those made within the block included.
-    min_bytes: a tensor of fewer bytes, with all ranks' parts, stays exact.
+    group: None stands for every group with backend "fp8", those made within the block included.
+        It is a ValueError if there is none.
+    min_bytes: a tensor of fewer bytes stays exact. That is a reduction's input, a gather's output,
+        or the largest input that any rank gives to an all-to-all.
     """
     # Dynamo fails on a group's backends. Keeping it out would import it, which takes seconds.
     begin = _begin_untraced if is_dynamo_loaded() else _begin

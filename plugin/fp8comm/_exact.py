@@ -16,6 +16,9 @@ def exact(model: nn.Module) -> Iterator[None]:
     It suspends fsdp.enable, ddp.enable and PrepareFp8Input for `model`, and any compress block
     around it. Blocks nest, and every setting is back when the outermost one ends, however it ends.
     Enter it alike on every rank, outside forward and backward. It reshards the units.
+
+    It may stand between a forward and its backward, but not around only one of them. What an
+    `enable` inside it asks for holds once it has ended.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"exact: model is a {type(model).__name__}; it takes an nn.Module")

@@ -29,6 +29,9 @@ def stats(group: dist.ProcessGroup | None = None) -> Stats:
     """This rank's totals on `group`, or on every group that this process has had.
 
     They count fp8comm's own collectives, and those of backend "fp8" that carry FP8.
+
+    They include the gather or reduction of a unit that fsdp.enable leaves to PyTorch since nothing
+    in it is rounded.
     """
     totals = _C.process_stats() if group is None else _of_group(_groups.resolve("stats", group))
     return Stats(

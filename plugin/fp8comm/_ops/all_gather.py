@@ -128,6 +128,8 @@ def all_gather(
     ScaledTensor, or a tensor of a one-byte dtype, is sent as it is, whatever `recipe` says.
     The backward is a reduce_scatter with the same recipe.
 
+    A ScaledTensor can be kept in FP8 only if no boundary between ranks cuts a scale group.
+
     sizes: every rank's length along `dim`, where they differ. Any may be zero.
     out_dtype: by default x's, or bf16 for a ScaledTensor.
     keep_fp8: return a ScaledTensor, which has no backward.

@@ -119,6 +119,10 @@ def all_to_all(
     tensor of a one-byte dtype, is sent as it is, whatever `recipe` says. The backward sends the
     gradient back with the same recipe.
 
+    With keep_fp8 or a ScaledTensor, no slice may cut a scale group, except that an input scaled by
+    "tensor" can always be decoded. Sizes are not exchanged, so uneven input_split_sizes need
+    output_split_sizes.
+
     output_split_sizes, input_split_sizes: the length of the slice from each rank, and for each,
         where they differ. Any may be zero. All ranks give sizes, or none does.
     out_dtype, keep_fp8, async_op: as for all_gather.

@@ -132,6 +132,8 @@ def reduce_scatter(
     is, whatever `recipe` says, and its result is rounded once. The backward is an all_gather with
     the same recipe.
 
+    With "avg", the backward divides the gradient by the number of ranks.
+
     op: "sum" or "avg"; for plain FP8 also "min" or "max".
     sizes: the length of every rank's slice, where they differ. Any may be zero.
     out_dtype: by default x's.

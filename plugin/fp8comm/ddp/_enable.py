@@ -120,6 +120,17 @@ def enable(
     That includes the one which torch.distributed._composable.replicate() builds. Call it between
     steps, alike on every rank. It replaces what an earlier call set.
 
+    A scale group never spans two parameters. "block" and "mx" run over the flattened gradient, and
+    "row" and "tile" use its shape. All follow the order of memory, so a row of a channels_last
+    kernel is its input channels.
+
+    Accumulating without no_sync costs a copy of the sum until its bucket is done, and in every
+    backward a small all-reduce in which the ranks compare their sums' norms.
+
+    DDP cannot remove a hook, so after grads=None it stays, and reduces as DDP does. replicate()
+    builds its DDP in the first forward, so most errors come there. A pattern that matches only what
+    DDP ignores is an error.
+
     grads: "auto", a recipe, or None to give the reduction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
     """

@@ -82,6 +82,11 @@ def save(
     If the model is sharded, call it on every rank: the lowest writes, and all return, or raise,
     when it has finished. An earlier export in `folder` is replaced only by a whole one, any other
     checkpoint is never replaced, and other files stay.
+
+    A folder whose config.json is not a model's is refused. After an error the folder has the
+    earlier export, or the whole new one. The same holds after a kill, with one exception. While a
+    changed config is being put in place there is no config.json, so nothing loads, and the next
+    save begins by restoring the earlier export.
     """
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"{_OPERATION}: folder is {folder!r}; it takes a path")

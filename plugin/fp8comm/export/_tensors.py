@@ -67,6 +67,15 @@ def tensors(
     the same name and "_scale_inv". All else comes as it is, and may share the model's memory.
     If the model is sharded, every rank must run the iterator to its end, and gets every tensor.
 
+    A weight that is `small` in training stays wide unless a linear beside it is in FP8, since
+    engines fuse those. A router is a weight with one output for each expert beside it. Tiles must
+    be whole both in the model and in the checkpoint. A weight also stays wide if transformers has
+    no FP8 module for it or would not find its scales, or if it is joined or listed with a wide one,
+    as the matrices of a layer's experts are.
+
+    A weight crosses a second dimension of the mesh as codes, which stats() counts as `already_fp8`.
+    If that dimension cuts its tiles, it crosses the first one wide, as `cut_tiles`.
+
     recipe: "tile", or Recipe("tile", pow2=True) for scales that are powers of two.
     exempt: fnmatchcase patterns for the names, within `model`, of weights to keep wide.
     """

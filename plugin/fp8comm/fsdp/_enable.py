@@ -75,6 +75,27 @@ def enable(
 
     `grads` also covers the all-reduce among replicas, under HSDP and FSDP2's replicate().
 
+    A backward that needs the weights of a forward before this call fails in autograd. A call on a
+    part of a model sees only that part, but keeps what an earlier call on the whole found. Modules
+    that were given to fully_shard in one list form one unit: pass a module around them all. Buffers
+    and `ignored_params` are left alone.
+
+    A dry run under FakeTensorMode logs what a real one would, and then has stock FSDP2's buffers.
+
+    A head is a weight that is tied to an embedding table, is named by `get_output_embeddings` or
+    `get_classifier`, or is as wide as a table's rows, `vocab_size` or `num_labels`, unless that is
+    a hidden width and it is not the last linear. The last linear is a head too if it has 16,384
+    outputs or more, and more than any linear reads. A frozen weight is a table unless it is stacked
+    experts, or the weight of a linear, an attention or a convolution in the shape that its module
+    declares. Among the smallest weights, equal sizes are treated alike.
+
+    With "auto" or "tensor", torchao's Float8Linear gets its weight in FP8. It gets a decoded one
+    where:
+    - its own config casts weights by row, to another dtype or not at all;
+    - the choice is "auto", and its config rounds scales to powers of two;
+    - its weight is tied to another kind of module;
+    - `reshard_after_forward` is an integer, which is refused with `enable_fsdp_float8_all_gather`.
+
     weights, grads: "auto", a recipe, or None to give that direction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
     include: patterns for parameters to round although they would stay exact. `exempt` wins.

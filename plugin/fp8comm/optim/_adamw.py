@@ -49,6 +49,31 @@ class AdamW(torch.optim.AdamW):
 
     Parameters are fp32, bf16 or fp16, plain or DTensors. Each group takes one launch on each
     device, whatever `foreach` and `fused` say. `capturable` and `differentiable` are refused.
+
+    Sparse gradients, a parameter that is listed twice, and a step in a CUDA graph's capture are
+    refused too. Under torch.compile the step runs eagerly. If `lr` or `betas` are CUDA tensors,
+    each step waits for the GPU to read them.
+
+    A parameter or gradient that is not contiguous, as with channels_last, costs a copy. So does a
+    wrapper subclass. One that has no copy_ to and from a plain tensor, or that holds several
+    tensors of its own shape, is refused when the optimizer is made.
+
+    `state` has torch's keys, and entries that a wrapper adds are saved and loaded with the rest.
+    Its moments are tensors of a subclass, with the shapes and dtypes of a state dict's:
+    - Reading one decodes all of it, so clone() it to read many parts. Copies and pickles are plain.
+    - Writing one, or a view of it, works as in torch. The next step rounds the first moment to FP8.
+    - If another tensor is assigned, as offloading does, the next step copies it and replaces the
+      entry.
+    - `nbytes` and PyTorch's memory trackers give the memory that it really takes.
+    - Reshaping in place, share_memory_(), tracing, and writing to its numpy() are errors.
+
+    The tensors of a state dict are plain, and have the parameter's memory format. Until the next
+    step they are the optimizer's own, as torch's are, so dcp.load into them restores the whole
+    state. For that time the first moment takes two bytes, or four for a vector. Once a step has
+    come between, a load into them makes the optimizer raise until load_state_dict() gets them.
+
+    load_state_dict() copies the tensors, and never casts them to the parameter's dtype. It refuses
+    an unknown format, and tensors of another shape or placement. A refused load changes nothing.
     """
 
     def __init__(

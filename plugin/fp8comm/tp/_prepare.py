@@ -93,6 +93,17 @@ class PrepareFp8Input(InputStyle):
     An input is cast and gathered once for all its consumers. torchao's Float8Linears get it in
     FP8, and ordinary linears dequantized. Gradients are reduced exactly, as by PrepareModuleInput.
 
+    An ordinary linear fits an input if it has the input's width and is not row-parallel. Beside a
+    Float8Linear, it dequantizes its own copy. A Float8Linear that gets an unquantized input casts
+    it to the bits that it would have got.
+
+    With Float8Linears, these are a ValueError:
+    - matmul configs that differ, with no submodule named;
+    - a Float8Linear that does not cast its input with one dynamic scale;
+    - a recipe that is stochastic, is not scaled by "tensor", or is neither e4m3fn nor e5m2;
+    - training a weight with an e5m2 recipe while its `grad_output` is e5m2 too, as torchao's is by
+      default. No GPU multiplies two e5m2 matrices: set `cast_config_grad_output` to e4m3fn.
+
     recipe: a Recipe or a name of one. Float8Linears need "tensor", which is their default.
         Ordinary linears get "block" by default, in which no token affects another. An input that
         fits linears of both kinds then travels unquantized.
