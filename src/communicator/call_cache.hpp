@@ -44,6 +44,7 @@ class CallKey {
   template <class Value>
     requires std::integral<Value> || std::is_enum_v<Value>
   void put(Value value) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): extending a sign keeps values distinct.
     auto rest = static_cast<std::uint64_t>(value);
     for (; rest >= 0x80; rest >>= 7) bytes_.push_back(static_cast<char>(rest | 0x80));
     bytes_.push_back(static_cast<char>(rest));
