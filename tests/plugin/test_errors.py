@@ -189,7 +189,9 @@ def in_fsdp_backward(group, recipe):
 def in_ddp_backward(group, recipe):
     model = DistributedDataParallel(Gain("cpu"), process_group=group)
     fp8comm.ddp.enable(model, grads=recipe)
-    return model(2.0).backward
+    loss = model(2.0)
+    # The graph does not keep the wrapper alive, and without it backward reduces nothing.
+    return lambda _wrapper=model: loss.backward()
 
 
 @pytest.mark.ranks(4)
