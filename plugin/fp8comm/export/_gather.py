@@ -11,6 +11,7 @@ from fp8comm import _C, _groups
 from fp8comm._ops.outputs import empty
 from fp8comm._ops.quantize import quantize
 from fp8comm._recipe import Recipe, code_dtype, native
+from fp8comm._routing import Payload
 from fp8comm.export._shard import Shard
 from fp8comm.export._tiles import partial_scales, quantizing_join
 
@@ -54,11 +55,8 @@ def _join(group: dist.ProcessGroup, items: Sequence[Item], turn: int, recipe: Re
             first = quantizing_join(item.shard)
             quantizes = turn == first
             reason = "" if quantizes else "cut_tiles" if turn < first else "already_fp8"
-        parameters.append(
-            _C.Parameter(
-                item.name, join.shape, join.dim, dtype, dtype, exemption=reason, keep_fp8=quantizes
-            )
-        )
+        payload = Payload(join.shape, join.dim, dtype, dtype, reason, keep_fp8=quantizes)
+        parameters.append(payload.native(item.name))
         outputs.append(empty(item.values, join.shape, code_dtype(recipe) if quantizes else dtype))
     gather = _C.WeightGather(
         _groups.communicator(group), outputs[0].device, "export", parameters, native(recipe), None

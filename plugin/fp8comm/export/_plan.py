@@ -42,9 +42,10 @@ def make_plan(
         raise TypeError(f"{operation}: model is a {type(model).__name__}; it takes an nn.Module")
     recipe = _checked_recipe(operation, recipe)
     state = state_of(operation, model)
-    reasons = reasons_of(operation, model, state, exempt)
+    paths = _names.module_paths(model)
+    reasons = reasons_of(operation, paths, state, exempt)
     layout = layout_of(operation, unwrapped(model), state)
     reasons |= {name: why for name, why in layout.obstacles.items() if not reasons[name]}
-    modules = {path: m for m, paths in _names.module_paths(model).items() for path in paths}
+    modules = {path: m for m, aliases in paths.items() for path in aliases}
     listed = _wide_list.settle(layout.conversions, modules, reasons)
     return Plan(recipe, state, layout, reasons, listed)

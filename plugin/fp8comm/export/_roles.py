@@ -46,10 +46,9 @@ def _candidates(
 
 
 def reasons_of(
-    operation: str, model: nn.Module, state: Mapping[str, Entry], exempt: Iterable[str]
+    operation: str, paths: _names.Paths, state: Mapping[str, Entry], exempt: Iterable[str]
 ) -> dict[str, str]:
     """For each name, why it stays wide, or ""."""
-    paths = _names.module_paths(model)
     candidates = _candidates(paths, state)
     verdicts = _policy.decide(operation, paths, list(candidates), exempt)
     routers = set(_policy.routers(paths))
