@@ -217,7 +217,7 @@ void check_edge(const ReduceCase& c, const Floats& result, std::size_t first, in
     for (const auto& [node, total] : nodes) cancelled -= std::abs(total);
     const double error = rounding * (nodes.size() > 1 ? 2.5 : 1.01) * (magnitudes + scales);
     const double allowance =
-        2 * error + (nodes.size() > 1 ? 1.2 * rounding / (1 - rounding) * largest : 0);
+        2 * error + (nodes.size() > 1 ? 1.05 * rounding / (1 - rounding) * largest : 0);
     bool right = true;
     if (std::abs(exact) <= largest && cancelled <= largest) {
       ++counts.finite;
