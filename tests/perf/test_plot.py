@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from json_fields import fields
+
 PLOT = Path(__file__).resolve().parents[2] / "perf/plot.py"
 SAMPLE = Path(__file__).with_name("format_1.json")
 
@@ -18,15 +20,6 @@ def plot(*arguments, **environment):
         text=True,
         check=False,
     )
-
-
-def fields(value, prefix=""):
-    """The dotted names of all that a document holds."""
-    if isinstance(value, list):
-        return {name for item in value for name in fields(item, prefix)}
-    if isinstance(value, dict):
-        return {name for key, item in value.items() for name in fields(item, f"{prefix}.{key}")}
-    return {prefix}
 
 
 def test_format_1_opens(tmp_path):

@@ -23,6 +23,7 @@ import torch.distributed as dist
 import fp8comm
 from fp8comm import _bench
 from fp8comm._bench import cases, plot, timing
+from json_fields import fields
 from lost_rank import PRELOADED
 from pool import LOOPBACK, PATIENCE
 
@@ -111,14 +112,6 @@ def bench(tmp_path):
     return run
 
 
-def names_in(value, prefix=""):
-    if isinstance(value, list):
-        return {name for item in value for name in names_in(item, prefix)}
-    if isinstance(value, dict):
-        return {name for key, item in value.items() for name in names_in(item, f"{prefix}.{key}")}
-    return {prefix}
-
-
 def test_under_torchrun(device, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "fp8comm", "bench"]
@@ -142,11 +135,11 @@ def test_under_torchrun(device, tmp_path):
     (folder,) = tmp_path.glob("fp8comm-bench-*")
     for collective in ("all_gather", "reduce_scatter", "all_reduce"):
         assert (folder / f"{collective}.png").read_bytes().startswith(b"\x89PNG")
-    promised = {name for name in names_in(json.loads(SAMPLE.read_text())) if "in_place" not in name}
+    promised = {name for name in fields(json.loads(SAMPLE.read_text())) if "in_place" not in name}
     for name in CASES:
         for ending, by_peer_memory in ((".json", None), (".peer.json", "all")):
             document = json.loads((folder / (name + ending)).read_text())
-            assert promised - names_in(document) == {".environment.versions.mpi"}
+            assert promised - fields(document) == {".environment.versions.mpi"}
             assert document["results"][0]["by_peer_memory"] == by_peer_memory
             (curve,) = plot.read(folder / (name + ending))
             assert ("peer memory" in curve.label) == bool(by_peer_memory)
