@@ -45,7 +45,7 @@ void merge_rows(Piece& piece) {
   const bool ignores_rows = piece.element == Element::byte || has_one_group(piece.scaling);
   const bool rows_hold_whole_groups =
       has_run_groups(piece.scaling) && piece.amax == nullptr &&
-      extent[kColumnAxis] % group_extent(piece.scaling)[kColumnAxis] == 0;
+      (extent[kColumnAxis] & (group_extent(piece.scaling)[kColumnAxis] - 1)) == 0;
   if (!ignores_rows && !rows_hold_whole_groups) return;
   if (volume(extent) > 0 && !fills_its_bytes(piece.wire_bits(), extent[kColumnAxis])) return;
   for (int axis = kRowAxis; axis >= 0; --axis) {

@@ -33,8 +33,9 @@ Job make_job(Kernel kernel, const Piece& piece) {
   const std::int64_t block_spans = piece.element == Element::f32 ? 2 : 1;
 
   Job job{piece, read_limit(kernel, piece), row_count(piece.extent)};
-  job.row_spans = round_up(
-      ceil_div<std::int64_t>(std::max<std::int64_t>(columns, 1) * width, kSpanBytes), block_spans);
+  job.row_spans = ceil_div(std::max<std::int64_t>(columns, 1), kBlock) * block_spans;
+  if (piece.element == Element::byte)  // A span holds two blocks of them.
+    job.row_spans = ceil_div<std::int64_t>(job.row_spans, kSpanBytes / kBlock);
   job.groups_down = groups[kRowAxis];
   job.groups_across = groups[kColumnAxis];
   job.wire_bits = piece.wire_bits();
@@ -69,8 +70,11 @@ bool is_regular(const Sum& sum) {
 }
 
 std::int64_t task_count(const Job& job) {
-  return job.by_tiles ? volume(group_counts(job.piece.extent, job.piece.scaling))
-                      : ceil_div<std::int64_t>(job.rows * job.row_spans, job.task_spans);
+  if (job.by_tiles) return volume(group_counts(job.piece.extent, job.piece.scaling));
+  // Dividing by a constant is much quicker, which shows in a list of many small tensors.
+  const std::int64_t spans = job.rows * job.row_spans;
+  return job.task_spans == kThreads ? ceil_div<std::int64_t>(spans, kThreads)
+                                    : ceil_div<std::int64_t>(spans, job.task_spans);
 }
 
 }  // namespace fp8comm::detail::cuda

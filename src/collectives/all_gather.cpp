@@ -37,7 +37,7 @@ Work all_gather(Communicator::Impl& group, std::span<const GatherItem> items, St
   CallKey key(kAllGather, amax != nullptr);
   for (const auto& [shard, whole, recipe, dim, sizes, overflows] : items)
     key.add(shard, whole, recipe, dim, sizes, overflows);
-  PreparedCall& call = group.cache().find(std::move(key), [&] {
+  PreparedCall& call = group.cache().find(key, [&] {
     const Address to = amax != nullptr ? Address{Buffer::held} : Address{};
     PreparedCall made{{kAllGather}, [to](PlanBuilder& plan, const CallSpec& spec) {
                         plan_gather(plan, spec, to);
@@ -48,6 +48,7 @@ Work all_gather(Communicator::Impl& group, std::span<const GatherItem> items, St
   });
 
   Bindings bindings{.held = {reinterpret_cast<std::byte*>(amax)}};
+  bindings.tensors.reserve(4 * items.size());
   checker.check_items(items.size(), [&](std::size_t i) {
     const TensorPointers shard = pointers_of(items[i].shard);
     const TensorPointers whole = pointers_of(items[i].whole);

@@ -49,7 +49,7 @@ Work Communicator::all_to_all(std::span<const AllToAllItem> items, Stream stream
   CallKey key(kAllToAll);
   for (const auto& [input, output, recipe, input_sizes, output_sizes, overflows] : items)
     key.add(input, output, recipe, input_sizes, output_sizes, overflows);
-  PreparedCall& call = impl().cache().find(std::move(key), [&] {
+  PreparedCall& call = impl().cache().find(key, [&] {
     const bool equal = std::ranges::all_of(items, [](const AllToAllItem& item) {
       return item.input_sizes.empty() && item.output_sizes.empty();
     });

@@ -9,7 +9,7 @@ Work Communicator::broadcast(std::span<const BroadcastItem> items, int root, Str
   TensorChecker checker(kName, stream);
   CallKey key(kName, root);
   for (const auto& [tensor, recipe] : items) key.add(tensor, recipe);
-  PreparedCall& call = impl().cache().find(std::move(key), [&] {
+  PreparedCall& call = impl().cache().find(key, [&] {
     PreparedCall made{{.operation = kName, .root = root},
                       [](PlanBuilder& plan, const CallSpec& spec) { plan_gather(plan, spec); }};
     checker.check_items(items.size(), [&](std::size_t i) {

@@ -106,7 +106,7 @@ Work run(Communicator::Impl& group, const Request& request, std::span<const Redu
   TensorChecker checker(request.name, stream);
   CallKey key(request.name, request.op, request.root);
   for (const auto& [input, output, recipe, sizes] : items) key.add(input, output, recipe, sizes);
-  PreparedCall& call = group.cache().find(std::move(key), [&] {
+  PreparedCall& call = group.cache().find(key, [&] {
     PreparedCall made{
         {.operation = request.name,
          .root = request.root,

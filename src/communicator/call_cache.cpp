@@ -21,8 +21,8 @@ std::size_t CallCache::Entry::bytes() const {
   return std::max(total, kLeastEntryBytes);
 }
 
-PreparedCall& CallCache::find(CallKey key, const std::function<PreparedCall()>& prepare) {
-  std::string bytes = std::move(key).take();
+PreparedCall& CallCache::find(const CallKey& key, const std::function<PreparedCall()>& prepare) {
+  std::string bytes = key.bytes();
   auto found = entries_.find(bytes);
   if (found == entries_.end()) {
     Entry entry{prepare(), bytes.size()};

@@ -31,13 +31,13 @@ class CallKey {
   }
 
   template <class... Values>
-  void add(const Values&... values) {
+  [[gnu::flatten]] void add(const Values&... values) {
     (put(values), ...);
   }
 
-  friend bool operator==(const CallKey&, const CallKey&) = default;
+  friend bool operator==(const CallKey& a, const CallKey& b) { return a.bytes() == b.bytes(); }
 
-  [[nodiscard]] std::string take() && { return std::move(bytes_); }
+  [[nodiscard]] std::string bytes() const { return bytes_.substr(0, size_); }
 
  private:
   /// Seven bits a byte, with the eighth set if more follow, since most values are small.
@@ -46,8 +46,14 @@ class CallKey {
   void put(Value value) {
     // NOLINTNEXTLINE(bugprone-signed-char-misuse): extending a sign keeps values distinct.
     auto rest = static_cast<std::uint64_t>(value);
-    for (; rest >= 0x80; rest >>= 7) bytes_.push_back(static_cast<char>(rest | 0x80));
-    bytes_.push_back(static_cast<char>(rest));
+    constexpr std::size_t kLongest = 10;
+    if (size_ + kLongest > bytes_.size()) [[unlikely]]
+      bytes_.resize(4 * (size_ + kLongest));
+    char* const first = bytes_.data() + size_;
+    char* last = first;
+    for (; rest >= 0x80; rest >>= 7) *last++ = static_cast<char>(rest | 0x80);
+    *last = static_cast<char>(rest);
+    size_ += last - first + 1;
   }
 
   template <std::ranges::sized_range List>
@@ -90,6 +96,7 @@ class CallKey {
   }
 
   std::string bytes_;
+  std::size_t size_ = 0;  ///< The bytes beyond it are zeros, as room to grow.
 };
 
 /// A communicator's recent calls. Beyond its budget of memory it drops the least recently used.
@@ -98,7 +105,7 @@ class CallCache {
   explicit CallCache(int ranks);
 
   /// The call with this key, which `prepare` makes if there is none. Valid until the next find().
-  PreparedCall& find(CallKey key, const std::function<PreparedCall()>& prepare);
+  PreparedCall& find(const CallKey& key, const std::function<PreparedCall()>& prepare);
 
  private:
   struct Entry {

@@ -63,6 +63,10 @@ void TensorChecker::add(const ConstTensor& tensor, Access access, std::string_vi
   add(tensor.data, numel(tensor.shape), tensor.dtype, access, argument, "");
 }
 
+void TensorChecker::add(const Tensor& tensor, Access access, std::string_view argument) {
+  add(tensor.data, numel(tensor.shape), tensor.dtype, access, argument, "");
+}
+
 void TensorChecker::add(const ConstScaledTensor& tensor, Access access, std::string_view argument) {
   const std::int64_t count = numel(tensor.shape);
   add(tensor.data, storage_bytes(tensor.recipe.dtype, tensor.shape), DType::u8, access, argument,
@@ -79,8 +83,8 @@ void TensorChecker::add(const void* data, std::int64_t count, DType dtype, Acces
   if (count == 0) return;
   const auto begin = reinterpret_cast<std::uintptr_t>(data);
   FP8COMM_REQUIRE(data != nullptr, "{}{} is null, but has {} elements", argument, member, count);
-  FP8COMM_REQUIRE(begin % width == 0, "{}{} is at {}; {} needs an alignment of {} bytes", argument,
-                  member, data, name(dtype), width);
+  FP8COMM_REQUIRE((begin & (width - 1)) == 0, "{}{} is at {}; {} needs an alignment of {} bytes",
+                  argument, member, data, name(dtype), width);
   const std::size_t bytes = count * width;
   bytes_ += bytes;
   FP8COMM_REQUIRE(bytes_ <= limits::kCallBytes,

@@ -67,6 +67,7 @@ class TensorChecker {
   template <class Check>
   void check_items(std::size_t count, Check check) {
     require_item_limit(count);
+    ranges_.reserve(2 * count);
     for (item_ = 0; item_ < count; ++item_)
       with_error_prefix([&] { return prefix(count); }, [&] { check(item_); });
     check_ranges();
@@ -79,6 +80,7 @@ class TensorChecker {
   }
 
   void add(const ConstTensor& tensor, Access access, std::string_view argument);
+  void add(const Tensor& tensor, Access access, std::string_view argument);  ///< Copies no shape.
   void add(const ConstScaledTensor& tensor, Access access, std::string_view argument);
 
   template <class Plain, class Scaled>

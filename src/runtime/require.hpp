@@ -10,7 +10,7 @@
 /// Throws InvalidArgument with a formatted message, whose arguments cost nothing on success.
 #define FP8COMM_REQUIRE(condition, ...)                           \
   do {                                                            \
-    if (!(condition)) {                                           \
+    if (!(condition)) [[unlikely]] {                              \
       throw ::fp8comm::InvalidArgument(fmt::format(__VA_ARGS__)); \
     }                                                             \
   } while (false)

@@ -54,33 +54,29 @@ void launch_reduction(const void* kernel, std::span<const Sum> sums, const Terms
 }  // namespace
 
 void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, Stream stream) {
-  std::int64_t tasks = 0;
-  std::vector<Job> jobs;
-  jobs.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
-    Job& job = jobs.emplace_back(make_job(kernel, piece));
-    job.first_task = static_cast<std::uint32_t>(tasks);
-    job.sender_tasks = static_cast<std::uint32_t>(task_count(job));
-    tasks += task_count(job) * piece.senders;
-  }
-  const auto job_tasks = static_cast<std::uint32_t>(tasks);
-  tasks += std::max<std::int64_t>(ceil_div(frame.padding_bytes, kPaddingPerTask),
-                                  frame.header_slot != nullptr ? 1 : 0);
-  if (tasks == 0) return;
-
   const bool unpacks = kernel == Kernel::unpack;
   const bool stochastic = kernel == Kernel::pack && std::ranges::any_of(pieces, &Piece::stochastic);
   const bool packed = kernel != Kernel::amax && std::ranges::any_of(pieces, has_packed_codes);
   const auto start = [&](auto grid, const void* entry) {
-    const Upload table(grid.jobs, jobs, stream);
+    std::int64_t tasks = 0;
+    const Upload table(grid.jobs, pieces.size(), stream, [&](std::size_t i) {
+      Job job = make_job(kernel, pieces[i]);
+      const std::int64_t sender_tasks = task_count(job);
+      job.first_task = static_cast<std::uint32_t>(tasks);
+      job.sender_tasks = static_cast<std::uint32_t>(sender_tasks);
+      tasks += sender_tasks * job.piece.senders;
+      return job;
+    });
+    grid.job_tasks = static_cast<std::uint32_t>(tasks);
+    tasks += std::max<std::int64_t>(ceil_div(frame.padding_bytes, kPaddingPerTask),
+                                    frame.header_slot != nullptr ? 1 : 0);
+    if (tasks == 0) return;
     const GraphRngOffset rng_offset(grid.frame, stochastic, stream);
     start_kernel(entry, tasks, kThreads, &grid, stream);
   };
-  if (jobs.size() <= kFewJobs && !stochastic && !packed)
-    return start(SmallGrid{frame, kernel, job_tasks},
-                 unpacks ? small_unpack_kernel() : small_pack_kernel());
-  start(Grid{frame, kernel, job_tasks},
-        unpacks ? unpack_kernel(packed) : pack_kernel(stochastic, packed));
+  if (pieces.size() <= kFewJobs && !stochastic && !packed)
+    return start(SmallGrid{frame, kernel}, unpacks ? small_unpack_kernel() : small_pack_kernel());
+  start(Grid{frame, kernel}, unpacks ? unpack_kernel(packed) : pack_kernel(stochastic, packed));
 }
 
 void launch(std::span<Sum> sums, const Terms& terms, const Frame& frame, Stream stream) {

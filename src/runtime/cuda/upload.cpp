@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <climits>
-#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "src/runtime/cuda/check.hpp"
 #include "src/runtime/gpu.hpp"
@@ -63,14 +63,18 @@ void write_by_arguments(std::byte* to, std::span<const std::byte> bytes, Stream 
 
 }  // namespace
 
-void Upload::send(std::span<const std::byte> bytes, Stream stream) {
+void Upload::send(std::size_t bytes, const std::function<void(void*)>& write, Stream stream) {
   // A graph would read a staging buffer again at each replay, but it keeps its kernels' arguments.
-  if (gpu::is_capturing(stream)) return write_by_arguments(memory_.data(), bytes, stream);
+  if (gpu::is_capturing(stream)) {
+    std::vector<std::byte> list(bytes);
+    write(list.data());
+    return write_by_arguments(memory_.data(), list, stream);
+  }
   static StagingPool& pool = *new StagingPool;  // CUDA may be gone before static destructors run.
-  const std::size_t capacity = std::bit_ceil(bytes.size());
+  const std::size_t capacity = std::bit_ceil(bytes);
   std::shared_ptr<std::byte> pinned = pool.take(capacity);
-  std::memcpy(pinned.get(), bytes.data(), bytes.size());
-  gpu::copy(memory_.data(), pinned.get(), bytes.size(), stream);
+  write(pinned.get());
+  gpu::copy(memory_.data(), pinned.get(), bytes, stream);
   pool.put(capacity, {std::move(pinned), gpu::record(stream)});
 }
 

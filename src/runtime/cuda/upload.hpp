@@ -1,7 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
+#include <functional>
+#include <new>
 #include <span>
 #include <type_traits>
 
@@ -18,20 +19,24 @@ namespace fp8comm::detail::cuda {
 /// `items` may be dropped at once.
 class Upload {
  public:
+  /// `make(i)` is called for each entry in turn, and its result is built where it is sent from.
   template <class T, std::size_t kInline>
-  Upload(Table<T, kInline>& table, std::span<const std::type_identity_t<T>> items, Stream stream)
-      : memory_(*default_allocator(), items.size() > kInline ? items.size_bytes() : 0, stream) {
-    table.count = items.size();
+  Upload(Table<T, kInline>& table, std::size_t count, Stream stream, auto make)
+      : memory_(*default_allocator(), count > kInline ? count * sizeof(T) : 0, stream) {
+    table.count = count;
     table.uploaded = reinterpret_cast<const T*>(memory_.data());
-    if (table.uploaded == nullptr) {
-      std::copy(items.begin(), items.end(), table.items.begin());
-    } else {
-      send(std::as_bytes(items), stream);
-    }
+    const auto write = [&](void* to) {
+      for (std::size_t i = 0; i < count; ++i) new (static_cast<T*>(to) + i) T(make(i));
+    };
+    table.uploaded == nullptr ? write(table.items.data()) : send(count * sizeof(T), write, stream);
   }
 
+  template <class T, std::size_t kInline>
+  Upload(Table<T, kInline>& table, std::span<const std::type_identity_t<T>> items, Stream stream)
+      : Upload(table, items.size(), stream, [&](std::size_t i) { return items[i]; }) {}
+
  private:
-  void send(std::span<const std::byte> bytes, Stream stream);
+  void send(std::size_t bytes, const std::function<void(void*)>& write, Stream stream);
 
   Workspace memory_;
 };
