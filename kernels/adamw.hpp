@@ -85,7 +85,9 @@ FP8COMM_HOST_DEVICE float round_mean(float mean, std::int64_t index, const AdamW
   const int kept = job.mean_element == Element::byte   ? format_row(kMomentFormat).mantissa
                    : job.mean_element == Element::bf16 ? 7
                                                        : 10;
-  const std::uint32_t random = random_fraction((std::uint64_t{job.step} << 32) + index);
+  // From step to step an element's counter jumps, so its high bits are mixed in first.
+  const auto counter = static_cast<std::uint32_t>(index + (job.step + (index >> 32)) * 0x9E3779B9U);
+  const std::uint32_t random = random_fraction(counter ^ counter >> 16);
   return float_of((bits_of(mean) + (random >> kept)) >> (23 - kept) << (23 - kept));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -163,38 +164,44 @@ FP8COMM_HOST_DEVICE float rounding_steps(bool stochastic) {
   return (stochastic ? 1.0F : 0.5F) + 0x1p-10F;
 }
 
-FP8COMM_HOST_DEVICE std::uint32_t fold_counter(std::uint64_t counter) {
-  return static_cast<std::uint32_t>(counter) +
-         static_cast<std::uint32_t>(counter >> 32) * 0x9E3779B9U;
-}
-
 constexpr std::uint32_t kFirstMix = 0x85EBCA6BU;
 constexpr std::uint32_t kSecondMix = 0xC2B2AE35U;
 
-/// 23 random bits, which are a hash of `counter`.
-FP8COMM_HOST_DEVICE std::uint32_t random_fraction(std::uint64_t counter) {
-  std::uint32_t hash = fold_counter(counter);
-  hash = (hash ^ hash >> 16) * kFirstMix;
-  hash = (hash ^ hash >> 13) * kSecondMix;
-  return hash >> 9;
+/// 23 random bits, which are a hash of a counter that mostly advances by one.
+FP8COMM_HOST_DEVICE std::uint32_t random_fraction(std::uint32_t counter) {
+  const std::uint32_t hash = counter * kFirstMix;
+  return (hash ^ hash >> 13) * kSecondMix >> 9;
+}
+
+/// a * b + c, where the product is exact, so that fusing the two changes no bit.
+FP8COMM_HOST_DEVICE float add_exact_product(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  return __fmaf_rn(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+/// The width of stochastic rounding's noise, over the power of two below the value. It is just
+/// under one step, so that a value that is a code never reaches a tie.
+FP8COMM_HOST_DEVICE constexpr float noise_width(FloatFormat format) {
+  return (1 - 0x1p-16F) / static_cast<float>(1 << format.mantissa);
 }
 
 /// Moves a scaled value onto one of the two codes beside it, and the more likely onto the nearer.
-/// `counter` selects the random number.
-FP8COMM_HOST_DEVICE float round_stochastically(float scaled, std::uint64_t counter,
+/// It adds uniform noise, which `counter` selects, and rounds to a whole number of steps. A value
+/// beyond the format's largest stays at least as large as that.
+FP8COMM_HOST_DEVICE float round_stochastically(float scaled, std::uint32_t counter,
                                                FloatFormat format) {
-  const float chance = float_of(bits_of(1.0F) | random_fraction(counter)) - 1.0F;
-
-  const std::uint32_t magnitude = magnitude_of(scaled);
-  const float step = step_at(scaled, format);
-  const float anchor = step * 0x1p23F;
-  const float nearest = (float_of(magnitude) + anchor) - anchor;
-  const float distance = float_of(magnitude) - nearest;
-  const float other = distance < 0 ? nearest - step : nearest + step;
-  const float chosen = chance * step < float_of(magnitude_of(distance)) ? other : nearest;
-  return magnitude >= bits_of(format.largest)
-             ? scaled
-             : float_of(bits_of(chosen) | (bits_of(scaled) & kSignBit));
+  const float smallest_normal = float_of((128 - format.bias) << 23);
+  const float limited = fminf(fmaxf(fabsf(scaled), smallest_normal), format.largest);
+  const float power = float_of(bits_of(limited) & kInfBits);
+  const float uniform = float_of(bits_of(1.0F) + random_fraction(counter)) - 1.5F;
+  const float noisy = add_exact_product(uniform * noise_width(format), power, fabsf(scaled));
+  // Times `power`, it is a number whose last bit is worth one step, even if `noisy` is negative.
+  const float anchor = 1.5F * power_of_two(23 - format.mantissa);
+  const float rounded = add_exact_product(-anchor, power, add_exact_product(anchor, power, noisy));
+  return float_of(bits_of(rounded) | (bits_of(scaled) & kSignBit));
 }
 
 /// Whether every code times `scale` fits the wide type, so that decode() is a plain product.

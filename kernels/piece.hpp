@@ -61,7 +61,8 @@ struct Piece {
   Index extent{};
   Index strides{};  ///< The tensor's, in elements. The last is 1.
   Index amax_strides{};
-  /// The random counter of its first element. Another element adds its offset in the tensor.
+  /// The random counter of its first element. Another element adds its offset in the tensor. Only
+  /// the low 32 bits count.
   std::uint64_t rng_offset = 0;
   // One piece can unpack equal parts from `senders` consecutive ranks, starting with `sender`. The
   // parts lie this many bytes apart in the tensor, and in the messages.
@@ -78,6 +79,8 @@ struct Piece {
   Format format = Format::e4m3;
   bool pow2 = false;
   bool stochastic = false;
+  /// Amax only replaces the entries of groups that are not finite, by NaN.
+  bool marks_non_finite = false;
   /// It is computed from other ranks' messages, and gets a wrong header if one of those had one.
   bool forwards_faults = false;
   bool overflows = false;  ///< Decoding gives Inf for an excess that rounding cannot explain.

@@ -24,7 +24,8 @@ struct QuantizeItem {
   ConstTensor input;
   ScaledTensor output;
   /// Optional magnitudes, in scale_shape(), to use in place of the input's own. Finite values
-  /// beyond them saturate, and a NaN or an Inf gets the NaN code.
+  /// beyond them saturate, and a NaN or an Inf gets the NaN code. In a format that has none,
+  /// its group gets a NaN scale.
   const float* amax = nullptr;
 };
 
@@ -36,7 +37,8 @@ struct DequantizeItem {
 void amax(std::span<const AmaxItem> items, Stream stream);
 
 /// `tensor` scaling and rows longer than 131,072 cost one more launch, and four bytes a group from
-/// `allocator` (the library's own if null), unless the item brings its amax.
+/// `allocator` (the library's own if null), unless the item brings its amax. In a format without
+/// NaN, an item that brings one costs the same.
 void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* allocator = nullptr);
 
 void dequantize(std::span<const DequantizeItem> items, Stream stream);

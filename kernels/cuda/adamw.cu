@@ -92,8 +92,8 @@ __device__ __forceinline__ Quad narrow_quad(const Floats& floats, Element elemen
 }
 
 __device__ __forceinline__ Floats decode_quad(const Quad& codes, float scale) {
-  const float2 low = from_codes<kMomentFormat>(codes.word[0]);
-  const float2 high = from_codes<kMomentFormat>(codes.word[0] >> 16);
+  const float2 low = get_code_pair<kMomentFormat>(codes, 0);
+  const float2 high = get_code_pair<kMomentFormat>(codes, 1);
   return {decode<F32>(low.x, scale), decode<F32>(low.y, scale), decode<F32>(high.x, scale),
           decode<F32>(high.y, scale)};
 }

@@ -149,28 +149,56 @@ __device__ __forceinline__ std::uint32_t to_codes(float2 scaled) {
   }
 }
 
-template <Format kFormat>
-__device__ __forceinline__ float2 from_codes(std::uint16_t codes) {
-  if constexpr (InHardware<kFormat>) {
-    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, HardwareFormat<kFormat>::value));
-  } else if constexpr (format_row(kFormat).nan == NanRule::none) {
+/// A word in which some byte has a code in its highest bits, and the number of that byte. The
+/// codes lie `kStride` bits apart. Neighbours share their shifts.
+template <int kBits, int kStride, class Block>
+__device__ __forceinline__ uint2 top_aligned(const Block& codes, int index) {
+  const int end = index * kStride + kBits;
+  const int byte = (end - 1) / 8;
+  const std::uint32_t below = kStride % 4 != 0 && byte >= 4 ? codes.word[byte / 4 - 1] : 0;
+  return {__funnelshift_l(below, codes.word[byte / 4], -end & 7), byte % 4U};
+}
+
+/// The values of two neighbouring codes. They are spread, unless `kStride` is the format's bits.
+template <Format kFormat, int kStride = 8, class Block>
+__device__ __forceinline__ float2 get_code_pair(const Block& codes, int pair) {
+  constexpr FloatFormat kRow = format_row(kFormat);
+  if constexpr (kFormat == Format::e2m1 && kStride == kRow.bits) {
+    // Each magnitude is the high byte of an f16, so one permutation looks up four of them.
+    constexpr uint2 kHighBytes = {0x3E3C3800, 0x46444240};
+    const std::uint32_t eight = codes.word[pair / 4];
+    const bool is_upper = pair % 4 >= 2;
+    const std::uint32_t magnitudes =
+        __byte_perm(kHighBytes.x, kHighBytes.y, (eight & 0x77777777) >> (is_upper ? 16 : 0));
+    const std::uint32_t signs = __byte_perm(eight << 4, eight, is_upper ? 0x7362 : 0x5140);
+    return widen_pair<F16>(
+        __byte_perm(magnitudes | (signs & 0x80808080), 0, pair % 2 == 0 ? 0x1404 : 0x3424));
+  } else if constexpr (kRow.nan == NanRule::none) {
+    const uint2 first = top_aligned<kRow.bits, kStride>(codes, 2 * pair);
+    const uint2 second = top_aligned<kRow.bits, kStride>(codes, 2 * pair + 1);
+    const std::uint32_t tops = __byte_perm(first.x, second.x, first.y << 4 | (4 + second.y) << 12);
     // Moved into an f16, a code's fields give its value but for the difference of the biases.
-    constexpr FloatFormat kRow = format_row(kFormat);
-    constexpr int kShift = f16_format().mantissa - kRow.mantissa;
-    const std::uint32_t spread = (codes & 0xFFU) | (codes & 0xFF00U) << 8;
-    constexpr std::uint32_t kFields = kRow.magnitude_mask * 0x10001;
-    const float2 both =
-        widen_pair<F16>((spread << (16 - kRow.bits) & 0x80008000) | (spread & kFields) << kShift);
-    constexpr float kBiasFactor = 1 << (f16_format().bias - kRow.bias);
-    return {both.x * kBiasFactor, both.y * kBiasFactor};
+    constexpr FloatFormat kHalf = f16_format();
+    constexpr std::uint32_t kFields = kRow.magnitude_mask << (kHalf.mantissa - kRow.mantissa);
+    const std::uint32_t halves =
+        (tops & 0x80008000) | (tops >> (kHalf.exponent - kRow.exponent) & kFields * 0x10001);
+    constexpr std::uint16_t kBiasFactor = (2 * kHalf.bias - kRow.bias) << kHalf.mantissa;
+    __half2_raw raw;
+    memcpy(&raw, &halves, sizeof raw);
+    return __half22float2(__hmul2(raw, __half2half2(__ushort_as_half(kBiasFactor))));
   } else {
-    return {widen(codes & 0xFF, format_row(kFormat)), widen(codes >> 8, format_row(kFormat))};
+    const auto both = static_cast<std::uint16_t>(codes.word[pair / 2] >> (pair % 2 * 16));
+    if constexpr (InHardware<kFormat>) {
+      return __half22float2(__nv_cvt_fp8x2_to_halfraw2(both, HardwareFormat<kFormat>::value));
+    } else {
+      return {widen(both & 0xFF, kRow), widen(both >> 8, kRow)};
+    }
   }
 }
 
 template <class Wide, Format kFormat, bool kStochastic>
 __device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale,
-                                            std::uint64_t counter) {
+                                            std::uint32_t counter) {
   // Adding zero times a value changes no finite one, and turns an Inf into a NaN.
   const auto scaled = [&](float value, int i) {
     const float product = __fmaf_rn(value, 0.0F, value * scale);
@@ -192,7 +220,7 @@ __device__ __forceinline__ Values<Wide> decode_all(const Codes& codes, float sca
   Values<Wide> values;
 #pragma unroll
   for (int pair = 0; pair < kMxBlock / 2; ++pair) {
-    const float2 both = from_codes<kFormat>(codes.word[pair / 2] >> (pair % 2 * 16));
+    const float2 both = get_code_pair<kFormat>(codes, pair);
     set_pair<Wide>(values, pair, {both.x * scale, both.y * scale});
   }
   return values;

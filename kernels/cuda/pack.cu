@@ -35,16 +35,25 @@ __device__ __forceinline__ std::uint32_t measure_span(SpanBuffer buffer) {
 template <class Wide>
 __device__ __forceinline__ void store_amax(const Piece& piece, const Span& span, SpanBuffer buffer,
                                            std::uint32_t amax) {
+  const auto store = [&](std::uint32_t* entry, std::uint32_t value, bool is_shared) {
+    if (piece.marks_non_finite) {
+      if (value >= kInfBits) *entry = kNanBits;
+    } else if (is_shared) {
+      atomicMax(&in_device_memory(entry), canonical_nan(value));
+    } else {
+      *entry = canonical_nan(value);
+    }
+  };
   if (has_e8m0_scales(piece.scaling)) {
     for (int batch = 0; batch * kMxBlock < span.count(); ++batch) {
-      span.amax()[batch * piece.amax_strides[kColumnAxis]] =
-          canonical_nan(measure<Wide>(buffer.read<Values<Wide>>(batch)));
+      store(span.amax() + batch * piece.amax_strides[kColumnAxis],
+            measure<Wide>(buffer.read<Values<Wide>>(batch)), false);
     }
-  } else if (!has_large_groups(piece.scaling, piece.extent[kColumnAxis])) {
-    if (span.starts_group()) *span.amax() = canonical_nan(amax);
-  } else if (span.exists() && span.leader() == threadIdx.x) {
-    atomicMax(&in_device_memory(span.amax()), canonical_nan(amax));
+    return;
   }
+  const bool is_large = has_large_groups(piece.scaling, piece.extent[kColumnAxis]);
+  if (is_large ? span.exists() && span.leader() == threadIdx.x : span.starts_group())
+    store(span.amax(), amax, is_large);
 }
 
 /// Replaces the start of the buffer by its codes, and stores the scales. `amax` is ignored for e8m0
@@ -52,11 +61,11 @@ __device__ __forceinline__ void store_amax(const Piece& piece, const Span& span,
 template <class Wide, bool kStochastic, bool kMayBePacked>
 __device__ __forceinline__ void encode_span(const Piece& piece, const Span& span, SpanBuffer buffer,
                                             std::uint32_t amax, const Frame& frame) {
-  const std::uint64_t counter =
+  const auto counter = static_cast<std::uint32_t>(
       !kStochastic
           ? 0
           : piece.rng_offset + (frame.device_rng_offset != nullptr ? *frame.device_rng_offset : 0) +
-                (span.strided() - piece.strided) / sizeof(typename Wide::Storage);
+                (span.strided() - piece.strided) / sizeof(typename Wide::Storage));
   const bool e8m0 = has_e8m0_scales(piece.scaling);
   const Format format = piece.format;
   const std::int64_t group = span.group();
@@ -71,20 +80,12 @@ __device__ __forceinline__ void encode_span(const Piece& piece, const Span& span
                  : span.amax()[batch * piece.amax_strides[kColumnAxis]] & ~kSignBit;
       scale = make_scale<kMayBePacked>(piece, amax, group + batch, true);
     }
-    const std::uint64_t first = counter + batch * kMxBlock;
-    buffer.write(batch, visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
-                   return encode_all<Wide, kFormat, kStochastic>(values, scale, first);
-                 }));
+    visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      const Codes codes =
+          encode_all<Wide, kFormat, kStochastic>(values, scale, counter + batch * kMxBlock);
+      buffer.write(batch, pack_codes<format_row(kFormat).bits>(codes));
+    });
   }
-}
-
-/// Packs the `count` spread codes at the start of the buffer.
-template <int kBits>
-__device__ __forceinline__ void pack_span(SpanBuffer buffer, int count) {
-  for (int at = count; at % 4 != 0; ++at) buffer.byte(at) = {};
-#pragma unroll 1
-  for (int run = 0; run * kPackedRun < count; ++run)
-    buffer.write(run, pack_codes<kBits>(buffer.read<Words<kPackedRun>>(run)));
 }
 
 /// Replaces the start of a buffer of f32 by its values in a 16-bit type.
@@ -102,10 +103,10 @@ __device__ __forceinline__ void narrow_span(SpanBuffer buffer) {
 }
 
 /// A task of several windows measures them from the last to the first, and then encodes them from
-/// the first, which it still holds, to the last. Stochastic rounding has a kernel of its own, since
-/// it needs more registers. Packed codes use that one too.
+/// the first, which it still holds, to the last. The code for stochastic rounding and for packed
+/// formats is kept from the launches that need neither.
 template <bool kMayBeStochastic, bool kMayBePacked, class AnyGrid>
-__global__ void __launch_bounds__(kThreads, kMayBeStochastic ? kBlocksPerSm : kBlocksPerSm + 1)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm + 1)
     pack(const __grid_constant__ AnyGrid grid) {
   __shared__ std::uint32_t largest[kThreads];  // Each group's amax, at the index of its leader.
   if (blockIdx.x >= grid.job_tasks) return write_frame(grid);
@@ -124,6 +125,12 @@ __global__ void __launch_bounds__(kThreads, kMayBeStochastic ? kBlocksPerSm : kB
   for (int step = 1 - windows; step < windows; ++step) {
     const Span span(job, abs(step));
     const WarpLoad<kSpanPackets> load(span.strided(), span.bytes(), job.read_limit);
+    // The sooner the windows follow each other, the more of them are still cached for encoding.
+    if (step < 0) {
+      const Span ahead(job, -step - 1);
+      for (int at = 0; at < ahead.bytes(); at += 2 * kSector)
+        prefetch_if(true, ahead.strided() + at);
+    }
     std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
     load.finish();
     if (piece.element == Element::byte)
@@ -154,11 +161,12 @@ __global__ void __launch_bounds__(kThreads, kMayBeStochastic ? kBlocksPerSm : kB
                                                                         grid.frame)
           : encode_span<decltype(wide), false, kMayBePacked>(piece, span, buffer, amax, grid.frame);
     });
-    visit_format<kMayBePacked>(piece.format, [&]<Format kFormat>(FormatTag<kFormat>) {
-      if constexpr (is_packed(kFormat)) pack_span<format_row(kFormat).bits>(buffer, span.count());
-    });
     const int bits = kMayBePacked ? job.wire_bits : 8;
-    warp_store<kSpanPackets / 2>(span.codes(bits), span.code_bytes(bits));
+    // Under a NaN scale, the zeros behind a row's end do not encode to zero.
+    if (const int used = span.count() * bits % 8; used != 0)
+      buffer.byte(span.code_bytes(bits) - 1) &= static_cast<std::byte>((1 << used) - 1);
+    warp_store<kSpanPackets / 2>(span.codes(bits), span.code_bytes(bits),
+                                 bits == 8 ? kSector : kPacket);
   }
 }
 
@@ -171,9 +179,9 @@ __global__ void next_rng_offset(std::uint64_t* offset) {
 }  // namespace
 
 const void* pack_kernel(bool stochastic, bool packed) {
-  if (packed) return reinterpret_cast<const void*>(&pack<true, true, Grid>);
-  return reinterpret_cast<const void*>(stochastic ? &pack<true, false, Grid>
-                                                  : &pack<false, false, Grid>);
+  if (stochastic) return reinterpret_cast<const void*>(&pack<true, true, Grid>);
+  return reinterpret_cast<const void*>(packed ? &pack<false, true, Grid>
+                                              : &pack<false, false, Grid>);
 }
 
 const void* small_pack_kernel() {

@@ -40,13 +40,19 @@ class SpanBuffer {
     return block;
   }
 
+  /// Here `word` may also end in half a packet.
   template <class Block>
   __device__ __forceinline__ void write(int index, const Block& block) const {
-    constexpr int kPackets = sizeof(Block) / kPacket;
+    constexpr int kHalves = sizeof block.word / sizeof(uint2);
 #pragma unroll
-    for (int i = 0; i < kPackets; ++i) {
-      const std::uint32_t* word = block.word + 4 * i;
-      (*this)[index * kPackets + i] = {word[0], word[1], word[2], word[3]};
+    for (int i = 0; i < kHalves; i += 2 - kHalves % 2) {
+      const std::uint32_t* word = block.word + 2 * i;
+      if constexpr (kHalves % 2 == 0) {
+        (*this)[index * (kHalves / 2) + i / 2] = {word[0], word[1], word[2], word[3]};
+      } else {
+        const unsigned half = index * kHalves + i;
+        reinterpret_cast<uint2*>(&(*this)[half / 2])[half % 2] = {word[0], word[1]};
+      }
     }
   }
 

@@ -16,10 +16,6 @@ constexpr int kVectors = kSumTask / kStride;
 /// each other.
 constexpr int kTermsAhead = 2;
 
-__device__ __forceinline__ void prefetch_line(const std::byte* data) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-}
-
 struct Vector {
   float value[kVector];
 };
@@ -50,10 +46,30 @@ __device__ __forceinline__ GroupRun group_run_at(const Job& job, std::uint64_t a
   return {static_cast<std::uint32_t>(group), min(in_row, in_group), in_row < kVector};
 }
 
-/// A thread's share of one term, as it came from memory.
-struct Fetched {
-  Words<kVector> codes[kVectors];
-  std::uint32_t scale[kVectors];
+/// The first `kRuns` runs of a vector. If it has fewer, the last is repeated. Three cover any whole
+/// vector, unless rows are shorter than that.
+template <int kRuns>
+struct VectorRuns {
+  VectorRuns() = default;
+
+  /// `count` elements from `at` on exist.
+  __device__ __forceinline__ VectorRuns(const Job& job, std::uint64_t at, int count) {
+    GroupRun run = count > 0 ? group_run_at(job, at) : GroupRun{0, kVector, false};
+    int covered = run.length;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (i > 0 && covered < min(count, kVector)) {
+        run = run.leaves_row ? group_run_at(job, at + covered)
+                             : GroupRun{run.group + 1, kVector, false};
+        covered = min(covered + run.length, kVector);
+      }
+      group[i] = run.group;
+      end[i] = covered;
+    }
+  }
+
+  std::uint32_t group[kRuns];
+  int end[kRuns];
 };
 
 /// Stores each lane's vector, of which the first `count` elements exist. Lanes that wrote their own
@@ -83,31 +99,40 @@ __device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, f
 template <bool kRegular, bool kMayBePacked>
 class Totals {
  public:
+  /// A thread's share of one term, as it came from memory.
+  struct Fetched {
+    Words<kVector> codes[kVectors];
+    std::uint32_t scale[kVectors];  ///< Of each vector's first run.
+  };
+
   __device__ __forceinline__ Totals(const SumJob& job, std::int64_t first)
-      : job_(job), first_(first) {
+      : job_(job), first_(first), e8m0_(has_e8m0_scales(job.piece.scaling)) {
     const std::int64_t left = job.rows * job.piece.extent[kColumnAxis] - first;
     left_ = left < kSumTask ? static_cast<int>(left) : kSumTask;
+    codes_ = job.codes + code_offset(0);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      runs_[v] = left_at(v) > 0 ? group_run_at(job, at(v)) : GroupRun{0, kVector, false};
+      runs_[v] = {job, static_cast<std::uint64_t>(at(v)), left_at(v)};
 #pragma unroll
       for (float& value : totals_[v].value) value = -0.0F;
     }
   }
 
+  /// `message` is null for a term that is not quantized.
   __device__ __forceinline__ void prefetch(const std::byte* message) const {
+    if (message == nullptr) {
+      const int width = element_bytes(element_of(job_.own_dtype));
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        prefetch_if(left_at(v) >= kVector, job_.own + at(v) * width);
+      return;
+    }
+    // Requests for the one scale of a tensor would queue up at a single line.
+    const bool has_many_scales = !has_one_group(job_.piece.scaling);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (left_at(v) < kVector) continue;
-      if (message == nullptr) {
-        prefetch_line(job_.own + at(v) * element_bytes(element_of(job_.own_dtype)));
-        continue;
-      }
-      const std::size_t width = scale_width(job_.piece.scaling);
-      prefetch_line(message + job_.codes + code_offset(v));
-      // Requests for the one scale of a tensor would queue up at a single line.
-      if (has_one_group(job_.piece.scaling)) continue;
-      prefetch_line(message + job_.scales + runs_[v].group * width);
+      prefetch_if(left_at(v) >= kVector, codes_in(message, v));
+      prefetch_if(left_at(v) >= kVector && has_many_scales, scale_in(message, runs_[v].group[0]));
     }
   }
 
@@ -115,25 +140,21 @@ class Totals {
   [[nodiscard]] __device__ __forceinline__ Fetched fetch(const std::byte* message) const {
     Fetched fetched{};
     if (message == nullptr) return fetched;
-    const std::byte* scales = &in_device_memory(message + job_.scales);
-    const bool e8m0 = has_e8m0_scales(job_.piece.scaling);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) <= 0) continue;
       // A short last vector runs on into the padding and the scales.
-      const std::byte* codes = message + job_.codes + code_offset(v);
+      const std::byte* codes = &in_device_memory(codes_in(message, v));
       if (bits() == 8) {
-        fetched.codes[v] = in_device_memory(reinterpret_cast<const Words<kVector>*>(codes));
+        fetched.codes[v] = *reinterpret_cast<const Words<kVector>*>(codes);
       } else {
 #pragma unroll
         for (int i = 0; i < kVector / 4 - 1; ++i) {
-          if (32 * i >= kVector * bits()) continue;
-          fetched.codes[v].word[i] =
-              in_device_memory(reinterpret_cast<const std::uint32_t*>(codes) + i);
+          if (i < 2 || bits() > 4)
+            fetched.codes[v].word[i] = reinterpret_cast<const std::uint32_t*>(codes)[i];
         }
       }
-      fetched.scale[v] = e8m0 ? static_cast<std::uint32_t>(scales[runs_[v].group])
-                              : reinterpret_cast<const std::uint32_t*>(scales)[runs_[v].group];
+      fetched.scale[v] = load_scale(message, runs_[v].group[0]);
     }
     return fetched;
   }
@@ -142,39 +163,48 @@ class Totals {
   template <Format kFormat>
   __device__ __forceinline__ void add(const std::byte* message, const Fetched& fetched,
                                       float factor) {
-    const Scaling scaling = job_.piece.scaling;
-    const auto scale_of = [&](std::uint32_t group) {
-      return read_scale(message + job_.scales, scaling, group) * factor;
-    };
+    constexpr int kBits = format_row(kFormat).bits;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       Words<kVector> codes = fetched.codes[v];
-      if constexpr (is_packed(kFormat)) {
-        codes = has_gaps() ? gather_codes(message + job_.codes, v)
-                           : spread_codes<format_row(kFormat).bits, kVector>(codes);
+      if (is_packed(kFormat) && has_gaps()) {
+        const auto packed = pack_codes<kBits>(gather_codes(message + job_.codes, v));
+        memcpy(codes.word, packed.word, sizeof packed.word);
       }
-      const auto add_each = [&](auto value_of) {
+      const auto add_each = [&](auto term_of) {
 #pragma unroll
         for (int i = 0; i < kVector; i += 2) {
-          const float2 both = from_codes<kFormat>(codes.word[i / 4] >> (i % 4 * 8));
-          totals_[v].value[i] += value_of(both.x, i);
-          totals_[v].value[i + 1] += value_of(both.y, i + 1);
+          const float2 both = get_code_pair<kFormat, kBits>(codes, i / 2);
+          totals_[v].value[i] += term_of(both.x, i);
+          totals_[v].value[i + 1] += term_of(both.y, i + 1);
         }
       };
-      const GroupRun run = runs_[v];
-      const float first = factor * (has_e8m0_scales(scaling) ? mx_decoding_scale(fetched.scale[v])
-                                                             : float_of(fetched.scale[v]));
-      if (kRegular || run.length == kVector) {
+      const auto value_of = [&](std::uint32_t stored) {
+        return factor * (e8m0_ ? mx_decoding_scale(stored) : float_of(stored));
+      };
+      // Other lanes have fetched most later scales into the L1 cache.
+      const auto scale_of = [&](std::uint32_t group) {
+        return value_of(load_scale(message, group));
+      };
+      const float first = value_of(fetched.scale[v]);
+      const auto& end = runs_[v].end;
+      if constexpr (kRegular) {
         add_each([&](float code, int) { return code * first; });
-      } else if (!run.leaves_row) {
-        const float next = scale_of(run.group + 1);
-        add_each([&](float code, int i) { return code * (i < run.length ? first : next); });
+      } else if (end[1] == kVector) {
+        const float second = scale_of(runs_[v].group[1]);
+        add_each([&](float code, int i) { return code * (i < end[0] ? first : second); });
+      } else if (end[2] == kVector) {
+        const float second = scale_of(runs_[v].group[1]);
+        const float third = scale_of(runs_[v].group[2]);
+        add_each([&](float code, int i) {
+          return code * (i < end[0] ? first : i < end[1] ? second : third);
+        });
       } else {
-        for (int begin = 0, end = 0; begin < min(kVector, left_at(v)); begin = end) {
-          const GroupRun each = group_run_at(job_, at(v) + begin);
-          const float scale = scale_of(each.group);
-          end = begin + each.length;
-          add_each([&](float code, int i) { return i >= begin && i < end ? code * scale : -0.0F; });
+        for (int from = 0, to = 0; from < min(kVector, left_at(v)); from = to) {
+          const GroupRun run = group_run_at(job_, at(v) + from);
+          const float scale = scale_of(run.group);
+          to = from + run.length;
+          add_each([&](float code, int i) { return i >= from && i < to ? code * scale : -0.0F; });
         }
       }
     }
@@ -288,16 +318,17 @@ class Totals {
         amax = max(amax, __shfl_xor_sync(kAllLanes, amax, step));
       if (left_at(v) <= 0) continue;
       const float scale =
-          make_scale<kMayBePacked>(piece, amax, runs_[v].group, lane() % lanes == 0);
+          make_scale<kMayBePacked>(piece, amax, runs_[v].group[0], lane() % lanes == 0);
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
       if (!kRegular && piece.stochastic) {
-        const std::uint64_t counter =
-            piece.rng_offset + (frame.device_rng_offset != nullptr ? *frame.device_rng_offset : 0);
+        const auto counter = static_cast<std::uint32_t>(
+            piece.rng_offset + (frame.device_rng_offset != nullptr ? *frame.device_rng_offset : 0) +
+            at(v));
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           totals_[v].value[i] =
-              round_stochastically(totals_[v].value[i], counter + at(v) + i, format_row(kFormat));
+              round_stochastically(totals_[v].value[i], counter + i, format_row(kFormat));
         }
       }
       const auto pair = [&](int i) {
@@ -316,6 +347,22 @@ class Totals {
   /// Where a vector's codes start, unless has_gaps().
   [[nodiscard]] __device__ std::int64_t code_offset(int v) const {
     return kMayBePacked ? at(v) / 8 * bits() : at(v);
+  }
+
+  [[nodiscard]] __device__ const std::byte* codes_in(const std::byte* message, int v) const {
+    return message + codes_ + v * (kStride / 8) * bits();
+  }
+
+  [[nodiscard]] __device__ const std::byte* scale_in(const std::byte* message,
+                                                     std::uint32_t group) const {
+    return message + job_.scales + std::uint64_t{group} * (e8m0_ ? 1U : 4U);
+  }
+
+  [[nodiscard]] __device__ std::uint32_t load_scale(const std::byte* message,
+                                                    std::uint32_t group) const {
+    const std::byte* scale = &in_device_memory(scale_in(message, group));
+    return e8m0_ ? static_cast<std::uint32_t>(*scale)
+                 : *reinterpret_cast<const std::uint32_t*>(scale);
   }
 
   /// Whether unused bits lie between the rows of codes.
@@ -383,8 +430,10 @@ class Totals {
 
   const SumJob& job_;
   std::int64_t first_;
+  bool e8m0_;
   int left_;
-  GroupRun runs_[kVectors];
+  std::size_t codes_;  ///< Where the first vector's codes lie in a message.
+  VectorRuns<kRegular ? 1 : 3> runs_[kVectors];
   Vector totals_[kVectors];
   std::uint32_t amax_[kVectors]{};
 };
@@ -419,11 +468,11 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
                [&](auto wide) { totals.template add_wide<decltype(wide)>(values, factor); });
   };
   const Format format = piece.format;
-  Fetched next = totals.fetch(coded(0));
+  auto next = totals.fetch(coded(0));
 #pragma unroll 1
   for (unsigned term = 0; term < terms.size(); ++term) {
     const std::byte* message = coded(term);
-    const Fetched fetched = next;
+    const auto fetched = next;
     if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead));
     if (message == nullptr)
       add_wide(job.wide_type_of(terms[term]), job.wide_values_of(terms[term]),

@@ -39,6 +39,12 @@ __device__ __forceinline__ void store_if(bool wanted, std::byte* to, uint4 value
       "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+__device__ __forceinline__ void prefetch_if(bool wanted, const std::byte* data) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(int{wanted}),
+      "l"(data));
+}
+
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 __device__ __forceinline__ SpanBuffer buffer_of(int owner) {
@@ -180,15 +186,16 @@ __device__ __forceinline__ void store_ends(std::byte* to, int lead, int tail, in
 ///
 /// Writing part of a sector is slow. So a span's body is whole sectors, and runs on into the next
 /// lane's span where that follows in memory. Only the two ends of such a run are written bytewise.
+/// Spans that never fill `kPackets` cannot run on, and are better off with a `unit` of one packet.
 template <int kPackets>
-__device__ __forceinline__ void warp_store(std::byte* to, int bytes) {
+__device__ __forceinline__ void warp_store(std::byte* to, int bytes, int unit = kSector) {
   const auto address = reinterpret_cast<unsigned long long>(to);
-  const int head = min(bytes, static_cast<int>(-address % kSector));
+  const int head = min(bytes, static_cast<int>(-address & (unit - 1)));
   const bool follows = __shfl_down_sync(kAllLanes, address, 1) == address + kPackets * kPacket;
   const bool next_has_head = __shfl_down_sync(kAllLanes, bytes, 1) >= head;
   const bool runs_on = follows && next_has_head && bytes == kPackets * kPacket;
   const bool run_into = (__ballot_sync(kAllLanes, runs_on) << 1 >> lane() & 1) != 0;
-  const int body = runs_on ? bytes : (bytes - head) & -kSector;
+  const int body = runs_on ? bytes : (bytes - head) & -unit;
   const SpanAddress* spans = share_with_warp({to + head, head, body});
 
   const int packet = lane() % kPackets;

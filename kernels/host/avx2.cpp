@@ -141,30 +141,28 @@ FP8COMM_AVX2 __attribute__((flatten)) void scale_span(const Piece& piece, const 
   scale_scalars(piece, amax, first, count, scales);
 }
 
-FP8COMM_AVX2 __m256i mix(__m256i hash, int shift, std::uint32_t factor) {
-  return _mm256_mullo_epi32(_mm256_xor_si256(hash, _mm256_srli_epi32(hash, shift)), splat(factor));
+/// The noise that round_stochastically() adds, over the power of two below the value.
+template <Format kFormat>
+FP8COMM_AVX2 __m256 noise8(__m256i counters) {
+  const __m256i first = _mm256_mullo_epi32(counters, splat(kFirstMix));
+  const __m256i hash =
+      _mm256_mullo_epi32(_mm256_xor_si256(first, _mm256_srli_epi32(first, 13)), splat(kSecondMix));
+  const __m256i from_one = _mm256_or_si256(_mm256_srli_epi32(hash, 9), splat(bits_of(1.0F)));
+  return _mm256_mul_ps(_mm256_sub_ps(_mm256_castsi256_ps(from_one), _mm256_set1_ps(1.5F)),
+                       _mm256_set1_ps(noise_width(format_row(kFormat))));
 }
 
-/// round_stochastically() of eight magnitudes, none beyond the format's largest. Each lane has its
-/// fold_counter().
+/// round_stochastically() of eight magnitudes, none beyond the format's largest.
 template <Format kFormat>
 FP8COMM_AVX2 __m256 round_stochastically8(__m256 scaled, __m256i counters) {
   constexpr FloatFormat kRow = format_row(kFormat);
-  const __m256 one = _mm256_set1_ps(1);
-  const __m256 sign = _mm256_set1_ps(-0.0F);
-  const __m256i fraction = _mm256_srli_epi32(mix(mix(counters, 16, kFirstMix), 13, kSecondMix), 9);
-  const __m256 chance = _mm256_sub_ps(_mm256_or_ps(one, _mm256_castsi256_ps(fraction)), one);
-  const __m256i exponent =
+  const __m256 power = _mm256_castsi256_ps(
       _mm256_max_epu32(_mm256_and_si256(_mm256_castps_si256(scaled), splat(kInfBits)),
-                       splat((128 - kRow.bias) << 23));
-  const __m256 step = _mm256_castsi256_ps(_mm256_sub_epi32(exponent, splat(kRow.mantissa << 23)));
-  const __m256 anchor = _mm256_mul_ps(step, _mm256_set1_ps(0x1p23F));
-  const __m256 nearest = _mm256_sub_ps(_mm256_add_ps(scaled, anchor), anchor);
-  const __m256 distance = _mm256_sub_ps(scaled, nearest);
-  const __m256 moves =
-      _mm256_cmp_ps(_mm256_mul_ps(chance, step), _mm256_andnot_ps(sign, distance), _CMP_LT_OQ);
-  const __m256 move = _mm256_and_ps(moves, _mm256_or_ps(step, _mm256_and_ps(sign, distance)));
-  return _mm256_add_ps(nearest, move);
+                       splat((128 - kRow.bias) << 23)));
+  const __m256 noisy = _mm256_add_ps(_mm256_mul_ps(noise8<kFormat>(counters), power), scaled);
+  const __m256 anchor =
+      _mm256_mul_ps(power, _mm256_set1_ps(1.5F * power_of_two(23 - kRow.mantissa)));
+  return _mm256_sub_ps(_mm256_add_ps(noisy, anchor), anchor);
 }
 
 /// How an inner loop rounds. Scales that were measured from the same values need no saturation.
@@ -196,7 +194,7 @@ struct Encoded {
   __m256i magnitudes;
 };
 
-/// `counter` is the first element's fold_counter().
+/// `counter` is the first element's.
 template <class Wide, Format kFormat, Rounding kRounding>
 FP8COMM_AVX2 inline Encoded encode16(const typename Wide::Storage* wide, __m256 scale,
                                      std::uint32_t counter) {
@@ -238,13 +236,7 @@ FP8COMM_AVX2 void encode_steps(const Span span, const float* scales, std::int64_
     prefetch(wide + at + span.ahead);
     prefetch(span.codes + at + span.ahead);
     const __m256 scale = _mm256_set1_ps(scales[at >> shift]);
-    const std::uint32_t counter = fold_counter(span.rng_offset + at);
-    // Folded counters are consecutive except where the lower half of the whole one wraps.
-    if (kRounding == Rounding::stochastic &&
-        fold_counter(span.rng_offset + at + kStep - 1) - counter != kStep - 1) [[unlikely]] {
-      encode_scalars<Wide>(span, scales, at, at + kStep);
-      continue;
-    }
+    const auto counter = static_cast<std::uint32_t>(span.rng_offset + at);
     const Encoded low = encode16<Wide, kFormat, kRounding>(wide + at, scale, counter);
     const Encoded high = encode16<Wide, kFormat, kRounding>(wide + at + 16, scale, counter + 16);
     __m256i signs = _mm256_and_si256(_mm256_packs_epi16(low.signs, high.signs), splat(0x80808080));

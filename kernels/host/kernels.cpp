@@ -24,7 +24,12 @@ void measure(const Piece& piece) {
     std::array<std::uint32_t, kStripGroups> amax;
     strip.measure(ops, amax.data());
     for (std::int64_t group = 0; group < strip.groups; ++group) {
-      strip.amax(group) = std::max(canonical_nan(amax[group]), merge ? strip.amax(group) : 0);
+      std::uint32_t& entry = strip.amax(group);
+      if (!piece.marks_non_finite) {
+        entry = std::max(canonical_nan(amax[group]), merge ? entry : 0);
+      } else if (amax[group] >= kInfBits) {
+        entry = kNanBits;
+      }
     }
   });
 }

@@ -46,7 +46,7 @@ PreparedCall& prepare_gradients(Communicator::Impl& communicator,
             route.quantized, route.fallback);
   }
 
-  return communicator.cache().find(std::move(key), [&] {
+  return communicator.cache().find(key, [&] {
     CallSpec spec{.operation = kName, .divisor = ending.divisor, .always_has_header = true};
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       const Gradient& each = gradients[i];

@@ -123,8 +123,7 @@ std::vector<Snapshot> WeightGather::measure(std::span<const Shards> units,
       key.add(gather->serial_number_);
       bind_tensors(bindings, shards, {});
     }
-    PreparedCall& call =
-        communicator.cache().find(std::move(key), [&] { return prepare_measuring(units); });
+    PreparedCall& call = communicator.cache().find(key, [&] { return prepare_measuring(units); });
     const Work work = communicator.start(call, bindings, stream, memory.get());
 
     std::byte* table = memory->data();

@@ -82,6 +82,26 @@ bool is_stochastic(const QuantizeItem& item) { return item.output.recipe.stochas
 
 bool is_empty(const Piece& piece) { return detail::volume(piece.extent) == 0; }
 
+/// In a format without NaN, only a group's scale can show that an element is not finite. So such a
+/// piece needs a copy of the caller's amax, of this size, with NaN for those groups.
+std::size_t marked_amax_bytes(const Piece& piece) {
+  const bool has_nan = detail::format_row(piece.format).nan != detail::NanRule::none;
+  return piece.amax == nullptr || has_nan ? 0 : group_count(piece) * sizeof *piece.amax;
+}
+
+void mark_non_finite_groups(std::span<Piece> pieces, std::byte* copies, Stream stream) {
+  std::vector<Piece> to_mark;
+  for (Piece& piece : pieces) {
+    const std::size_t bytes = marked_amax_bytes(piece);
+    if (bytes == 0) continue;
+    detail::copy_bytes(copies, piece.amax, bytes, stream);
+    piece.amax = reinterpret_cast<std::uint32_t*>(copies);
+    copies += bytes;
+    if (detail::volume(piece.extent) > 0) to_mark.emplace_back(piece).marks_non_finite = true;
+  }
+  detail::run_amax(std::move(to_mark), stream);
+}
+
 }  // namespace
 
 void amax(std::span<const AmaxItem> items, Stream stream) {
@@ -110,6 +130,7 @@ void amax(std::span<const AmaxItem> items, Stream stream) {
 
 void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* allocator) {
   std::vector<Piece> pieces;
+  std::size_t marked_bytes = 0;
   TensorChecker checker("quantize", stream);
   checker.check_items(items.size(), [&](std::size_t i) {
     const auto& [input, output, amax] = items[i];
@@ -118,10 +139,6 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
     checker.add(input, TensorChecker::kRead, "input");
     checker.add(output, TensorChecker::kWrite, "output");
     if (amax != nullptr) {
-      const auto format = detail::find_format(output.recipe.dtype);
-      FP8COMM_REQUIRE(format && detail::format_row(*format).nan != detail::NanRule::none,
-                      "amax is given, but {} has no code for a NaN or an Inf that it overlooks",
-                      name(output.recipe.dtype));
       checker.add(ConstTensor{amax, DType::f32, scale_shape(output.shape, output.recipe.scaling)},
                   TensorChecker::kRead, "amax");
     }
@@ -129,12 +146,16 @@ void quantize(std::span<const QuantizeItem> items, Stream stream, Allocator* all
     piece.amax = magnitudes(amax);
     // It is hashed below, once the call is accepted.
     if (piece.stochastic) piece.rng_offset = output.recipe.seed;
-    if (piece.scales != nullptr && group_count(piece) > 0) pieces.push_back(piece);
+    if (piece.scales == nullptr || group_count(piece) == 0) return;
+    pieces.push_back(piece);
+    marked_bytes += marked_amax_bytes(piece);
   });
 
   const detail::gpu::DeviceGuard guard(stream);
-  const detail::Workspace table(allocator != nullptr ? *allocator : *detail::default_allocator(),
-                                detail::amax_bytes(pieces), stream);
+  Allocator& memory = allocator != nullptr ? *allocator : *detail::default_allocator();
+  const detail::Workspace table(memory, detail::amax_bytes(pieces), stream);
+  const detail::Workspace marked(memory, marked_bytes, stream);
+  mark_non_finite_groups(pieces, marked.data(), stream);
   const auto source = detail::rng_key_source.load();
   const detail::RngKey key = source != nullptr && std::ranges::any_of(items, is_stochastic)
                                  ? source(stream)

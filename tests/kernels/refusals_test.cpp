@@ -66,13 +66,6 @@ TEST_F(LocalCastRefusals, WrongDtypes) {
   expect_refusal("casts take f32, bf16 or f16");
 }
 
-TEST_F(LocalCastRefusals, AGivenAmaxForAFormatWithoutNan) {
-  const std::array<float, 2> given = {1, 1};
-  item.output.recipe.dtype = DType::e2m5;
-  item.amax = given.data();
-  expect_refusal("e2m5 has no code for a NaN");
-}
-
 TEST_F(LocalCastRefusals, Overlap) {
   item.output.data = input.data() + 1023;
   expect_refusal("overlaps input of item 1");

@@ -19,7 +19,7 @@ CastCase draw(Sampler& sampler, std::int64_t most_elements) {
   const Recipe recipe = sampler.recipe();
   const Shape shape = sampler.shape(recipe.scaling == Scaling::tile ? 2 : 0, most_elements);
   CastCase c = draw(sampler, shape, recipe, sampler.pick(kWideTypes));
-  if (sampler.below(5) == 0 && (recipe.dtype == DType::e4m3fn || recipe.dtype == DType::e5m2)) {
+  if (sampler.below(5) == 0) {
     c.amax = oracle::amax(c.values, shape, recipe.scaling);
     for (float& amax : *c.amax) amax *= 0.7F;
   }

@@ -195,7 +195,7 @@ TEST(LocalHost, VectorsRoundStochasticallyAsScalarsDo) {
     // The second saturates most values, and the third leaves them among the subnormals.
     const Floats scales(
         8, detail::format_row(format).largest * sampler.pick(std::array{0.25F, 3.0F, 1e-5F}));
-    // The counter's lower half wraps within about half of the spans.
+    // The counter's 32 bits wrap within about half of the spans.
     const std::uint64_t counter = (std::uint64_t{7} << 32) - sampler.below(2 * kCount);
     Bytes vectors(kCount);
     Bytes scalars(kCount);

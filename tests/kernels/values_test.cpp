@@ -35,8 +35,11 @@ TEST_P(Values, EveryWideValueInEveryScaling) {
 
 TEST_P(Values, EveryWideValueUnderAGivenAmax) {
   for (const DType wide : {DType::bf16, DType::f16}) {
-    const Floats values = every_value(wide);
-    for (const DType code : {DType::e4m3fn, DType::e5m2}) {
+    for (const DType code : kCodeTypes) {
+      Floats values = every_value(wide);
+      // Without a code for NaN, one such value would hide all the others.
+      if (code != DType::e4m3fn && code != DType::e5m2)
+        std::ranges::replace_if(values, [](float value) { return !std::isfinite(value); }, 0);
       for (const float amax : {448.0F, 57344.0F, 3.0F, 0.0F, 1e-12F, 3e38F, INFINITY}) {
         check_cast({values, {1 << 16}, {Scaling::tensor, code}, wide, wide, Floats{amax}}, stream);
       }
@@ -112,6 +115,19 @@ TEST_P(Values, AGivenAmaxSaturatesFiniteValuesAlone) {
   CastCase c{{448, 464, 465, 1000, -1000, INFINITY}, {6}, {Scaling::tensor}};
   c.amax = Floats{448};
   EXPECT_EQ(check_cast(c, stream).quantized.codes, (Bytes{0x7E, 0x7E, 0x7E, 0x7E, 0xFE, 0x7F}));
+}
+
+TEST_P(Values, AGivenAmaxHidesNoInfInAFormatWithoutNan) {
+  for (const Scaling scaling : kScalings) {
+    for (const DType code : {DType::e2m5, DType::e2m3, DType::e2m1}) {
+      CastCase c{Floats(2 * 300 * 130, 1), {2, 300, 130}, {scaling, code}};
+      c.amax = oracle::amax(c.values, c.shape, scaling);
+      c.values[129] = -INFINITY;
+      const Floats decoded = check_cast(c, stream).decoded;
+      EXPECT_TRUE(std::isnan(decoded[128]));
+      EXPECT_EQ(std::isnan(decoded.back()), scaling == Scaling::tensor);
+    }
+  }
 }
 
 TEST_P(Values, MxScalesAtTheEndsOfTheirRange) {

@@ -162,7 +162,13 @@ Quantized quantize(const Floats& values, const Shape& shape, const Recipe& recip
   Quantized result;
   Floats multipliers;
   Floats inverses;
-  for (const float most : amax) {
+  const Groups groups(shape, recipe.scaling);
+  Floats limits = amax;
+  const bool has_nan = recipe.dtype == DType::e4m3fn || recipe.dtype == DType::e5m2;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (!has_nan && !std::isfinite(values[i])) limits[groups.of[i]] = kNan;
+  }
+  for (const float most : limits) {
     float multiplier = kNan;
     if (recipe.scaling == Scaling::mx) {
       const int byte = mx_byte(most, largest);
@@ -177,7 +183,6 @@ Quantized quantize(const Floats& values, const Shape& shape, const Recipe& recip
   }
   if (recipe.scaling != Scaling::mx) result.scales = store(inverses, DType::f32);
 
-  const Groups groups(shape, recipe.scaling);
   Floats scaled(values.size(), kNan);
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (std::isfinite(values[i])) scaled[i] = multiply(values[i], multipliers[groups.of[i]]);
