@@ -5,7 +5,8 @@ Run it under torchrun, with up to six ranks. Each takes its share of the runs, a
 
 import statistics
 import sys
-from dataclasses import asdict, replace
+import time
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -15,19 +16,52 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import corpus
 import fp8comm
-import loss
+import llama
 import placement
 import report
 import training
-from contenders import STOCK
 
 OPTIMIZERS: dict[str, training.AdamW] = {"torch": torch.optim.AdamW, "fp8comm": fp8comm.optim.AdamW}
-RUNS = [(name, seed) for seed in loss.SEEDS for name in OPTIMIZERS]
+SEEDS = range(3)
+RUNS = [(name, seed) for seed in SEEDS for name in OPTIMIZERS]
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: llama.Shape
+    steps: int
+    batch: int
+    length: int
+    rate: float = 1e-3
+
+
+FULL = Plan(llama.SMALL, steps=500, batch=32, length=128)
+TINY = Plan(llama.Shape(64, 128, heads=2, kv_heads=2, depth=1), steps=10, batch=4, length=32)
+
+
+def train(
+    optimizer: str, seed: int, plan: Plan, data: corpus.Corpus, mesh: DeviceMesh
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    torch.manual_seed(seed)
+    model = llama.Llama(plan.shape, plan.length)
+    training.shard(model, [], mesh)
+    trainer = training.Trainer(model, mesh, plan.rate, plan.steps, OPTIMIZERS[optimizer])
+    batches = data.training(0, seed)
+    losses = [trainer.step(next(batches)) for _ in range(plan.steps)]
+    return {
+        "optimizer": optimizer,
+        "seed": seed,
+        "final_loss": trainer.evaluate(data.held_out(0)),
+        "losses": [round(loss, 4) for loss in trainer.over_ranks(losses).tolist()],
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "seconds": time.perf_counter() - start,
+    }
 
 
 def judge(results: report.Report, runs: list[dict[str, Any]]) -> None:
     final = {(run["optimizer"], run["seed"]): run["final_loss"] for run in runs}
-    rows = {f"seed {seed}": [final[name, seed] for name in OPTIMIZERS] for seed in loss.SEEDS}
+    rows = {f"seed {seed}": [final[name, seed] for name in OPTIMIZERS] for seed in SEEDS}
     rows["mean"] = [statistics.mean(column) for column in zip(*rows.values(), strict=True)]
     results.say(f"\n{'held-out loss':<16}" + "".join(f"{name:>10}" for name in OPTIMIZERS))
     for title, (theirs, ours) in rows.items():
@@ -38,17 +72,16 @@ def judge(results: report.Report, runs: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     arguments = report.parse(report.flags(__doc__))
-    plan = loss.TINY if arguments.tiny else loss.FULL
-    # One rank takes the whole batch of loss.py.
-    plan = replace(plan, batch=loss.RANKS * plan.batch)
+    plan = TINY if arguments.tiny else FULL
     device, _ = placement.choose_device("cpu" if arguments.tiny else "cuda")
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     alone, _ = dist.new_subgroups(1)
     mesh = DeviceMesh.from_group(alone, device.type)
-    data = corpus.Corpus(loss.text(arguments.tiny).to(device), plan.length, plan.batch, ranks=1)
+    text = corpus.python_documentation()[: 20_000 if arguments.tiny else None]
+    data = corpus.Corpus(llama.tokenize(text).to(device), plan.length, plan.batch, ranks=1)
 
     own = [
-        loss.run(STOCK, seed, plan, data, mesh, OPTIMIZERS[name]) | {"optimizer": name}
+        train(name, seed, plan, data, mesh)
         for name, seed in RUNS[dist.get_rank() :: dist.get_world_size()]
     ]
     shares: list[list[dict[str, Any]]] = [[] for _ in range(dist.get_world_size())]

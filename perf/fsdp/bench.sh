@@ -4,21 +4,20 @@
 #
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
-#   loss             the training runs in turn, over NCCL; only if named
-#   loss-gloo        the same runs, five at a time, over Gloo
+#   loss             seven training runs of a minute or more each; only if named
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #
 # --tiny only tries the scripts, on the CPU.
-usual=(unshard step-2 step-4 loss-gloo)
+usual=(unshard step-2 step-4)
 others=(loss pretrained)
 switches=(--cprofile)
 source "$(dirname "$0")/../runner.sh"
 
-# losses STEM RANKS FLAG...
+# losses STEM
 # The runs that finished are judged even if others did not.
 losses() {
   local status=0
-  on_ranks 350 "$2" loss.py "$1.jsonl" "${@:3}" || status=1
+  within 3600 "$here/loss.py" "$1.jsonl" || status=1
   "$python" "$here/curves.py" "$1.jsonl" && return $status
 }
 
@@ -28,8 +27,7 @@ run() {
     unshard) within 90 "$here/unshard.py" "$2.json" "${given[@]}" ;;
     step-2) on_ranks 200 2 step.py "$2.json" ;;
     step-4) on_ranks 200 4 step.py "$2.json" --depths 0 ;;
-    loss) losses "$2" 2 ;;
-    loss-gloo) losses "$2" 10 --gloo ;;
+    loss) losses "$2" ;;
     pretrained) on_ranks 3600 2 pretrained_kl.py "$2.json" ;;
   esac
 }

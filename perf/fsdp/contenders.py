@@ -45,6 +45,4 @@ PRECOMPUTED = Contender("torchao precomputed", float8_linear=True, precomputed=T
 BARE = Contender("fp8comm", "auto")
 OURS = {scaling: Contender(f"fp8comm {scaling}", scaling) for scaling in training.SCALINGS}
 NARROW = Contender("fp8comm fp6 and fp4", "fp6", grads="fp4")
-# Four bits are too few for weights, so a comparison of losses must show this one to be worse.
-CONTROL = Contender("fp8comm fp4 weights", "fp4", grads="block")
 INTO_FLOAT8_LINEAR = Contender("fp8comm tensor, Float8Linear", "tensor", float8_linear=True)

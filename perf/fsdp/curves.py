@@ -12,62 +12,92 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import report
-from contenders import CONTROL, NARROW
-from loss import RUNS
+from loss import BF16, CONTROL, RUNS, Run
 
-# By scaling, None for bf16, and seed.
-Runs = dict[tuple[str | None, int], dict[str, Any]]
+Runs = dict[Run, dict[str, Any]]
 Curve = NDArray[np.floating[Any]]
-POINTS = 50
-# The percentage by which a final loss may differ from bf16's, where that is not 2.
-MOST_APART = {"block": 1, NARROW.scaling: 0.5}
+POINTS = 48
+# The percentage by which a final loss may exceed bf16's. The control must exceed them all.
+MOST_ABOVE = {"auto": 0.2, "fp6+fp4": 0.5}
+# The weights that are scored: as the last gather rounds them, and as a checkpoint holds them.
+WEIGHTS = ("gathered", "saved")
+
+
+def read(path: Path) -> Runs:
+    runs: Runs = {}
+    for line in map(json.loads, path.read_text().splitlines()):
+        run, first = Run(line["variant"], line["seed"]), next(iter(runs.values()), line)
+        if run in runs:
+            raise ValueError(f"{path} has {run} twice")
+        for key in ("plan", "text_sha256"):
+            if line[key] != first[key]:
+                raise ValueError(f"{run} has another {key} than the first run of {path}")
+        runs[run] = line
+    return runs
 
 
 def paired_seeds(runs: Runs) -> dict[str, list[int]]:
-    """The seeds of each scaling that has all of its runs, and bf16's beside them."""
-    wanted: dict[str, list[int]] = {}
-    for contender, seed in RUNS:
-        if contender.scaling:
-            wanted.setdefault(contender.scaling, []).append(seed)
-    return {
-        scaling: seeds
-        for scaling, seeds in wanted.items()
-        if all((scaling, seed) in runs and (None, seed) in runs for seed in seeds)
-    }
+    """The seeds of each variant that bf16 has too."""
+    seeds: dict[str, list[int]] = {}
+    for variant, seed in sorted(runs):
+        if variant != BF16 and (BF16, seed) in runs:
+            seeds.setdefault(variant, []).append(seed)
+    return seeds
+
+
+def mean_over(runs: Runs, variant: str, seeds: list[int], key: str) -> Curve:
+    mean: Curve = np.mean([runs[Run(variant, seed)][key] for seed in seeds], axis=0)
+    return mean
+
+
+def excess(ours: Curve, bf16: Curve) -> tuple[float, float]:
+    """In percent, with the standard error that comes from the choice of held-out batches."""
+    differences = 100 * (ours - bf16) / bf16.mean()
+    return float(differences.mean()), float(differences.std(ddof=1) / len(differences) ** 0.5)
+
+
+def tabulate(runs: Runs, results: report.Report) -> None:
+    results.say(f"\n{'held-out loss':<14}" + "".join(f"{key:>9}{'':19}" for key in WEIGHTS))
+    for run in sorted(runs, key=lambda run: run.seed):
+        row = f"{run!s:<14}"
+        for key in WEIGHTS:
+            ours, beside = np.array(runs[run][key]), ""
+            if run.variant != BF16 and (bf16 := runs.get(Run(BF16, run.seed))):
+                beside = "{:+.3f}% +- {:.3f}".format(*excess(ours, np.array(bf16[key])))
+            row += f"{ours.mean():>9.5f}{beside:>19}"
+        results.say(row)
+    finals = [statistics.fmean(runs[run]["saved"]) for run in runs if run.variant == BF16]
+    if len(finals) > 1:
+        spread = results.figures["bf16_spread_percent"] = 100 * (max(finals) / min(finals) - 1)
+        results.say(f"bf16's own seeds are up to {spread:.3f}% apart.\n")
 
 
 def judge(runs: Runs, results: report.Report) -> None:
-    for contender, seed in RUNS:
-        if (contender.scaling, seed) not in runs:
-            results.failures[f"{contender.name}, seed {seed}"] = "it did not finish"
-    for scaling, seeds in paired_seeds(runs).items():
-        ours, bf16 = (
-            statistics.fmean(runs[kind, seed]["final_loss"] for seed in seeds)
-            for kind in (scaling, None)
-        )
-        name = f"{scaling}, seeds {seeds}: {ours:.4f} against bf16's {bf16:.4f}, % apart"
-        excess = 100 * (ours / bf16 - 1)
-        if scaling == CONTROL.scaling:
-            results.judge(name, excess, ">=", MOST_APART[NARROW.scaling])
-        else:
-            results.judge(name, abs(excess), "<=", MOST_APART.get(scaling, 2))
+    for run in RUNS:
+        if run not in runs:
+            results.failures[str(run)] = "it has not finished"
+    for variant, seeds in paired_seeds(runs).items():
+        for key in WEIGHTS:
+            above, _ = excess(*(mean_over(runs, each, seeds, key) for each in (variant, BF16)))
+            name = f"{variant}, {key} weights, seeds {seeds}: % above bf16"
+            if variant == CONTROL:
+                results.judge(name, above, ">=", max(MOST_ABOVE.values()))
+            elif variant in MOST_ABOVE:
+                results.judge(name, above, "<=", MOST_ABOVE[variant])
 
 
 def plot(runs: Runs, path: Path) -> None:
     def binned(values: Curve) -> Curve:
         return np.array([part.mean() for part in np.array_split(values, min(POINTS, len(values)))])
 
-    def curve(scaling: str | None, seeds: list[int]) -> Curve:
-        return binned(np.mean([runs[scaling, seed]["losses"] for seed in seeds], axis=0))
-
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    for scaling, seeds in paired_seeds(runs).items():
-        steps = binned(np.arange(len(runs[scaling, seeds[0]]["losses"])) + 1.0)
-        ours, bf16 = curve(scaling, seeds), curve(None, seeds)
+    for variant, seeds in paired_seeds(runs).items():
+        ours, bf16 = (mean_over(runs, each, seeds, "losses") for each in (variant, BF16))
+        steps, ours, bf16 = binned(np.arange(len(ours)) + 1.0), binned(ours), binned(bf16)
         if not left.lines:
             left.plot(steps, bf16, "k", linewidth=3, label=f"bf16, seeds {seeds}")
-        left.plot(steps, ours, linewidth=1, label=f"{scaling}, seeds {seeds}")
+        left.plot(steps, ours, linewidth=1, label=f"{variant}, seeds {seeds}")
         right.plot(steps, 100 * (ours / bf16 - 1), linewidth=1)
     left.set(xlabel="step", ylabel="training loss (nats a byte)")
     left.legend()
@@ -82,16 +112,23 @@ def main() -> None:
     path = parser.parse_args().runs
     if path.suffix != ".jsonl" or not path.is_file() or not path.stat().st_size:
         parser.error(f"{path} is not a .jsonl file with a finished run")
-    lines = [json.loads(line) for line in path.read_text().splitlines()]
-    runs = {(run["scaling"], run["seed"]): run for run in lines}
-    first = lines[0]
+    try:
+        runs = read(path)
+    except ValueError as error:
+        parser.error(str(error))
+    first = next(iter(runs.values()))
     results = report.Report(path.with_suffix(".json"), first["tiny"])
-    results.figures["runs"] = [{k: v for k, v in run.items() if k != "losses"} for run in lines]
-    results.say(f"{first['device']}, {first['backend']}, 2 ranks: {first['plan']}")
+    results.figures["runs"] = [
+        {key: value for key, value in run.items() if key != "losses"}
+        | {key: statistics.fmean(run[key]) for key in WEIGHTS}
+        for run in runs.values()
+    ]
+    results.say(f"{first['device']}, PyTorch {first['torch']}: {first['plan']}")
     results.say(
-        f"{first['parameters']:,} parameters, on {first['training_tokens']:,} bytes of Python's "
-        f"documentation. The final loss is the mean over {first['held_out_tokens']:,} other bytes."
+        f"{first['parameters']:,} parameters, trained on {first['training_tokens']:,} bytes and "
+        f"scored on {first['held_out_tokens']:,} others, with SHA-256 {first['text_sha256']}."
     )
+    tabulate(runs, results)
     judge(runs, results)
     with results.attempt("plot"):
         plot(runs, path.with_suffix(".svg"))

@@ -1,15 +1,20 @@
 """The arithmetic of the FSDP benchmarks. `perf/fsdp/bench.sh --tiny` tries the scripts."""
 
 import json
+import re
+from dataclasses import astuple
 
 import pytest
+import torch
 
 import curves
 import report
+import source_text
 import traces
 import unshard
+from byte_model import ByteModel
 from contenders import OURS
-from loss import RUNS
+from loss import FULL, RUNS
 
 
 def test_the_gathers_copies_are_left_out():
@@ -42,22 +47,77 @@ def test_the_floor_of_a_block():
     assert moved == pytest.approx(shards + message / 8 + message + unsharded)
 
 
+def losses(excess):
+    """bf16's seeds are 50% apart, which only a comparison of paired seeds can see past."""
+    return [
+        {"variant": variant, "seed": seed, "plan": {}, "text_sha256": "a"}
+        | {
+            key: [(2 + seed) * batch * factor for batch in (0.5, 1.5)]
+            for key, factor in zip(curves.WEIGHTS, excess[variant], strict=True)
+        }
+        for variant, seed in RUNS
+    ]
+
+
+def write(path, runs):
+    path.write_text("".join(json.dumps(run) + "\n" for run in runs))
+    return path
+
+
 def test_losses_are_judged_by_paired_seeds(tmp_path):
-    excess = {None: 1, "block": 1.015, "tensor": 1.015, "row": 0.97, "tile": float("nan")}
-    # The control, whose weights are fp4, misses by being no worse.
-    excess |= {"fp6": 1.004, "fp4": 1.001}
-    runs = {
-        (contender.scaling, seed): {"final_loss": (2 + seed) * excess[contender.scaling]}
-        for contender, seed in RUNS
-        if contender.scaling != "mx"
+    excess = {
+        "bf16": (1, 1),
+        "auto": (1.003, 1.001),
+        "fp6+fp4": (1.004, float("nan")),
+        "control": (1.02, 1.004),
     }
+    finished = [run for run in losses(excess) if (run["variant"], run["seed"]) != ("auto", 0)]
+    runs = curves.read(write(tmp_path / "loss.jsonl", finished))
     results = report.Report(tmp_path / "loss.json", tiny=False)
+    curves.tabulate(runs, results)
     curves.judge(runs, results)
     assert results.close() == 1
     saved = json.loads(results.path.read_text())
-    verdicts = {target["name"].split(",")[0]: target["verdict"] for target in saved["targets"]}
-    assert verdicts == dict.fromkeys(("block", "row", "tile", "fp4"), "MISSED") | {
-        "tensor": "met",
-        "fp6": "met",
+    assert {
+        target["name"].split(" weights")[0]: target["verdict"] for target in saved["targets"]
+    } == {
+        "auto, gathered": "MISSED",
+        "auto, saved": "met",
+        "fp6+fp4, gathered": "met",
+        "fp6+fp4, saved": "MISSED",
+        "control, gathered": "met",
+        "control, saved": "MISSED",
     }
-    assert list(saved["failures"]) == ["fp8comm mx, seed 0"]
+    assert saved["bf16_spread_percent"] == pytest.approx(50)
+    assert list(saved["failures"]) == ["auto:0"]
+
+
+@pytest.mark.parametrize(
+    ("second", "complaint"),
+    [({}, "bf16:0 twice"), ({"seed": 1, "text_sha256": "b"}, "another text_sha256")],
+)
+def test_runs_that_cannot_be_compared_are_refused(tmp_path, second, complaint):
+    first = {"variant": "bf16", "seed": 0, "plan": {}, "text_sha256": "a"}
+    with pytest.raises(ValueError, match=complaint):
+        curves.read(write(tmp_path / "loss.jsonl", [first, first | second]))
+
+
+def test_the_loss_benchmarks_size():
+    with torch.device("meta"):
+        assert sum(p.numel() for p in ByteModel(FULL.shape).parameters()) >= 50e6
+    assert FULL.steps * FULL.ranks * FULL.batch * FULL.shape.length >= 100e6
+
+
+def test_text_is_held_out_by_file_and_never_repeated(tmp_path):
+    for file in range(20):
+        lines = ["a licence", *(f"file {file:02} part {part}" for part in range(5))]
+        (tmp_path / f"{file}.py").write_text("\n\n".join(lines))
+    text = source_text.read([tmp_path], 1000, 400)
+    assert (len(text.training), len(text.held_out)) == (1000, 400)
+    assert (text.training + text.held_out).count(b"a licence") == 1
+    trained, held_out = (re.findall(rb"file (\d\d)", part) for part in astuple(text))
+    assert trained != sorted(trained)
+    assert held_out
+    assert set(trained).isdisjoint(held_out)
+    with pytest.raises(ValueError, match="install more"):
+        source_text.read([tmp_path], 1000, 1000)
