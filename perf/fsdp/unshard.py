@@ -22,7 +22,7 @@ import llama
 import report
 import traces
 import training
-from contenders import INTO_FLOAT8_LINEAR, OURS, PRECOMPUTED, STOCK, TORCHAO, Contender
+from contenders import BARE, INTO_FLOAT8_LINEAR, OURS, PRECOMPUTED, STOCK, TORCHAO, Contender
 
 RANKS = 8
 LLAMA_3_8B = llama.Shape(width=4096, hidden=14336, heads=32, kv_heads=8, depth=1)
@@ -30,7 +30,8 @@ TINY = llama.Shape(width=256, hidden=1024, heads=2, kv_heads=2, depth=1)
 PIECES = 256
 BURST = 10
 PROFILED = 7
-WHOLE = [STOCK, TORCHAO, PRECOMPUTED, *OURS.values(), INTO_FLOAT8_LINEAR]
+AUTO = replace(BARE, name="fp8comm auto")
+WHOLE = [STOCK, TORCHAO, PRECOMPUTED, AUTO, *OURS.values(), INTO_FLOAT8_LINEAR]
 CUT = {c: replace(c, name=f"{c.name}, {PIECES} matrices") for c in (STOCK, OURS["block"])}
 
 
@@ -74,6 +75,7 @@ def fewest_bytes(contender: Contender, shape: llama.Shape) -> float:
                 "tensor": 4 / count,
                 "row": 4 / parameter.shape[1],
                 "block": 4 / 128,
+                "auto": 4 / 128,
                 "tile": 4 / 128**2,
                 "mx": 1 / 32,
             }
@@ -210,6 +212,8 @@ class Benchmark:
             ratio("GPU / floor", name, "gpu_us", name, "floor_us", 1.15)
             ratio("GPU / stock's", name, "gpu_us", STOCK.name, "gpu_us", 1)
         whole, cut = OURS["block"].name, CUT[OURS["block"]].name
+        ratio("host / that of block in e4m3", AUTO.name, "host_us", whole, "host_us", 1.05)
+        ratio("GPU / that of block in e4m3", AUTO.name, "gpu_us", whole, "gpu_us", 1.05)
         ratio("kernels / the block's", cut, "kernels", whole, "kernels", 1)
         few, many = (self.figures.get(name, {}).get("copies") for name in (whole, cut))
         if few is not None and many is not None:
@@ -234,7 +238,7 @@ def main() -> None:
     results.save()
     if arguments.cprofile:
         with results.attempt("cProfile"):
-            benchmark.show_profile(OURS["block"].name)
+            benchmark.show_profile(AUTO.name)
     with results.attempt("floor"):
         benchmark.find_floors()
     # Last, since the profiler leaves launches slower.

@@ -47,7 +47,9 @@ def as_choice(operation: str, direction: str, given: Recipe | str | None) -> Rec
     if given is None:
         return None
     if given == "auto":
-        return RecipeChoice(Recipe("block"), Recipe("tensor"), is_auto=True)
+        # A weight that is only decoded again needs precision. A gradient needs range.
+        recipe = Recipe("block", "e2m5" if direction == "weights" else "e4m3")
+        return RecipeChoice(recipe, Recipe("tensor"), is_auto=True)
     try:
         recipe = as_recipe(operation, given)
     except ValueError as error:

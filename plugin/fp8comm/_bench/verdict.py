@@ -11,7 +11,7 @@ from fp8comm._bench.results import Curve
 # A smaller gain is within the noise of the timings, and is not worth any rounding.
 WORTHWHILE = 1.05
 # The recipes that enable's "auto" stands for.
-AUTO_WEIGHTS, AUTO_GRADS = "block", "block"
+AUTO_WEIGHTS, AUTO_GRADS = "e2m5", "block"
 
 
 def pays_from(fp8: Curve, baseline: Curve) -> int | None:
