@@ -46,7 +46,7 @@ CONTENDERS: dict[str, tuple[Callable[..., ParallelStyle], bool]] = {
     TORCHAO: (torchao_style, True),
     OURS: (PrepareFp8Input, True),
     DECODED: (partial(PrepareFp8Input, recipe="tensor"), False),
-    BY_BLOCK: (partial(PrepareFp8Input, recipe="block"), False),
+    BY_BLOCK: (PrepareFp8Input, False),
 }
 
 

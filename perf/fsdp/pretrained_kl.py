@@ -30,14 +30,13 @@ import pretrained
 import report
 import training
 
-RECIPES: dict[str, fp8comm.Recipe | str] = {name: name for name in ("auto", *training.SCALINGS)}
-RECIPES |= {"e2m5": fp8comm.Recipe("block", "e2m5"), "fp6": "fp6"}
+RECIPES = ("auto", *training.SCALINGS, "fp6")
 # Tokens of a rank's passage. The encoders have fewer positions.
 LENGTH, ENCODER_LENGTH = 768, 512
 CROPS = 4
 # One token in so many is hidden from an encoder, as in its training.
 MASKED_EVERY = 7
-MOST_KL, MOST_BYTES = 0.015, 0.55
+MOST_KL, MOST_BYTES = 0.0015, 0.55
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -129,7 +128,7 @@ def divergences(chosen: Model, recipes: Iterable[str], mesh: DeviceMesh) -> dict
         fully_shard(unit, mesh=mesh)
     found = {}
     for recipe in recipes:
-        fp8comm.fsdp.enable(model, weights=RECIPES[recipe])
+        fp8comm.fsdp.enable(model, weights=recipe)
         with torch.no_grad():
             rounded = predict(model).log_softmax(-1)
         each = F.kl_div(rounded, exact, reduction="none", log_target=True).sum(-1)
@@ -147,7 +146,7 @@ def shares_of_bytes(auto_class: str, config: Any, mesh: DeviceMesh) -> dict[str,
     handler = logging.handlers.BufferingHandler(len(RECIPES) + 1)
     logger = logging.getLogger("fp8comm")
     logger.handlers, logger.propagate = [handler], False
-    for recipe in RECIPES.values():
+    for recipe in RECIPES:
         fp8comm.fsdp.enable(model, weights=recipe, grads=recipe)
     shares = {}
     for name, record in zip(RECIPES, handler.buffer, strict=False):

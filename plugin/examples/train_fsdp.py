@@ -29,6 +29,7 @@ import training
 
 HELD_OUT_BATCHES = 8
 LOSSES_SHOWN = 10
+RECIPES = ("auto", *training.SCALINGS, "fp6", "fp4")
 
 
 class Run:
@@ -42,8 +43,9 @@ class Run:
         )
         training.shard(model, model.blocks, mesh)
         if recipe:
+            grads = arguments.grads or recipe
             try:
-                fp8comm.fsdp.enable(model, weights=recipe, grads=recipe, exempt=arguments.exempt)
+                fp8comm.fsdp.enable(model, weights=recipe, grads=grads, exempt=arguments.exempt)
             except ValueError as error:
                 raise pretrained.ModelError(error) from None
         self.trainer = training.Trainer(model, mesh, arguments.lr, arguments.steps)
@@ -117,7 +119,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", help="a Hugging Face model or its folder (default: a small built-in Llama)")
     add("--text", help="a UTF-8 file (default: the documentation that ships with Python)")
-    add("--recipe", choices=("auto", *training.SCALINGS), default="auto", help="default: auto")
+    add("--recipe", choices=RECIPES, default="auto", help="default: auto")
+    add("--grads", choices=RECIPES, help="the recipe for gradients (default: that of --recipe)")
     add("--exempt", nargs="*", default=(), metavar="PATTERN", help="parameters to send in bf16")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
     add("--steps", type=int, default=50, help="default: 50")

@@ -10,8 +10,8 @@ from fp8comm._bench.verdict import Forecast, Setting, pays_from, seconds_at
 
 SIZE = 2_000_000
 # Milliseconds at SIZE, of gathers and of reduce-scatters.
-SLOW_LINK = ({"bf16": 10, "block": 5, "fp6": 5}, {"bf16": 12, "block": 8, "fp4": 8})
-FAST_LINK = ({"bf16": 10, "block": 14, "fp6": 15}, {"bf16": 12, "block": 13, "fp4": 16})
+SLOW_LINK = ({"bf16": 10, "e2m5": 5, "fp6": 5}, {"bf16": 12, "block": 8, "fp4": 8})
+FAST_LINK = ({"bf16": 10, "e2m5": 14, "fp6": 15}, {"bf16": 12, "block": 13, "fp4": 16})
 
 
 def timings(link, peer=False):
@@ -61,8 +61,8 @@ def test_times_below_between_and_beyond_the_measured_sizes(size, seconds):
 def test_a_step(tokens, overlaps, stock, ours):
     step = forecast(timings(SLOW_LINK), tokens, overlaps)
     assert step.seconds(Setting()) == pytest.approx(stock / 1e3)
-    assert step.seconds(Setting("block", "block")) == pytest.approx(ours / 1e3)
-    assert step.gain(Setting("block", "block")) == pytest.approx(stock / ours)
+    assert step.seconds(Setting("e2m5", "block")) == pytest.approx(ours / 1e3)
+    assert step.gain(Setting("e2m5", "block")) == pytest.approx(stock / ours)
 
 
 def test_on_a_slow_link_it_pays():
@@ -74,7 +74,7 @@ def test_on_a_slow_link_it_pays():
 
 
 @pytest.mark.parametrize(
-    "link", [FAST_LINK, ({"bf16": 10, "block": 9.7}, {"bf16": 12, "block": 11.6})]
+    "link", [FAST_LINK, ({"bf16": 10, "e2m5": 9.7}, {"bf16": 12, "block": 11.6})]
 )
 def test_where_it_is_slower_or_barely_faster_it_does_not_pay(link):
     text = report.verdict(forecast(timings(link)))
@@ -136,6 +136,6 @@ def test_a_bad_number_is_named(text, capsys):
 
 
 def test_it_advises_the_recipes_that_enable_defaults_to():
-    auto = _routing.as_choice("enable", "weights", "auto").recipe
-    for name in (verdict.AUTO_WEIGHTS, verdict.AUTO_GRADS):
+    for direction, name in (("weights", verdict.AUTO_WEIGHTS), ("grads", verdict.AUTO_GRADS)):
+        auto = _routing.as_choice("enable", direction, "auto").recipe
         assert _recipe.as_recipe("bench", cases.RECIPES[name]) == auto

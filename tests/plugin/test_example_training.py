@@ -64,12 +64,17 @@ def check_training(group, device, share_of_bytes, *words):
 
 
 @pytest.mark.ranks(4)
-def test_the_built_in_model(group, device, text_file):
+@pytest.mark.parametrize(
+    ("flags", "weight_bits", "grad_bits"),
+    [([], 8.25, 8.25), (["--recipe=fp6", "--grads=fp4"], 6.25, 4.25)],
+)
+def test_the_built_in_model(group, device, text_file, flags, weight_bits, grad_bits):
     with mock.patch.object(llama, "SMALL", llama.Shape(128, 128, heads=2, kv_heads=1, depth=1)):
         # The embedding and the head are gathered once and wide. A block is gathered twice.
         words, block = 2 * 256 * 128, 6 * 128**2
-        share = (words + (3 * words + 5 * block) * 132 / 256) / (4 * words + 5 * block)
-        check_training(group, device, share, "--text", text_file)
+        bits = 16 * words + 2 * block * weight_bits + 3 * (words + block) * grad_bits
+        share = bits / 16 / (4 * words + 5 * block)
+        check_training(group, device, share, "--text", text_file, *flags)
 
 
 @pytest.mark.ranks(4)
@@ -120,7 +125,7 @@ def test_text_files(tmp_path):
         (["--lr", "nan"], "--lr is nan"),
         (["--seed", "-1"], "--seed is -1"),
         (["--text", ""], "--text is empty"),
-        (["--recipe", "fp4"], "invalid choice: 'fp4'"),
+        (["--recipe", "fp5"], "invalid choice: 'fp5'"),
         ([], "run it with torchrun"),
     ],
 )

@@ -16,7 +16,7 @@ from logs import logged
 from reference import over_the_wire
 from samples import E5M2, assert_same
 
-BLOCK = fp8comm.Recipe()
+BLOCK, AUTO = fp8comm.Recipe(), fp8comm.Recipe("block", "e2m5")
 # These tests read the rounded weights of a head.
 enable = partial(fp8comm.fsdp.enable, include=["*"])
 
@@ -176,7 +176,7 @@ def test_a_module_that_watches_its_attributes_is_told_of_each_swap(group):
     lstm.unshard()
     seen = lstm._flat_weights[0].detach().clone()
     lstm.reshard()
-    assert_same(seen, over_the_wire(master, BLOCK))
+    assert_same(seen, over_the_wire(master, AUTO))
     assert isinstance(lstm._flat_weights[0], DTensor)
 
 
@@ -206,7 +206,7 @@ def test_the_last_call_wins_for_its_units(group, device):
         for index in range(2)
         for name in ("up", "down")
     }
-    recipes = {"blocks.0.up.weight": BLOCK, "blocks.1.down.weight": fp8comm.Recipe("tile")}
+    recipes = {"blocks.0.up.weight": AUTO, "blocks.1.down.weight": fp8comm.Recipe("tile")}
     for name, weight in seen.items():
         expected = over_the_wire(masters[name], recipes[name]) if name in recipes else masters[name]
         assert_same(weight, expected.bfloat16())
@@ -225,7 +225,7 @@ def test_names_have_no_wrappers(group):
     rounded = gathered(model.blocks[1], "up.weight")
     assert_same(exact[0], masters["blocks.0.up.weight"].bfloat16())
     assert_same(exact[1], masters["embedding.weight"].bfloat16())
-    assert_same(rounded, over_the_wire(masters["blocks.1.up.weight"], BLOCK, torch.bfloat16))
+    assert_same(rounded, over_the_wire(masters["blocks.1.up.weight"], AUTO, torch.bfloat16))
     with pytest.raises(ValueError, match="matches no parameter"):
         enable(outer, exempt=["*_checkpoint_wrapped_module*"])
 

@@ -55,7 +55,7 @@ def block(kind, device, rounds):
     layers = nn.Linear(128, 256, False), first(256, 256, False), nn.Linear(256, 128, False)
     model = initialized(nn.Sequential(*layers, nn.Tanh()))
     for layer in (model[0], model[2]) if rounds else ():
-        layer.weight.data = over_the_wire(layer.weight.detach(), fp8comm.Recipe(), torch.float32)
+        layer.weight.data = over_the_wire(layer.weight.detach(), fp8comm.Recipe("block", "e2m5"))
     weight = model.to(device)[1].weight.detach()
     if kind == "nf4":
         model[1].weight = nn.Parameter(to_nf4(weight.bfloat16()), requires_grad=False)

@@ -214,7 +214,8 @@ def test_auto_gives_each_linear_what_it_needs(group, device, dim):
     first, second = (plain()[index].weight.detach() for index in (0, 2))
     assert_same(codes, oracle.quantize(first, "tensor")[0])
     assert_same(scale, amax_to_scale(first.abs().max(), E4M3))
-    assert_same(model[2].weight.detach(), over_the_wire(second, fp8comm.Recipe(), torch.bfloat16))
+    decoded = over_the_wire(second, fp8comm.Recipe("block", "e2m5"), torch.bfloat16)
+    assert_same(model[2].weight.detach(), decoded)
 
 
 @pytest.mark.ranks(4)

@@ -165,7 +165,7 @@ def test_it_counts_and_names_the_tensors_of_each_direction(group):
     [message] = messages
     assert {"Net,", "3"} <= set(message.splitlines()[0].split())
     assert [figures(message, title)[0] for title in ("weights", "grads")] == [3, 5]
-    assert "block e4m3fn" in section(message, "weights")
+    assert "block e2m5" in section(message, "weights")
     assert "mx e5m2 stochastic" in section(message, "grads")
     vectors = ["blocks.0.norm.weight", "blocks.0.norm.bias", "blocks.0.up.bias", "..."]
     in_both = {"vector": (6, vectors), "exempt": (1, ["blocks.1.down.weight"])}

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+from itertools import pairwise
 
 import pytest
 import torch
@@ -163,7 +164,7 @@ def test_only_gathers_of_floats_are_rounded(group, device):
     pending = pending.redistribute(placements=[Shard(0)], async_op=True).to_local()
     text, *results = model("text", part, numbers, whole.to(device), x=pending)
     after = fp8comm.stats(group)["fallbacks"]
-    rounded = over_the_wire(whole, Recipe("block"), whole.dtype)
+    rounded = over_the_wire(whole, Recipe("block", "e2m5"), whole.dtype)
     assert text == "text"
     assert [result.tolist() for result in results] == [
         expected.tolist() for expected in (part, numbers.repeat(2), whole * 2, rounded)
@@ -171,6 +172,19 @@ def test_only_gathers_of_floats_are_rounded(group, device):
     assert [after[key] - before.get(key, 0) for key in ("dtype", "not_a_gather")] == [1, 1]
     with pytest.raises(TypeError, match="PrepareFp8Input: an input with a layout is a str"):
         model("text", "text", numbers, whole)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("widths", "dtype"), [((16, 96), "e2m5"), ((16, 2**14, 16), "e2m5"), ((16, 2**14), "e4m3")]
+)
+def test_by_default_only_a_heads_input_is_e4m3(group, device, widths, dtype):
+    mesh, whole, seen = mesh_of(group, device), noise(1, 4, 16), []
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths))).to(device, whole.dtype)
+    model[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    style = PrepareFp8Input(**SEQUENCE, use_local_output=True)
+    parallelize_module(model, mesh, style)(sharded(whole, mesh))
+    assert_same(seen[0], over_the_wire(whole, Recipe("block", dtype), whole.dtype))
 
 
 @NEEDS_TORCHAO

@@ -66,6 +66,12 @@ def test_a_list(read, value):
     assert (request.exempt, request.include) == (["Head.*", "*.gate"], ["x"])
 
 
+def test_the_narrow_recipes(read):
+    request = read("weights=fp6,grads=FP4")
+    assert request.weights.recipe == Recipe("block", "e2m3")
+    assert request.grads.recipe == Recipe("mx", "e2m1")
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [

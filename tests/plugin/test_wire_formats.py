@@ -1,17 +1,21 @@
-"""e2m5, e2m3 and e2m1, which exist on the wire alone. Their oracle searches a list of values."""
+"""e2m5, e2m3 and e2m1, which exist on the wire alone."""
 
-import itertools
 import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
+import reference
 from fp8comm import Recipe
-from fsdp_models import line
+from fp8comm.tp import PrepareFp8Input
+from fsdp_models import grid, line
 from samples import assert_same, counted, noise, shard
 
 E2M5 = Recipe("block", "e2m5")
@@ -19,26 +23,8 @@ RECIPES = {"e2m5": E2M5, "e2m3": "fp6", "e2m1": "fp4"}
 each_format = pytest.mark.parametrize("name", RECIPES)
 
 
-def values_of(name):
-    steps = 2 ** int(name[-1])
-    subnormals = [step / steps for step in range(steps)]
-    normals = [(1 + i / steps) * 2**power for power, i in itertools.product(range(3), range(steps))]
-    return torch.tensor(subnormals + normals, dtype=torch.float64)
-
-
 def over_the_wire(x, name):
-    """Of a matrix whose rows are whole blocks, in fp32."""
-    values = values_of(name)
-    groups = x.detach().cpu().float().reshape(-1, 32 if name == "e2m1" else 128)
-    amax = groups.abs().amax(1, keepdim=True)
-    multiplier = torch.full_like(amax, values[-1]) / amax
-    if name == "e2m1":
-        multiplier = 2 ** multiplier.double().log2().floor().float()
-    distances = ((groups * multiplier).abs().double().unsqueeze(-1) - values).abs()
-    # Of two that are equally near, the even code wins.
-    codes = (distances + 1e-12 * (torch.arange(len(values)) % 2)).argmin(-1)
-    decoded = values[codes].float().copysign(groups) * (torch.ones_like(amax) / multiplier)
-    return decoded.reshape(x.shape)
+    return reference.over_the_wire(x, Recipe("mx" if name == "e2m1" else "block", name))
 
 
 def gaussian(*shape, seed=0):
@@ -169,3 +155,40 @@ def test_a_compiled_gather_takes_the_name(group, device):
         lambda x: fp8comm.all_gather(x, "fp6", group=group), backend="aot_eager", fullgraph=True
     )
     assert_same(gather(shard(whole, group, device)), over_the_wire(whole, "e2m3").to(whole.dtype))
+
+
+@pytest.mark.ranks(2)
+@each_format
+def test_the_other_calls_that_take_a_recipe(group, device, name):
+    whole, recipe, rank = gaussian(4, 256), RECIPES[name], group.rank()
+    own, rounded = shard(whole, group, device), over_the_wire(whole, name)
+
+    copy = whole.to(device, copy=True)
+    fp8comm.broadcast(copy, 0, recipe=recipe, group=group)
+    exchanged = fp8comm.all_to_all(own, recipe, group=group)
+    with fp8comm.compress(recipe, collectives=["all_gather"], min_bytes=0):
+        dist.all_gather_into_tensor(compressed := own.new_empty(4, 256), own, group=group)
+    style = PrepareFp8Input(
+        input_layouts=Shard(0), desired_input_layouts=Replicate(), recipe=recipe
+    )
+    prepared = parallelize_module(nn.Identity(), line(group, device), style)(own).to_local()
+
+    assert_same(copy, rounded if rank else whole)
+    assert_same(exchanged[1 - rank], rounded[2 - rank])
+    assert_same(compressed, rounded)
+    assert_same(prepared, rounded)
+
+
+@pytest.mark.ranks(4)
+def test_hsdp_with_fp6_and_fp4(group, device):
+    torch.manual_seed(0)
+    model = nn.Linear(256, 64, bias=False)
+    expected = over_the_wire(model.weight, "e2m3")
+    fully_shard(model.to(device), mesh=grid(device, 2, 2))
+    fp8comm.enable(model, weights="fp6", grads="fp4")
+    inputs = [gaussian(64, 256, seed=seed) for seed in range(4)]
+    model(inputs[group.rank()].to(device)).trace().backward()
+    gradient = model.weight.grad.full_tensor()
+    model.unshard()
+    assert_same(model.weight.detach(), expected)
+    assert 0.1 < error_of(gradient, sum(inputs) / 4) < 0.2

@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
+from fp8comm import _names, _policy
 from fp8comm._arguments import WIDE
 from fp8comm._compat import torchao
 from fp8comm._compat.tensor_parallel import InputStyle
@@ -30,6 +31,24 @@ def _float8_linears(module: nn.Module, chosen: str | None) -> dict[str, Any]:
             "it takes the name of a Float8Linear"
         )
     return found
+
+
+def _ordinary_recipe(module: nn.Module) -> Recipe:
+    """The format with the lower KL in perf/clients/tp_kl.py.
+
+    A head's input can have channels so large that e2m5 would lose their neighbours.
+    """
+    paths = _names.module_paths(module)
+    weights = [
+        _policy.Candidate(
+            [(m, "weight")], torch.Size([m.out_features, m.in_features]), torch.float32, True
+        )
+        for m in paths
+        if isinstance(m, nn.Linear)
+    ]
+    verdicts = _policy.decide("PrepareFp8Input", paths, weights, exempt=())
+    has_head = any(verdict.weight == "embedding" for verdict in verdicts)
+    return Recipe("block", "e4m3" if has_head else "e2m5")
 
 
 def _mm_config(linears: dict[str, Any], recipe: Recipe) -> object:
@@ -105,8 +124,9 @@ class PrepareFp8Input(InputStyle):
       default. No GPU multiplies two e5m2 matrices: set `cast_config_grad_output` to e4m3fn.
 
     recipe: a Recipe or a name of one. Float8Linears need "tensor", which is their default.
-        Ordinary linears get "block" by default, in which no token affects another. An input that
-        fits linears of both kinds then travels unquantized.
+        Ordinary linears get block scaling by default, in which no token affects another: in e2m5,
+        or in e4m3 if one is a head as fsdp.enable finds them. An input that fits linears of both
+        kinds then travels unquantized.
     fwd_config_submodule_fqn: the Float8Linear whose matmul config to use, where they differ.
     """
 
@@ -146,7 +166,7 @@ class PrepareFp8Input(InputStyle):
         # One plan may be applied to many modules, each with a config of its own.
         bound = copy.copy(self)
         linears = _float8_linears(module, self._chosen)
-        recipe = self._recipe or Recipe("tensor" if linears else "block")
+        recipe = self._recipe or (Recipe("tensor") if linears else _ordinary_recipe(module))
         bound._recipe_name = name_of(recipe)
         bound._suspension = suspension_of(module)
         bound._mm_config = _mm_config(linears, recipe)
