@@ -64,7 +64,8 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="only try the script, on GPT-2")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     results = report.Report(arguments.output, arguments.tiny)
     results.say(f"{'KL, with rounded inputs of':<30}" + "".join(f"{name:>14}" for name in RECIPES))
     for name in MODELS[: 1 if arguments.tiny else None]:

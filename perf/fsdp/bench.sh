@@ -6,10 +6,11 @@
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
 #   loss             seven training runs of a minute or more each; only if named
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
+#   fine-tune        the saved weights of a short fine-tune, on the CPU; only if named
 #
 # --tiny only tries the scripts, on the CPU.
 usual=(unshard step-2 step-4)
-others=(loss pretrained)
+others=(loss pretrained fine-tune)
 switches=(--cprofile)
 source "$(dirname "$0")/../runner.sh"
 
@@ -29,6 +30,7 @@ run() {
     step-4) on_ranks 200 4 step.py "$2.json" --depths 0 ;;
     loss) losses "$2" ;;
     pretrained) on_ranks 3600 2 pretrained_kl.py "$2.json" ;;
+    fine-tune) on_ranks 3600 2 fine_tune.py "$2.json" ;;
   esac
 }
 

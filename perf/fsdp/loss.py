@@ -87,7 +87,7 @@ class Rows:
         return self.training[order.view(-1, self._plan.ranks, self._plan.batch)]
 
     def held_out_batches(self) -> torch.Tensor:
-        return self.held_out.unflatten(0, (-1, self._plan.batch))
+        return torch.unflatten(self.held_out, 0, (-1, self._plan.batch))
 
 
 def wire_for(variant: str, model: ByteModel, device: torch.device) -> Wire | None:
@@ -95,7 +95,7 @@ def wire_for(variant: str, model: ByteModel, device: torch.device) -> Wire | Non
     if recipes is None:
         return None
     if not dist.is_initialized():
-        store = dist.HashStore()
+        store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(placement.backend(device), store=store, rank=0, world_size=1)
     assert dist.group.WORLD is not None
     wire = Wire(model, *recipes, dist.group.WORLD)
