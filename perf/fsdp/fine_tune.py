@@ -40,7 +40,15 @@ class Plan:
     rate: float = 1e-4
 
 
-FULL, TINY = Plan(steps=16, length=128, held_out_rows=16), Plan(steps=1, length=8, held_out_rows=1)
+FULL, TINY = Plan(steps=10, length=64, held_out_rows=16), Plan(steps=1, length=8, held_out_rows=1)
+
+
+def text(plan: Plan, mesh: DeviceMesh) -> tuple[corpus.Corpus, torch.Tensor]:
+    """With this rank's held-out rows, which are spread over all of it."""
+    tokens = pretrained.tokenize(SOURCE, corpus.python_documentation())
+    data = corpus.Corpus(tokens, plan.length, batch=1, ranks=mesh.size())
+    rows = data.held_out(mesh.get_local_rank())[:, 0]
+    return data, rows[:: len(rows) // plan.held_out_rows][: plan.held_out_rows]
 
 
 def tuned(
@@ -78,16 +86,14 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", timeout=timedelta(minutes=20))
     mesh = training.world_mesh("cpu")
-    tokens = pretrained.tokenize(SOURCE, corpus.python_documentation())
-    data = corpus.Corpus(tokens, plan.length, batch=1, ranks=mesh.size())
-    rows = data.held_out(mesh.get_local_rank())[:, 0]
-    rows = rows[:: len(rows) // plan.held_out_rows][: plan.held_out_rows]
+    data, rows = text(plan, mesh)
 
     results = report.Report(arguments.output, arguments.tiny, dist.get_rank())
     results.say(f"{SOURCE} on Python's documentation, {mesh.size()} ranks: {plan}")
     losses = {"before": score(pretrained.Pretrained(SOURCE, plan.length), rows)}
     for contender in (STOCK, *MOST_ABOVE):
         losses[contender.name] = score(tuned(contender, plan, data, mesh), rows)
+        results.say(f"{contender.name} has finished.")
     results.figures |= {"plan": asdict(plan), "losses": {k: v.tolist() for k, v in losses.items()}}
     results.say("Held-out loss of the saved weights, and how far it is above bf16's:")
     for name, each in losses.items():
