@@ -82,6 +82,7 @@ fp8comm_library(
   src/plan/call_spec.cpp
   src/plan/gather.cpp
   src/plan/gather_layout.cpp
+  src/plan/hierarchy.cpp
   src/plan/hops.cpp
   src/plan/message_layout.cpp
   src/plan/pieces.cpp

@@ -31,6 +31,7 @@ Python_add_library(
   csrc/transport/coalescing.cpp
   csrc/transport/group_transport.cpp
   csrc/transport/joint_work.cpp
+  csrc/transport/nccl_links.cpp
   csrc/transport/nodes.cpp)
 # Parsing PyTorch's headers is most of the build, so it is done once for all the files.
 set_target_properties(fp8comm_plugin PROPERTIES OUTPUT_NAME _C UNITY_BUILD ON

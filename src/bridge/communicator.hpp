@@ -9,6 +9,7 @@
 #include "src/collectives/fallback.hpp"
 #include "src/collectives/reduce_ops.hpp"
 #include "src/communicator/make_communicator.hpp"
+#include "src/transport/nccl_channels.hpp"
 #include "src/transport/transport.hpp"
 
 // The part of the bridge (see runtime.hpp) that makes a communicator on a framework's own
@@ -19,9 +20,16 @@ namespace fp8comm::bridge {
 // A framework implements Transport, and gives one to make_communicator().
 using detail::AbortFlag;
 using detail::Call;
+using detail::greet;
 using detail::Join;
+using detail::kLevels;
+using detail::Level;
+using detail::LinkRanks;
 using detail::make_communicator;
+using detail::nccl_channels;
+using detail::NcclChannels;
 using detail::node_id;
+using detail::PeerBuffer;
 using detail::resolve;
 using detail::share;
 using detail::Transport;

@@ -18,8 +18,9 @@ namespace fp8comm::detail {
 struct PreparedCall {
   CallSpec spec;
   std::function<void(PlanBuilder&, const CallSpec&)> planner;
-  /// Without peer memory, and with it. A call that a CUDA graph captures cannot use it.
-  std::array<std::optional<Plan>, 2> plans;
+  /// With and without peer memory, and the transport's links. A call that a CUDA graph captures
+  /// can neither use the first nor connect the second.
+  std::array<std::optional<Plan>, 4> plans;
 };
 
 /// All of a call's arguments but their pointers. Keys are compared whole, never by a hash alone.

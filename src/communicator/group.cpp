@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "src/communicator/signature.hpp"
+#include "src/plan/hierarchy.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/rng.hpp"
 
@@ -20,6 +21,11 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
     nodes[rank] = rank / *options.ranks_per_node;
   }
   return nodes;
+}
+
+bool is_captured(Stream stream) {
+  const detail::gpu::DeviceGuard guard(stream);
+  return stream.is_cuda() && detail::gpu::is_capturing(stream);
 }
 
 /// A stochastic call takes one whether or not this rank has anything to quantize.
@@ -59,14 +65,14 @@ const Plan& Communicator::Impl::plan_for(PreparedCall& call, Stream stream) {
   // Whatever the call, so that ranks which disagree on it still connect together.
   const auto* connected = connection(call.spec.operation, stream);
   detail::peer::Link* link = connected != nullptr ? connected->link.get() : nullptr;
-  std::optional<Plan>& plan = call.plans[link != nullptr ? 1 : 0];
-  if (!plan) {
-    detail::PlanBuilder builder({rank(), nodes_, *options_.chunk_bytes,
-                                 link != nullptr ? link->capacity() : 0, *options_.deterministic});
-    call.planner(builder, call.spec);
-    plan = std::move(builder).finish(
-        call.spec, detail::hash_of(*options_.chunk_bytes, options_.ranks_per_node.value_or(0)));
+  LinkState& links = links_on(stream);
+  if (!links.are_offered) {
+    transport_->accept({call.spec.operation, 0, stream});
+    links.are_offered = transport_->has_links(stream);
   }
+  const Plan* plan = &plan_with(call, link, *links.are_offered);
+  if ((plan->levels & ~links.connected).any() && is_captured(stream))
+    plan = &plan_with(call, link, false);
   if (link == nullptr || plan->peer_bytes == 0) return *plan;
   if (link->device() != stream.device) {
     throw Unsupported(
@@ -76,6 +82,30 @@ const Plan& Communicator::Impl::plan_for(PreparedCall& call, Stream stream) {
   if (const auto timeout = transport_->owners_timeout(stream)) link->set_timeout(*timeout);
   link->reserve(plan->peer_bytes);
   return *plan;
+}
+
+const Plan& Communicator::Impl::plan_with(PreparedCall& call, const detail::peer::Link* peer_memory,
+                                          bool has_links) {
+  std::optional<Plan>& plan = call.plans[(peer_memory != nullptr ? 1 : 0) + (has_links ? 2 : 0)];
+  if (!plan) {
+    detail::PlanBuilder builder({rank(), nodes_, *options_.chunk_bytes,
+                                 peer_memory != nullptr ? peer_memory->capacity() : 0,
+                                 *options_.deterministic, has_links});
+    call.planner(builder, call.spec);
+    plan = std::move(builder).finish(
+        call.spec, detail::hash_of(*options_.chunk_bytes, options_.ranks_per_node.value_or(0)));
+  }
+  return *plan;
+}
+
+void Communicator::Impl::connect_links(Call call, const Plan& plan) {
+  auto& connected = links_on(call.stream).connected;
+  for (std::size_t level = 0; level < detail::kLevels; ++level) {
+    if (!plan.levels[level] || connected[level]) continue;
+    call.level = static_cast<detail::Level>(level);
+    transport_->connect_link(call, detail::Hierarchy(nodes_).link_of(rank(), call.level));
+    connected.set(level);
+  }
 }
 
 Work Communicator::Impl::execute(PreparedCall& call, Bindings bindings, Stream stream,
@@ -94,6 +124,7 @@ Work Communicator::Impl::run_plan(PreparedCall& prepared, Bindings& bindings, St
   const Plan& plan = plan_for(prepared, stream);
   const auto body = [&](const Call& call) {
     begin_collective(call, spec, plan.agreed_chunks);
+    connect_links(call, plan);
     const detail::RngKey key = rng_key_for(call, spec);
     bindings.allocator = options_.allocator.get();
     bindings.rng_key = key.value;
@@ -191,9 +222,9 @@ detail::gpu::Event Communicator::Impl::end_call(Stream stream) {
 const detail::peer::Connection* Communicator::Impl::connection(std::string_view operation,
                                                                Stream stream) {
   if (!peer_links_.is_wanted()) return nullptr;
-  const detail::gpu::DeviceGuard guard(stream);
-  if (stream.is_cuda() && detail::gpu::is_capturing(stream)) return nullptr;
+  if (is_captured(stream)) return nullptr;
   if (const auto* known = peer_links_.find(stream)) return known;
+  const detail::gpu::DeviceGuard guard(stream);
   const Call call{operation, 0, stream};
   health_->check();
   transport_->accept(call);

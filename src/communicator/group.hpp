@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <bitset>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -72,6 +74,17 @@ class Communicator::Impl {
     detail::MultiStreamBuffer* held = nullptr;
   };
 
+  /// What is known of the transport's links on one kind of device.
+  struct LinkState {
+    std::optional<bool> are_offered;
+    std::bitset<detail::kLevels> connected;
+  };
+
+  LinkState& links_on(Stream stream) { return links_[stream.is_cuda() ? 1 : 0]; }
+  const detail::Plan& plan_with(detail::PreparedCall& call, const detail::peer::Link* peer_memory,
+                                bool has_links);
+  /// Collective, if the plan is the first to use one.
+  void connect_links(detail::Call call, const detail::Plan& plan);
   Work run_plan(detail::PreparedCall& prepared, detail::Bindings& bindings, Stream stream,
                 detail::MultiStreamBuffer* held, bool finishes);
   /// Numbers a call and, with Options::check, compares it among the ranks.
@@ -84,6 +97,7 @@ class Communicator::Impl {
   Options options_;
   std::shared_ptr<detail::Health> health_;
   std::vector<std::uint64_t> nodes_;
+  std::array<LinkState, 2> links_;
   detail::PeerLinks peer_links_;
   detail::Counters counters_;
   detail::CallCache cache_;

@@ -57,12 +57,13 @@ struct TransferVisitor {
 };
 
 Join run_stage(const Stage& stage, std::size_t chunk, MemoryMap& memory, const Bindings& bindings,
-               const Links& links, const Call& call) {
+               const Links& links, Call call) {
   if (stage.link == Link::peer_memory)
     memory.set_own_peer(links.peer_memory->next_buffer(call.stream));
   StepRunner{memory, bindings, call.stream, chunk, links.peer_memory}.run(stage.steps);
   if (stage.link == Link::none) return {};
   links.on_transfer(stage);
+  call.level = stage.level;
   const gpu::ProfilerRange range("wire");
   return std::visit(TransferVisitor{memory, links, call}, stage.transfer);
 }

@@ -121,7 +121,7 @@ void PlanBuilder::add(Step step) {
   open_stage().steps.push_back(std::move(step));
 }
 
-void PlanBuilder::add(Transfer transfer) {
+void PlanBuilder::add(Transfer transfer, Level level) {
   if (topology_.ranks() == 1) {
     if (const auto* gather = std::get_if<transfer::AllGather>(&transfer))
       add(step::Copy{gather->receive, gather->send, gather->bytes_per_rank});
@@ -135,6 +135,10 @@ void PlanBuilder::add(Transfer transfer) {
     stage.steps.insert(stage.steps.begin(), step::Fill{{Buffer::own_peer}, exchange->bytes, 0xFF});
   reads_peers_ |= exchange != nullptr;
   stage.link = exchange != nullptr ? Link::peer_memory : Link::transport;
+  if (exchange == nullptr && topology_.has_links && level != Level::group) {
+    stage.level = level;
+    plan_.levels.set(static_cast<std::size_t>(level));
+  }
   stage.traffic = traffic_of(transfer, topology_);
   stage.transfer = std::move(transfer);
 }

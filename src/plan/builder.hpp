@@ -15,6 +15,7 @@ struct Topology {
   std::size_t chunk_bytes = 0;
   std::size_t peer_capacity = 0;  ///< Of one buffer of peer memory. Zero if there is none.
   bool deterministic = false;     ///< See Options.
+  bool has_links = false;         ///< Without them the group's transport serves every level.
 
   [[nodiscard]] int ranks() const { return static_cast<int>(nodes.size()); }
 };
@@ -38,7 +39,7 @@ class PlanBuilder {
   Address reserve(Buffer buffer, std::size_t bytes);
 
   void add(Step step);
-  void add(Transfer transfer);
+  void add(Transfer transfer, Level level = Level::group);
   /// Of integers among all ranks, in place. Magnitudes keep their order as such, and a NaN wins.
   void add_maximum(Address int32s, std::size_t bytes);
   /// With nothing to do unless peer memory has been read since the last time.

@@ -1,48 +1,45 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <span>
 #include <vector>
 
+#include "src/transport/transport.hpp"
+
 namespace fp8comm::detail {
 
-/// The ranks of a reduction, by node. For each slice, one rank of a node is its aggregator: it sums
-/// the node's contributions, and forwards the result to the slice's owner.
+/// The ranks of a group, by node. For each rank's slice or shard, one rank of every node is its
+/// aggregator, through which alone it enters or leaves that node. On equal nodes that is the rank
+/// in the owner's place.
 ///
-/// Where that would save no traffic, all ranks count as one node, in which every owner aggregates
-/// its own slice.
+/// Where that would save no traffic, all ranks count as one node, in which every owner is its own
+/// aggregator.
 class Hierarchy {
  public:
-  Hierarchy(std::span<const std::uint64_t> node_ids, bool by_node)
-      : node_(node_ids.size()), local_rank_(node_ids.size()) {
-    std::map<std::uint64_t, int> numbers;
-    for (const std::uint64_t id : node_ids) numbers.try_emplace(id, -1);
-    by_node &= numbers.size() < node_ids.size();
-    for (int rank = 0; rank < std::ssize(node_ids); ++rank) {
-      int& node = numbers[node_ids[by_node ? rank : 0]];
-      if (node < 0) {
-        node = static_cast<int>(nodes_.size());
-        nodes_.emplace_back();
-      }
-      node_[rank] = node;
-      local_rank_[rank] = nodes_[node].size();
-      nodes_[node].push_back(rank);
-    }
-  }
+  explicit Hierarchy(std::span<const std::uint64_t> node_ids, bool by_node = true);
 
   /// Each node's ranks, in the order of their first.
   [[nodiscard]] const std::vector<std::vector<int>>& nodes() const { return nodes_; }
   [[nodiscard]] const std::vector<int>& node_of(int rank) const { return nodes_[node_[rank]]; }
+  /// Its number within its node.
+  [[nodiscard]] std::uint32_t place_of(int rank) const { return places_[rank]; }
+
+  [[nodiscard]] bool has_two_levels() const { return nodes_.size() > 1; }
+  [[nodiscard]] bool has_equal_nodes() const;
+  /// The link among the ranks of node_of(). It is the network if each has a machine of its own.
+  [[nodiscard]] Level first_level() const { return first_level_; }
 
   [[nodiscard]] int aggregator(const std::vector<int>& node, int owner) const {
-    return node[local_rank_[owner] % node.size()];
+    return node[places_[owner] % node.size()];
   }
+
+  [[nodiscard]] LinkRanks link_of(int rank, Level level) const;
 
  private:
   std::vector<std::vector<int>> nodes_;
   std::vector<int> node_;
-  std::vector<std::size_t> local_rank_;
+  std::vector<std::uint32_t> places_;
+  Level first_level_ = Level::group;
 };
 
 }  // namespace fp8comm::detail

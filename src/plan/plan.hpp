@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -181,7 +182,8 @@ struct Traffic {
 struct Stage {
   std::vector<Step> steps;
   Link link = Link::none;
-  Transfer transfer;  ///< Unless there is no link.
+  Level level = Level::group;  ///< Which of the transport's links.
+  Transfer transfer;           ///< Unless there is no link.
   Traffic traffic;
 };
 
@@ -207,6 +209,8 @@ struct Plan {
   std::size_t chunks_in_flight = 0;
   /// The most that any rank writes to peer memory at once. Zero if the plan does not use it.
   std::size_t peer_bytes = 0;
+  /// The levels whose links it uses, besides the group's. They are the same on all ranks.
+  std::bitset<kLevels> levels;
 
   std::optional<Header> header;  ///< All but its sequence number. Plain bytes travel without.
   /// Of an all-to-all, whose ranks know only their own sizes and must yet agree on it.

@@ -69,7 +69,7 @@ class ChunkPlanner {
   }
 
  private:
-  [[nodiscard]] bool has_two_levels() const { return hierarchy_.nodes().size() > 1; }
+  [[nodiscard]] bool has_two_levels() const { return hierarchy_.has_two_levels(); }
   [[nodiscard]] int aggregator(int owner) const {
     return hierarchy_.aggregator(hierarchy_.node_of(rank_), owner);
   }
@@ -99,7 +99,7 @@ class ChunkPlanner {
                   hop.outboxes[aggregator(part->rank)] + slot_offsets_[part->rank]);
     }
     plan_.add(step::Pack{pieces.take()});
-    plan_.add(std::move(hop.transfer));
+    plan_.add(std::move(hop.transfer), hierarchy_.first_level());
     return hop;
   }
 
@@ -124,7 +124,7 @@ class ChunkPlanner {
       write_to_slot(sum, part, hop.outboxes[part.rank] + part.forwarded_offset, kOfNodeSum);
     }
     add_sums(std::move(sums));
-    plan_.add(std::move(hop.transfer));
+    plan_.add(std::move(hop.transfer), Level::network);
     return hop;
   }
 

@@ -16,6 +16,10 @@
 
 namespace fp8comm::detail {
 
+/// Which link carries a transfer: the group's own, that of the node, or that among the nodes.
+enum class Level : std::uint8_t { group, node, network };
+constexpr std::size_t kLevels = 3;
+
 /// The library call on whose behalf a transfer runs.
 struct Call {
   std::string_view operation;  ///< It views a string literal.
@@ -24,6 +28,7 @@ struct Call {
   Stream stream;
   /// More work will be queued on the stream before the transfer is joined, and may run beside it.
   bool overlap = false;
+  Level level = Level::group;
 };
 
 /// Set, from any thread, once the owner of a transport has aborted it.

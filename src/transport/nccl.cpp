@@ -1,6 +1,6 @@
 #include "src/transport/nccl.hpp"
 
-#include <atomic>
+#include <array>
 #include <future>
 #include <map>
 #include <mutex>
@@ -12,6 +12,7 @@
 #include "src/runtime/cuda/check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
+#include "src/transport/nccl_channels.hpp"
 #include "src/transport/watchdog.hpp"
 
 namespace fp8comm::detail {
@@ -37,28 +38,46 @@ void check_nccl(ncclResult_t result, const Call& call) {
                                        ncclGetErrorString(result), ncclGetLastError(nullptr)));
 }
 
-/// NCCL's teardown waits for the other ranks of the node, with no limit. So it gets a thread, which
-/// is left behind if it takes too long.
-void tear_down(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm, int device,
+/// NCCL's teardown waits with no limit: for the other ranks of the node, and for the kernels of
+/// other communicators. So each gets a thread, which is left behind if it takes too long.
+void tear_down(ncclResult_t (*end)(ncclComm_t), std::span<const ncclComm_t> comms, int device,
                std::chrono::milliseconds limit) noexcept {
-  if (comm == nullptr) return;
-  try {
-    std::packaged_task<ncclResult_t()> task([=] {
-      try {
-        gpu::set_device(device);  // First, or what follows would open a context on device 0.
-      } catch (...) {  // NOLINT(bugprone-empty-catch): a lost device's communicator must end too.
-      }
-      const gpu::RelaxedCaptureGuard relaxed;
-      return end(comm);
-    });
-    const auto ended = task.get_future();
-    std::thread thread(std::move(task));
-    ended.wait_for(limit) == std::future_status::ready ? thread.join() : thread.detach();
-  } catch (...) {
-    end(comm);  // There is no thread to be had.
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  std::array<std::future<ncclResult_t>, kLevels> ended;
+  std::array<std::thread, kLevels> threads;
+  for (std::size_t i = 0; i < comms.size(); ++i) {
+    if (comms[i] == nullptr) continue;
+    try {
+      std::packaged_task<ncclResult_t()> task([=, comm = comms[i]] {
+        try {
+          gpu::set_device(device);  // First, or what follows would open a context on device 0.
+        } catch (...) {  // NOLINT(bugprone-empty-catch): a lost device's communicator ends too.
+        }
+        const gpu::RelaxedCaptureGuard relaxed;
+        return end(comm);
+      });
+      ended[i] = task.get_future();
+      threads[i] = std::thread(std::move(task));
+    } catch (...) {
+      end(comms[i]);  // There is no thread to be had.
+    }
+  }
+  for (std::size_t i = 0; i < kLevels; ++i) {
+    if (!threads[i].joinable()) continue;
+    const bool has_ended = ended[i].wait_until(deadline) == std::future_status::ready;
+    has_ended ? threads[i].join() : threads[i].detach();
   }
 }
 
+/// The NCCL communicator of the group, or of one of its links.
+struct NcclLink {
+  ncclComm_t comm = nullptr;
+  bool is_borrowed = false;
+  LinkRanks ranks;  ///< Empty for the group.
+  std::shared_ptr<void> side_stream;
+};
+
+/// One watchdog follows all links, so that a failure on any of them aborts them all.
 class NcclTransport final : public Transport {
  public:
   NcclTransport(int device, std::chrono::milliseconds timeout)
@@ -72,9 +91,13 @@ class NcclTransport final : public Transport {
   ~NcclTransport() override {
     drain();
     try {
-      if (!owned_) return;
       const gpu::DeviceGuard guard(Stream::cuda(device_));
-      issue(Call{"destroying an NCCL communicator"}, [&] { return ncclCommFinalize(comm_); });
+      for (const Level level : {Level::node, Level::network, Level::group}) {
+        const Call call{.operation = "destroying an NCCL communicator", .level = level};
+        const NcclLink& link = link_of(call);
+        if (link.comm != nullptr && !link.is_borrowed)
+          issue(call, [&] { return ncclCommFinalize(link.comm); });
+      }
       tear_down(ncclCommDestroy, take_owned(), device_, timeout_);
     } catch (...) {
       abort();
@@ -82,16 +105,15 @@ class NcclTransport final : public Transport {
   }
 
   void create(const ncclUniqueId& id, int rank, int size, std::uint64_t node) {
-    owned_ = true;
-    // Only a non-blocking communicator can be aborted safely.
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    issue(kCreation, [&] { return ncclCommInitRankConfig(&comm_, size, id, rank, &config); });
+    initialize(kCreation, id, rank, size, NCCL_CONFIG_INITIALIZER);
     gather_nodes(node);
   }
 
   void borrow(ncclComm_t comm) {
-    comm_ = comm;
+    {
+      const std::scoped_lock lock(inside_nccl_);
+      links_.front() = {comm, true};
+    }
     gather_nodes(node_id());
   }
 
@@ -106,7 +128,7 @@ class NcclTransport final : public Transport {
   }
 
   [[nodiscard]] bool queues_transfers() const override { return true; }
-  [[nodiscard]] Stream own_stream() const override { return Stream::cuda(device_, side_.get()); }
+  [[nodiscard]] Stream own_stream() const override { return side_stream(links_.front()); }
 
   void check() const override { watchdog_.check(); }
   void drain() noexcept override { watchdog_.drain(); }
@@ -114,7 +136,7 @@ class NcclTransport final : public Transport {
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
                   std::size_t bytes_per_rank) override {
     return enqueue(call, call.overlap, [&](cudaStream_t stream) {
-      return ncclAllGather(send, receive, bytes_per_rank, ncclUint8, comm_, stream);
+      return ncclAllGather(send, receive, bytes_per_rank, ncclUint8, group(), stream);
     });
   }
 
@@ -125,27 +147,45 @@ class NcclTransport final : public Transport {
         std::byte* part = buffer + offsets[root];
         const std::size_t bytes = offsets[root + 1] - offsets[root];
         if (bytes == 0) return ncclSuccess;
-        return ncclBroadcast(part, part, bytes, ncclUint8, static_cast<int>(root), comm_, stream);
+        return ncclBroadcast(part, part, bytes, ncclUint8, static_cast<int>(root), group(), stream);
       });
     });
   }
 
   Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
     return enqueue(call, call.overlap, [&](cudaStream_t stream) {
-      return ncclBroadcast(buffer, buffer, bytes, ncclUint8, root, comm_, stream);
+      return ncclBroadcast(buffer, buffer, bytes, ncclUint8, root, group(), stream);
     });
   }
 
   Join transfer(const Call& call, std::span<const PeerBuffer> sends,
                 std::span<const PeerBuffer> receives) override {
     if (sends.empty() && receives.empty()) return {};
+    const NcclLink& link = link_of(call);
     return enqueue(call, call.overlap, [&](cudaStream_t stream) {
       return grouped(sends.size() + receives.size(), [&](std::size_t i) {
         const auto [data, bytes, peer] = i < sends.size() ? sends[i] : receives[i - sends.size()];
-        return i < sends.size() ? ncclSend(data, bytes, ncclUint8, peer, comm_, stream)
-                                : ncclRecv(data, bytes, ncclUint8, peer, comm_, stream);
+        const int place = call.level == Level::group ? peer : link.ranks.place_of(peer);
+        return i < sends.size() ? ncclSend(data, bytes, ncclUint8, place, link.comm, stream)
+                                : ncclRecv(data, bytes, ncclUint8, place, link.comm, stream);
       });
     });
+  }
+
+  void connect_link(const Call& call, const LinkRanks& ranks) override {
+    const auto id = share_id({call.operation, call.sequence, call.stream}, ranks.members);
+    if (ranks.peers.empty()) return;
+    const NcclChannels channels = nccl_channels(call.level, ranks.members.size());
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.minCTAs = channels.least;
+    config.maxCTAs = channels.most;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 0)
+    config.nChannelsPerNetPeer = channels.per_net_peer;
+#endif
+    initialize(call, id, ranks.place_of(rank_), static_cast<int>(ranks.members.size()), config);
+    link_of(call).ranks = ranks;
+    link_of(call).side_stream = gpu::make_stream();
+    greet(*this, call, ranks.peers);
   }
 
   [[nodiscard]] bool reduces(DType dtype, ReduceOp op) const override {
@@ -159,9 +199,9 @@ class NcclTransport final : public Transport {
         const ncclDataType_t type = kTypes.at(r.dtype);
         const ncclRedOp_t op = kOps.at(r.op);
         if (r.kind == Reduction::kRoot)
-          return ncclReduce(r.send, r.receive, r.count, type, op, r.root, comm_, stream);
+          return ncclReduce(r.send, r.receive, r.count, type, op, r.root, group(), stream);
         return (r.kind == Reduction::kAll ? ncclAllReduce : ncclReduceScatter)(
-            r.send, r.receive, r.count, type, op, comm_, stream);
+            r.send, r.receive, r.count, type, op, group(), stream);
       });
     });
   }
@@ -170,28 +210,45 @@ class NcclTransport final : public Transport {
   // nor aborted.
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
-    const int rank = rank_among(members);
-    const auto ids =
-        share(*this, call, !members.empty() && rank == 0 ? make_nccl_id() : ncclUniqueId{});
+    const ncclUniqueId id = share_id(call, members);
     if (members.empty()) return nullptr;
     auto child = std::make_unique<NcclTransport>(device_, timeout_);
-    child->create(ids[members[0]], rank, static_cast<int>(members.size()), node);
+    child->create(id, rank_among(members), static_cast<int>(members.size()), node);
     return child;
   }
 
   void all_reduce_max(const Call& call, std::int32_t* values, std::size_t count) override {
     enqueue(call, false, [&](cudaStream_t stream) {
-      return ncclAllReduce(values, values, count, ncclInt32, ncclMax, comm_, stream);
+      return ncclAllReduce(values, values, count, ncclInt32, ncclMax, group(), stream);
     });
   }
 
  private:
+  [[nodiscard]] ncclComm_t group() const { return links_.front().comm; }
+  NcclLink& link_of(const Call& call) { return links_[static_cast<std::size_t>(call.level)]; }
+  [[nodiscard]] Stream side_stream(const NcclLink& link) const {
+    return Stream::cuda(device_, link.side_stream.get());
+  }
+
+  /// Collective over the group. The first of `members`, if there are any, makes it.
+  ncclUniqueId share_id(const Call& call, std::span<const int> members) {
+    const int maker = members.empty() ? -1 : members.front();
+    return share(*this, call, maker == rank_ ? make_nccl_id() : ncclUniqueId{})[std::max(maker, 0)];
+  }
+
+  void initialize(const Call& call, const ncclUniqueId& id, int rank, int size,
+                  ncclConfig_t config) {
+    config.blocking = 0;  // Only then can the communicator be aborted safely.
+    issue(call,
+          [&] { return ncclCommInitRankConfig(&link_of(call).comm, size, id, rank, &config); });
+  }
+
   /// Learns the ranks' nodes, which also makes NCCL connect them.
   void gather_nodes(std::uint64_t node) {
     int size = 0;
-    check_nccl(ncclCommCount(comm_, &size), kCreation);
-    check_nccl(ncclCommUserRank(comm_, &rank_), kCreation);
-    side_ = gpu::make_stream();
+    check_nccl(ncclCommCount(group(), &size), kCreation);
+    check_nccl(ncclCommUserRank(group(), &rank_), kCreation);
+    links_.front().side_stream = gpu::make_stream();
     nodes_.resize(size);
     nodes_ = share(*this, {kCreation.operation, 0, own_stream()}, node);
   }
@@ -210,7 +267,7 @@ class NcclTransport final : public Transport {
     // A non-blocking NCCL launches from a thread of its own, where cudaStreamPerThread names
     // another stream.
     const bool on_side_stream = overlap || gpu::native(call.stream) == cudaStreamPerThread;
-    const Stream stream = on_side_stream ? own_stream() : call.stream;
+    const Stream stream = on_side_stream ? side_stream(link_of(call)) : call.stream;
     gpu::Event start = gpu::record(call.stream);
     if (on_side_stream) gpu::order_after(stream, start);
     issue(call, [&] { return transfer(gpu::native(stream)); }, start);
@@ -236,7 +293,7 @@ class NcclTransport final : public Transport {
           backoff = {};
         if (backoff.waited() > timeout_) throw timed_out(call, backoff.waited());
         backoff.pause();
-        check_nccl(ncclCommGetAsyncError(comm_, &state), call);
+        check_nccl(ncclCommGetAsyncError(link_of(call).comm, &state), call);
       }
       check_nccl(state, call);
     } catch (...) {
@@ -248,16 +305,21 @@ class NcclTransport final : public Transport {
   /// A borrowed communicator is left alone: its owner may be using it, or have aborted it.
   void probe(const Call& call) {
     const std::unique_lock lock(inside_nccl_, std::try_to_lock);
-    if (!lock.owns_lock() || !owned_ || comm_ == nullptr) return;
+    const NcclLink& link = link_of(call);
+    if (!lock.owns_lock() || link.is_borrowed || link.comm == nullptr) return;
     ncclResult_t state = ncclSuccess;
-    check_nccl(ncclCommGetAsyncError(comm_, &state), call);
+    check_nccl(ncclCommGetAsyncError(link.comm, &state), call);
     check_nccl(state, call);
   }
 
-  /// Takes the NCCL communicator away. Null if it is borrowed, or was taken already.
-  ncclComm_t take_owned() {
+  /// Takes the NCCL communicators away. One is null if it is borrowed, or was taken already.
+  std::array<ncclComm_t, kLevels> take_owned() {
     const std::scoped_lock lock(inside_nccl_);
-    return owned_ ? std::exchange(comm_, nullptr) : nullptr;
+    std::array<ncclComm_t, kLevels> comms{};
+    for (std::size_t i = 0; i < kLevels; ++i) {
+      if (!links_[i].is_borrowed) comms[i] = std::exchange(links_[i].comm, nullptr);
+    }
+    return comms;
   }
 
   void abort() { tear_down(ncclCommAbort, take_owned(), device_, std::chrono::seconds(4)); }
@@ -265,11 +327,9 @@ class NcclTransport final : public Transport {
   int device_;
   std::chrono::milliseconds timeout_;
   std::mutex inside_nccl_;
-  ncclComm_t comm_ = nullptr;
-  std::atomic<bool> owned_ = false;
+  std::array<NcclLink, kLevels> links_;  ///< By level.
   int rank_ = 0;
   std::vector<std::uint64_t> nodes_;
-  std::shared_ptr<void> side_;
   Watchdog watchdog_;  // Last, since its thread uses the rest.
 };
 

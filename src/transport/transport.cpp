@@ -37,6 +37,10 @@ std::uint64_t node_id() {
   return hash_of_text(identity);
 }
 
+int LinkRanks::place_of(int rank) const {
+  return static_cast<int>(std::ranges::lower_bound(members, rank) - members.begin());
+}
+
 Join Transport::all_to_all(const Call& call, const std::byte* send,
                            std::span<const std::size_t> send_offsets, std::byte* receive,
                            std::span<const std::size_t> receive_offsets) {
@@ -76,6 +80,24 @@ std::unique_ptr<Transport> Transport::split(const Call& call, std::span<const in
 
 int Transport::rank_among(std::span<const int> members) const {
   return static_cast<int>(std::ranges::find(members, rank()) - members.begin());
+}
+
+void greet(Transport& transport, const Call& call, std::span<const int> peers) {
+  constexpr std::size_t kBytes = 16;
+  Workspace buffer(*default_allocator(), (1 + peers.size()) * kBytes, call.stream);
+  zero_bytes(buffer.data(), kBytes, call.stream);
+  std::vector<PeerBuffer> sends;
+  std::vector<PeerBuffer> receives;
+  for (const int peer : peers) {
+    sends.push_back({buffer.data(), kBytes, peer});
+    receives.push_back({buffer.data() + sends.size() * kBytes, kBytes, peer});
+  }
+  try {
+    wait_for(transport.transfer(call, sends, receives));
+  } catch (...) {
+    if (transport.may_still_write()) buffer.abandon(default_allocator());
+    throw;
+  }
 }
 
 void share(Transport& transport, const Call& call, std::span<const std::byte> own,

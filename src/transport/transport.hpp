@@ -48,6 +48,15 @@ struct Reduction {
   int root;
 };
 
+/// The ranks of one level's link, as ranks of the group and in order.
+struct LinkRanks {
+  std::vector<int> members;  ///< This rank is one of them.
+  std::vector<int> peers;    ///< The members with which this rank exchanges messages.
+
+  /// A member's rank within the link.
+  [[nodiscard]] int place_of(int rank) const;
+};
+
 /// Moves bytes among ranks. A transfer starts after what is queued on the call's stream, and a
 /// group of one rank makes none. Gathers and all_reduce_max() are never empty as a whole, and a
 /// gather's counts and offsets are multiples of 16 bytes.
@@ -115,6 +124,14 @@ class Transport {
   [[nodiscard]] virtual Join transfer(const Call& call, std::span<const PeerBuffer> sends,
                                       std::span<const PeerBuffer> receives);
 
+  /// Whether transfer() and all_to_all() take calls on `stream` whose level is not the group. They
+  /// still name ranks of the group then, and only those of the level's link have data.
+  [[nodiscard]] virtual bool has_links(Stream /*stream*/) const { return true; }
+
+  /// Collective over the whole group, and may block. It precedes the first transfer of the call's
+  /// level on its kind of device. By default a link needs nothing of its own.
+  virtual void connect_link(const Call& /*call*/, const LinkRanks& /*ranks*/) {}
+
   /// Whether reduce() takes this dtype and op. The library does all other reductions with its own
   /// kernels.
   [[nodiscard]] virtual bool reduces(DType /*dtype*/, ReduceOp /*op*/) const { return false; }
@@ -131,6 +148,10 @@ class Transport {
   /// This rank's place in the result of a split().
   [[nodiscard]] int rank_among(std::span<const int> members) const;
 };
+
+/// Exchanges a few bytes with each peer. NCCL connects two ranks at their first message, and must
+/// not do so while a transfer of another link is waiting for one of them.
+void greet(Transport& transport, const Call& call, std::span<const int> peers);
 
 /// Gathers a few host bytes from each rank, and waits for them.
 void share(Transport& transport, const Call& call, std::span<const std::byte> own,

@@ -13,8 +13,8 @@
 
 namespace fp8comm::detail {
 
-/// A thread that times out the transfers queued on one GPU. They must run in the order of the calls
-/// of watch().
+/// A thread that times out the transfers queued on one GPU. It follows them in the order of the
+/// calls of watch(), so none may wait for a later one.
 class Watchdog {
  public:
   struct Hooks {

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
+#include "plugin/csrc/transport/nccl_links.hpp"
 #include "plugin/csrc/transport/nodes.hpp"
 
 namespace fp8comm::plugin {
@@ -114,7 +115,7 @@ std::shared_ptr<SideCommunicator> Backend::communicator_of(const BackendPtr& sid
     channel->setGroupUid(all.name);
     return channel;
   };
-  auto made = std::make_shared<SideCommunicator>(side, nodes_, aborted_, connect);
+  auto made = std::make_shared<SideCommunicator>(side, store_, nodes_, aborted_, connect);
   return communicators_[side.get()] = std::move(made);
 }
 
@@ -230,10 +231,12 @@ void Backend::registerOnCompletionHook(
 void Backend::abort() {
   // First, so that whoever sees a transfer end early also sees why.
   *aborted_ = true;
+  if (cuda_) end_nccl_links(cuda_, true);
   for (const auto& side : connections()) side->abort();
 }
 
 void Backend::shutdown() {
+  if (cuda_) end_nccl_links(cuda_, false);
   for (const auto& side : connections()) side->shutdown();
 }
 

@@ -17,8 +17,6 @@
 
 namespace fp8comm::plugin {
 
-using StorePtr = c10::intrusive_ptr<c10d::Store>;
-
 /// Backend "fp8". It wraps two of PyTorch's backends, here called its sides: Gloo for CPU tensors
 /// and NCCL for CUDA tensors. One-byte floats are moved as bytes. Their reductions, and what
 /// fp8comm.compress quantizes, go to the core. Every other call passes through to a side.

@@ -55,11 +55,13 @@ void lend_all(const Request& request, c10::Stream side) {
 
 }  // namespace
 
-SideCommunicator::SideCommunicator(BackendPtr side, std::vector<std::uint64_t> nodes,
-                                   AbortFlag aborted, std::function<BackendPtr()> connect)
+SideCommunicator::SideCommunicator(BackendPtr side, StorePtr store,
+                                   std::vector<std::uint64_t> nodes, AbortFlag aborted,
+                                   std::function<BackendPtr()> connect)
     : side_(std::move(side)), connect_(std::move(connect)), core_(with_torch_errors([&] {
         return communicator_on(
-            side_, [this] { return current_group(); }, std::move(nodes), std::move(aborted));
+            side_, [this] { return current_group(); }, std::move(store), std::move(nodes),
+            std::move(aborted));
       })) {}
 
 void SideCommunicator::attach(std::weak_ptr<const GroupPtr> group) {

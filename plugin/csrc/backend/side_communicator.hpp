@@ -34,8 +34,8 @@ struct SentBytes {
 class SideCommunicator : public std::enable_shared_from_this<SideCommunicator> {
  public:
   /// Not collective. It reads the environment. `connect` makes a Gloo backend of the same ranks.
-  SideCommunicator(BackendPtr side, std::vector<std::uint64_t> nodes, AbortFlag aborted,
-                   std::function<BackendPtr()> connect);
+  SideCommunicator(BackendPtr side, StorePtr store, std::vector<std::uint64_t> nodes,
+                   AbortFlag aborted, std::function<BackendPtr()> connect);
 
   /// For calls from outside the backend. Their transfers go through `group`, as long as it lasts.
   void attach(std::weak_ptr<const GroupPtr> group);

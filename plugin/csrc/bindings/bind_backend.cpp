@@ -4,6 +4,7 @@
 #include "plugin/csrc/backend/backend.hpp"
 #include "plugin/csrc/backend/compression.hpp"
 #include "plugin/csrc/bindings/bind.hpp"
+#include "plugin/csrc/transport/nccl_links.hpp"
 
 namespace fp8comm::plugin {
 namespace {
@@ -57,6 +58,7 @@ void convert_to(const py::type& nccl_class) {
 void bind_backend(py::module_& module) {
   module.def("make_backend", &make_backend, WithoutGil());
   module.def("convert_backend_to", &convert_to);
+  module.def("end_nccl_links", &end_nccl_links, WithoutGil());
 
   module.def("pause_compression", &pause_compression);
   module.def("is_compressed", [](const Backend& backend, std::string_view collective) {

@@ -8,6 +8,9 @@
 #include <torch/csrc/Exceptions.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <random>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <utility>
 
@@ -27,6 +30,7 @@ namespace {
 
 using bridge::Call;
 using bridge::Join;
+using PeerBuffers = std::span<const bridge::PeerBuffer>;
 
 /// The tensors through which c10d sees the core's memory in one transfer.
 ///
@@ -61,11 +65,52 @@ class Buffers {
   std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;
 };
 
-std::vector<std::int64_t> sizes_between(std::span<const std::size_t> offsets) {
-  std::vector<std::int64_t> sizes;
-  for (std::size_t r = 1; r < offsets.size(); ++r)
-    sizes.push_back(static_cast<std::int64_t>(offsets[r] - offsets[r - 1]));
-  return sizes;
+/// The ranks that a transfer goes among: those of the group, or of one of its links.
+struct Link {
+  bridge::LinkRanks ranks;
+  /// Of a link that has an NCCL backend of its own, unless this rank is its only member.
+  GroupPtr group;
+  c10d::Backend* backend = nullptr;
+
+  [[nodiscard]] std::vector<std::int64_t> sizes_between(
+      std::span<const std::size_t> offsets) const {
+    std::vector<std::int64_t> sizes;
+    sizes.reserve(ranks.members.size());
+    for (const int member : ranks.members)
+      sizes.push_back(static_cast<std::int64_t>(offsets[member + 1] - offsets[member]));
+    return sizes;
+  }
+};
+
+/// Sets the core's sends on Gloo apart from the caller's own.
+constexpr int kSendTag = 0x66703863;
+
+WorkPtr send_and_receive(c10d::Backend& backend, const bridge::LinkRanks& ranks, Buffers& buffers,
+                         PeerBuffers sends, PeerBuffers receives) {
+  std::vector<WorkPtr> works;
+  for (const auto [data, bytes, peer] : receives) {
+    Tensors part{buffers.output(data, bytes)};
+    works.push_back(backend.recv(part, ranks.place_of(peer), kSendTag));
+  }
+  for (const auto [data, bytes, peer] : sends) {
+    Tensors part{buffers.input(data, bytes)};
+    works.push_back(backend.send(part, ranks.place_of(peer), kSendTag));
+  }
+  return join_works(std::move(works));
+}
+
+/// Makes the calls of `start` one operation of NCCL's.
+template <typename Start>
+WorkPtr coalesced(c10d::Backend& backend, Start start) {
+  backend.startCoalescing();
+  try {
+    start();
+  } catch (...) {
+    // An open NCCL group would swallow this thread's later calls.
+    backend.endCoalescing();
+    throw;
+  }
+  return backend.endCoalescing();
 }
 
 thread_local bool sends_own_traffic = false;
@@ -136,9 +181,9 @@ std::chrono::milliseconds timeout_of(c10d::Backend& backend) {
 }
 
 /// The backend that does the work, which for "fp8" on CUDA is its NCCL.
-const c10d::Backend& side_of(c10d::Backend& backend, at::DeviceType device) {
-  auto* ours = dynamic_cast<Backend*>(&backend);
-  return ours != nullptr && device == at::kCUDA ? *ours->primary() : backend;
+BackendPtr side_of(const BackendPtr& backend, at::DeviceType device) {
+  auto* ours = dynamic_cast<Backend*>(backend.get());
+  return ours != nullptr && device == at::kCUDA ? ours->primary() : backend;
 }
 
 /// By its class, since others take its name too, but coalesce only sends and receives.
@@ -168,14 +213,17 @@ void require_device(c10d::ProcessGroup& group, const Call& call) {
 /// Each transfer goes to the group that `group` returns at the time or, if that is null, to `side`.
 class GroupTransport final : public bridge::Transport {
  public:
-  GroupTransport(CurrentGroup group, BackendPtr side, std::vector<std::uint64_t> nodes,
-                 AbortFlag aborted)
+  GroupTransport(CurrentGroup group, BackendPtr side, StorePtr store,
+                 std::vector<std::uint64_t> nodes, AbortFlag aborted)
       : group_(std::move(group)),
         side_(std::move(side)),
+        store_(std::move(store)),
         rank_(side_ ? side_->getRank() : group_()->getRank()),
         nodes_(std::move(nodes)),
         aborted_(std::move(aborted)),
-        watched_(side_ ? if_watched(side_) : watched_backend(group_())) {}
+        watched_(side_ ? if_watched(side_) : watched_backend(group_())) {
+    for (int member = 0; member < size(); ++member) whole_.ranks.members.push_back(member);
+  }
 
   int rank() const override { return rank_; }
   const std::vector<std::uint64_t>& nodes() const override { return nodes_; }
@@ -202,6 +250,35 @@ class GroupTransport final : public bridge::Transport {
   void check() const override {
     if (aborted_ && *aborted_) throw CommunicationError("fp8comm: this group has been aborted");
     if (watched_) require_no_error(*watched_);
+    for (c10d::Backend* link : watched_links_) {
+      if (link != nullptr) require_no_error(*link);
+    }
+  }
+
+  // Gloo connects all pairs anyway, so it serves as its own links, but it sends only CPU tensors.
+  bool has_links(Stream stream) const override {
+    const BackendPtr side = side_for(device_of(stream).type());
+    if (stream.is_cuda()) return is_old_nccl(*side) || is_new_nccl(*side);
+    return side->getBackendName() == "gloo" || side->getBackendName() == "fp8";
+  }
+
+  void connect_link(const Call& call, const bridge::LinkRanks& ranks) override {
+    if (!call.stream.is_cuda()) return;
+    // A dispatch mode must not see calls that only a link's first use makes.
+    const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
+    std::random_device source;
+    const std::uint64_t own_key = std::uint64_t{source()} << 32 | source();
+    const std::uint64_t key = bridge::share(*this, {call.operation, call.sequence, call.stream},
+                                            own_key)[ranks.members.front()];
+    check();  // An aborted gather leaves no key.
+    const auto level = static_cast<std::size_t>(call.level);
+    Link& link = nccl_links_[level].emplace(Link{ranks});
+    if (ranks.peers.empty()) return;
+    link.group = as_own_traffic(
+        call, [&] { return nccl_link(side_for(at::kCUDA), call, ranks, store_, key); });
+    link.backend = link.group->getBackend(at::kCUDA).get();
+    watched_links_[level] = link.backend;
+    bridge::greet(*this, call, ranks.peers);
   }
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
@@ -230,9 +307,8 @@ class GroupTransport final : public bridge::Transport {
     for (int root = 0; root < size(); ++root)
       parts.push_back(buffers.output(buffer + offsets[root], offsets[root + 1] - offsets[root]));
     const auto start = [&] {
-      const at::DeviceType device = device_of(call.stream).type();
-      const c10d::Backend& side = side_of(backend_for(device), device);
-      if (is_old_nccl(side)) return broadcast_coalesced(parts);
+      const c10d::Backend& side = *side_for(device_of(call.stream).type());
+      if (is_old_nccl(side)) return coalesced(cuda_backend(), [&] { broadcast_each(parts); });
       // The new backend fuses only the broadcasts of a list. It takes a list whose first two
       // tensors are empty for one whose tensors are all the same.
       if (is_new_nccl(side) && offsets[2] > offsets[0]) return gather_list(call, parts);
@@ -253,17 +329,25 @@ class GroupTransport final : public bridge::Transport {
     buffers.copy_back();
   }
 
-  // A rank with nothing to send or receive calls too: c10d matches collectives by their order.
+  // On the group, a rank with nothing to send or receive calls too: c10d matches collectives by
+  // their order. On a link of NCCL's, whose all-to-all is only sends, a rank with empty parts makes
+  // just the other sends.
   Join all_to_all(const Call& call, const std::byte* send,
                   std::span<const std::size_t> send_offsets, std::byte* receive,
                   std::span<const std::size_t> receive_offsets) override {
+    const Link& link = link_of(call);
+    std::vector input_sizes = link.sizes_between(send_offsets);
+    std::vector output_sizes = link.sizes_between(receive_offsets);
+    const auto is_full = [](const auto& sizes) {
+      return sizes.size() > 1 && std::ranges::count(sizes, 0) == 1;
+    };
+    if (&link != &whole_ && !(is_full(input_sizes) && is_full(output_sizes)))
+      return Transport::all_to_all(call, send, send_offsets, receive, receive_offsets);
     Buffers buffers = buffers_for(call);
     at::Tensor input =
         buffers.input(send + send_offsets.front(), send_offsets.back() - send_offsets.front());
     at::Tensor output = buffers.output(receive + receive_offsets.front(),
                                        receive_offsets.back() - receive_offsets.front());
-    std::vector input_sizes = sizes_between(send_offsets);
-    std::vector output_sizes = sizes_between(receive_offsets);
     c10d::AllToAllOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
     const auto start = [&](auto& target) {
@@ -274,6 +358,25 @@ class GroupTransport final : public bridge::Transport {
 #endif
     };
     return join_for(call, issue(call, start), buffers);
+  }
+
+  // Only links make it, with at most one buffer to each peer and one from it.
+  Join transfer(const Call& call, PeerBuffers sends, PeerBuffers receives) override {
+    if (sends.empty() && receives.empty()) return {};
+    const Link& link = link_of(call);
+    const std::size_t others = link.ranks.members.size() - 1;
+    if (link.group && sends.size() == others && receives.size() == others)
+      return exchange_with_all(call, link.ranks, sends, receives);
+    // NCCL's backend records its stream on the tensors of a send, as Gloo does.
+    Buffers buffers(call.stream, call.stream.is_cuda());
+    const WorkPtr work = as_own_traffic(call, [&] {
+      const BackendPtr gloo = link.group ? nullptr : side_for(at::kCPU);
+      const auto start = [&] {
+        return send_and_receive(gloo ? *gloo : *link.backend, link.ranks, buffers, sends, receives);
+      };
+      return gloo ? start() : coalesced(timed(link), start);
+    });
+    return join_for(call, work, buffers);
   }
 
   Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
@@ -297,7 +400,28 @@ class GroupTransport final : public bridge::Transport {
 
   template <typename Start>
   WorkPtr issue(const Call& call, Start start) const {
-    return as_own_traffic(call, [&] { return on_target(start); });
+    return as_own_traffic(call, [&] {
+      const Link& link = link_of(call);
+      if (!link.group) return on_target(start);
+      c10d::Backend& backend = timed(link);
+      return group_() ? start(*link.group) : start(backend);
+    });
+  }
+
+  const Link& link_of(const Call& call) const {
+    const std::optional<Link>& link = nccl_links_[static_cast<std::size_t>(call.level)];
+    return call.stream.is_cuda() && link ? *link : whole_;
+  }
+
+  /// The link's backend, with the timeout that the group has now.
+  c10d::Backend& timed(const Link& link) const {
+    const std::chrono::milliseconds timeout = timeout_of(cuda_backend());
+    if (timeout != timeout_of(*link.backend)) link.backend->setTimeout(timeout);
+    return *link.backend;
+  }
+
+  BackendPtr side_for(at::DeviceType device) const {
+    return side_ ? side_ : side_of(group_()->getBackend(device), device);
   }
 
   c10d::Backend& backend_for(at::DeviceType device) const {
@@ -325,16 +449,22 @@ class GroupTransport final : public bridge::Transport {
     return works;
   }
 
-  WorkPtr broadcast_coalesced(const Tensors& parts) {
-    cuda_backend().startCoalescing();
-    try {
-      broadcast_each(parts);
-    } catch (...) {
-      // An open NCCL group would swallow this thread's later calls.
-      cuda_backend().endCoalescing();
-      throw;
-    }
-    return cuda_backend().endCoalescing();
+  /// One call of c10d costs the host far less than a send to each peer.
+  Join exchange_with_all(const Call& call, const bridge::LinkRanks& ranks, PeerBuffers sends,
+                         PeerBuffers receives) {
+    const auto by_member = [&](PeerBuffers list) {
+      Tensors tensors(ranks.members.size());
+      tensors[ranks.place_of(rank_)] = borrow(list.front().data, 0, at::kByte, call.stream);
+      for (const auto [data, bytes, peer] : list)
+        tensors[ranks.place_of(peer)] = borrow(data, bytes, at::kByte, call.stream);
+      return tensors;
+    };
+    Tensors inputs = by_member(sends);
+    Tensors outputs = by_member(receives);
+    c10d::AllToAllOptions options;
+    options.asyncOp = call.overlap || needs_wait(call);
+    const auto start = [&](auto& target) { return target.alltoall(outputs, inputs, options); };
+    return join_for(call, issue(call, start), buffers_for(call));
   }
 
   WorkPtr gather_list(const Call& call, const Tensors& parts) {
@@ -352,10 +482,15 @@ class GroupTransport final : public bridge::Transport {
 
   CurrentGroup group_;
   BackendPtr side_;
+  StorePtr store_;
   int rank_;
   std::vector<std::uint64_t> nodes_;
   AbortFlag aborted_;
   BackendPtr watched_;
+  Link whole_;
+  // By level, from their first use.
+  std::array<std::optional<Link>, bridge::kLevels> nccl_links_;
+  std::array<std::atomic<c10d::Backend*>, bridge::kLevels> watched_links_{};
   bool waits_block_ = nccl_waits_block();
 };
 
@@ -395,7 +530,7 @@ std::vector<std::uint64_t> nodes_of(c10d::ProcessGroup& group, std::chrono::mill
   // A dispatch mode must not see calls that only a group's first use makes.
   const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
   const c10::DeviceGuard guard(*device);
-  GroupTransport transport([] { return GroupPtr(); }, group.getBackend(device->type()),
+  GroupTransport transport([] { return GroupPtr(); }, group.getBackend(device->type()), nullptr,
                            std::vector<std::uint64_t>(group.getSize()), nullptr);
   return bridge::share(transport, {"meeting at the group's first use", 0, current_stream(*device)},
                        bridge::node_id());
@@ -415,16 +550,16 @@ Communicator communicator_on(const GroupPtr& group) {
     // PyTorch's stand-in for a job that is not there has no other ranks to ask.
     nodes = nodes_of(*group, options.timeout);
   }
-  auto transport = std::make_unique<GroupTransport>([group] { return group; }, nullptr,
-                                                    std::move(nodes), std::move(aborted));
+  auto transport = std::make_unique<GroupTransport>(
+      [group] { return group; }, nullptr, group->getStore(), std::move(nodes), std::move(aborted));
   return bridge::make_communicator(std::move(transport), options);
 }
 
-Communicator communicator_on(BackendPtr side, CurrentGroup group, std::vector<std::uint64_t> nodes,
-                             AbortFlag aborted) {
+Communicator communicator_on(BackendPtr side, CurrentGroup group, StorePtr store,
+                             std::vector<std::uint64_t> nodes, AbortFlag aborted) {
   const Options options = torch_options(*side);
-  auto transport = std::make_unique<GroupTransport>(std::move(group), std::move(side),
-                                                    std::move(nodes), std::move(aborted));
+  auto transport = std::make_unique<GroupTransport>(
+      std::move(group), std::move(side), std::move(store), std::move(nodes), std::move(aborted));
   return bridge::make_communicator(std::move(transport), options);
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fp8comm/communicator.hpp"
+#include "plugin/csrc/transport/nccl_links.hpp"
 #include "src/bridge/communicator.hpp"
 
 // The core over c10d, for calls on PyTorch's current stream and with PyTorch's allocator. What it
@@ -13,8 +14,6 @@
 
 namespace fp8comm::plugin {
 
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using CurrentGroup = std::function<GroupPtr()>;
 
 /// Backend "fp8" sets it when it is aborted. c10d has no way to ask a backend whether it has been
@@ -27,8 +26,8 @@ Communicator communicator_on(const GroupPtr& group);
 /// Not collective. On one side of backend "fp8", for tensors of that side's device. While
 /// `group` returns the side's process group, transfers go through that, where dispatch modes and
 /// the flight recorder see them. While it returns null they go straight to the side.
-Communicator communicator_on(BackendPtr side, CurrentGroup group, std::vector<std::uint64_t> nodes,
-                             AbortFlag aborted);
+Communicator communicator_on(BackendPtr side, CurrentGroup group, StorePtr store,
+                             std::vector<std::uint64_t> nodes, AbortFlag aborted);
 
 /// Whether the c10d call that this thread is in carries one of the core's own messages.
 bool is_own_traffic();

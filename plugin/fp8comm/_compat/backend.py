@@ -56,7 +56,7 @@ def make_gloo(
     return gloo
 
 
-def _is_new_nccl(backend_class: type) -> bool:
+def is_new_nccl(backend_class: type) -> bool:
     """Whether it is the NCCL backend that PyTorch rewrote, and calls "nccl2"."""
     return backend_class is getattr(c10d, "ProcessGroupNCCL2", None)
 
@@ -72,7 +72,7 @@ def _nccl_options(given: object, global_ranks: list[int], name: str, timeout: ti
 
 def _unbound_nccl(store: Store, rank: int, size: int, options: Any) -> NativeBackend:  # noqa: ANN401
     """It starts nothing until its first call, and then serves that call's device."""
-    if not _is_new_nccl(dist.ProcessGroupNCCL):
+    if not is_new_nccl(dist.ProcessGroupNCCL):
         return dist.ProcessGroupNCCL(store, rank, size, options)
     options.lazy_init = True
     # For calls that name no device, the guess that "nccl" makes.
@@ -117,7 +117,7 @@ def _nccl_side(group: _DistributedBackendOptions, given: object) -> NativeBacken
     if hasattr(group, "group_desc"):
         options.group_desc = group.group_desc
     source = _split_source(group)
-    if _is_new_nccl(type(source)):
+    if is_new_nccl(type(source)):
         # It ignores options.split_from.
         return cast(NativeBackend, source.split(store, global_ranks, options))
     if isinstance(source, dist.ProcessGroupNCCL):
@@ -125,7 +125,7 @@ def _nccl_side(group: _DistributedBackendOptions, given: object) -> NativeBacken
         options.split_color = c10d._process_group_color(global_ranks)
     owner = getattr(group, "process_group", None)
     device = None if owner is None else owner.bound_device_id
-    if _is_new_nccl(dist.ProcessGroupNCCL) and device is not None and device.type == "cuda":
+    if is_new_nccl(dist.ProcessGroupNCCL) and device is not None and device.type == "cuda":
         # It connects in its constructor. The old one waits for PyTorch to name the device.
         bound: Callable[..., NativeBackend] = dist.ProcessGroupNCCL
         return bound(store, rank, size, options, device)
