@@ -10,6 +10,7 @@ add_executable(
   collectives/failures_test.cpp
   collectives/gather_check.cpp
   collectives/groups_test.cpp
+  collectives/levels_test.cpp
   collectives/moves_test.cpp
   collectives/plain_reductions_test.cpp
   collectives/plan_test.cpp
@@ -116,6 +117,16 @@ foreach(fabric mpi-host peer-host mpi-cuda nccl-cuda peer-cuda)
       lose-${fabric}-${fault}.np3 PROPERTIES PASS_REGULAR_EXPRESSION "2 of 2 survivors passed"
                                              SKIP_REGULAR_EXPRESSION "Skipped:")
   endforeach()
+endforeach()
+
+# On two nodes of two, the lost rank has a neighbour on each level, and one rank is on neither.
+foreach(scenario mpi-host-stop-gather mpi-host-kill-sum peer-host-stop-gather peer-host-kill-sum
+                 nccl-cuda-stop-gather nccl-cuda-stop-sum)
+  string(REPLACE - ";" words ${scenario})
+  fp8comm_mpi_test(NAME lose-${scenario} RANKS 4 COMMAND --enable-recovery
+                   $<TARGET_FILE:fp8comm-lose-rank> ${words})
+  set_tests_properties(lose-${scenario}.np4 PROPERTIES PASS_REGULAR_EXPRESSION
+                                            "3 of 3 survivors passed" SKIP_REGULAR_EXPRESSION "Skipped:")
 endforeach()
 
 # tests/docs/test_cpp_example.py runs it.

@@ -1,9 +1,6 @@
 #include "src/communicator/group.hpp"
 
-#include <algorithm>
-
 #include "src/communicator/signature.hpp"
-#include "src/plan/hierarchy.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/rng.hpp"
 
@@ -41,16 +38,17 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
                          std::uint64_t rng_rank)
     : transport_(std::move(transport)),
       options_(std::move(options)),
-      health_(std::make_shared<detail::Health>(
-          rank(), detail::Health::Hooks{
-                      [this] {
-                        peer_links_.check();  // First, since it names the call.
-                        transport_->check();
-                      },
-                      [this](const std::exception& error) { peer_links_.withdraw(error); }})),
       nodes_(nodes_of(*transport_, options_)),
-      peer_links_(*transport_, options_,
-                  std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()),
+      hierarchy_(nodes_),
+      health_(std::make_shared<detail::Health>(
+          rank(), hierarchy_.by_aggregator(rank()),
+          detail::Health::Hooks{
+              [this] {
+                peer_links_.check();  // First, since it names the call.
+                transport_->check();
+              },
+              [this](const std::exception& error) { peer_links_.withdraw(error); }})),
+      peer_links_(*transport_, options_, hierarchy_),
       counters_(nodes_, rank()),
       cache_(size()),
       rng_rank_(rng_rank) {}
@@ -103,7 +101,7 @@ void Communicator::Impl::connect_links(Call call, const Plan& plan) {
   for (std::size_t level = 0; level < detail::kLevels; ++level) {
     if (!plan.levels[level] || connected[level]) continue;
     call.level = static_cast<detail::Level>(level);
-    transport_->connect_link(call, detail::Hierarchy(nodes_).link_of(rank(), call.level));
+    transport_->connect_link(call, hierarchy_.link_of(rank(), call.level));
     connected.set(level);
   }
 }

@@ -95,8 +95,9 @@ class Communicator::Impl {
 
   std::unique_ptr<detail::Transport> transport_;
   Options options_;
-  std::shared_ptr<detail::Health> health_;
   std::vector<std::uint64_t> nodes_;
+  detail::Hierarchy hierarchy_;
+  std::shared_ptr<detail::Health> health_;
   std::array<LinkState, 2> links_;
   detail::PeerLinks peer_links_;
   detail::Counters counters_;

@@ -89,9 +89,12 @@ void Health::poll() {
   }
   if (fault.word == 0) return;
   const Call call{operations_[fault.sequence() % operations_.size()], fault.sequence()};
+  const std::size_t label = fault.sender();
+  const int sender =
+      label < relayed_.size() ? static_cast<int>(label) : relayed_.at(label - relayed_.size());
   record(std::make_exception_ptr(
-      Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_,
-                           fault.sender(), topic_of(fault.field())))));
+      Mismatch(fmt::format("{}: rank {} and rank {} differ in {}", describe(call), rank_, sender,
+                           topic_of(fault.field())))));
 }
 
 void Health::record(const std::exception_ptr& failure) {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "fp8comm/work.hpp"
 #include "kernels/header.hpp"
@@ -25,7 +26,9 @@ class Health {
     std::function<void(const std::exception&)> announce;
   };
 
-  Health(int rank, Hooks hooks) : hooks_(std::move(hooks)), rank_(rank) {}
+  /// `relayed` are all ranks, in the order of the labels of a relayed gather: see Hop::Sender.
+  Health(int rank, std::vector<int> relayed, Hooks hooks)
+      : hooks_(std::move(hooks)), rank_(rank), relayed_(std::move(relayed)) {}
 
   /// Throws the first failure: of a call, of the transport, or of a message's header.
   void check();
@@ -46,6 +49,7 @@ class Health {
   std::mutex mutex_;
   std::optional<Hooks> hooks_;
   int rank_;
+  std::vector<int> relayed_;
   std::exception_ptr failure_;
   HeaderFault host_fault_;
   HeaderFault* device_fault_ = nullptr;

@@ -15,10 +15,10 @@ constexpr std::size_t kBufferStep = std::size_t{4} << 20;
 
 }  // namespace
 
-PeerLinks::PeerLinks(Transport& transport, const Options& options, bool spans_nodes)
+PeerLinks::PeerLinks(Transport& transport, const Options& options, const Hierarchy& hierarchy)
     : transport_(transport),
+      hierarchy_(hierarchy),
       wanted_(*options.peer_memory && transport.size() > 1),
-      spans_nodes_(spans_nodes),
       capacity_(round_up(*options.chunk_bytes, kBufferStep)),
       timeout_(options.timeout) {}
 
@@ -29,12 +29,15 @@ const peer::Connection* PeerLinks::find(Stream stream) const {
 
 const peer::Connection& PeerLinks::connect(Stream stream) {
   peer::Connection made;
-  if (spans_nodes_) {
-    made.obstacle = "they are on several nodes";
-  } else if (transport_.size() > peer::kMostRanks) {
-    made.obstacle = fmt::format("it takes at most {}", peer::kMostRanks);
+  const std::vector<int>& node = hierarchy_.node_of(transport_.rank());
+  if (hierarchy_.first_level() == Level::network) {
+    made.obstacle = "they are on several nodes, with one rank each";
+  } else if (!hierarchy_.has_equal_nodes()) {
+    made.obstacle = "they are on several nodes, which differ in size";
+  } else if (node.size() > peer::kMostRanks) {
+    made.obstacle = fmt::format("it takes at most {} a node", peer::kMostRanks);
   } else {
-    made = peer::connect(transport_, stream, capacity_, timeout_);
+    made = peer::connect(transport_, node, stream, capacity_, timeout_);
   }
   if (!made.link && transport_.rank() == 0) {
     const std::string line = fmt::format(

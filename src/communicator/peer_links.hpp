@@ -5,16 +5,17 @@
 #include <optional>
 
 #include "fp8comm/communicator.hpp"
+#include "src/plan/hierarchy.hpp"
 #include "src/transport/peer/connect.hpp"
 
 namespace fp8comm::detail {
 
-/// A communicator's links to its ranks' memory: one for the host and one for a GPU, each from its
-/// first use.
+/// A communicator's links to the memory of its node's ranks: one for the host and one for a GPU,
+/// each from its first use.
 class PeerLinks {
  public:
   /// The options are resolved.
-  PeerLinks(Transport& transport, const Options& options, bool spans_nodes);
+  PeerLinks(Transport& transport, const Options& options, const Hierarchy& hierarchy);
 
   [[nodiscard]] bool is_wanted() const { return wanted_; }
 
@@ -40,8 +41,8 @@ class PeerLinks {
   void each_link(Visit visit) const;
 
   Transport& transport_;
+  const Hierarchy& hierarchy_;
   bool wanted_;
-  bool spans_nodes_;
   std::size_t capacity_;
   std::chrono::milliseconds timeout_;
   mutable std::mutex mutex_;

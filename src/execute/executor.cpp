@@ -28,6 +28,17 @@ struct TransferVisitor {
                                       memory[exchange.receive], exchange.receive_offsets);
   }
 
+  Join operator()(const transfer::Sends& planned) const {
+    const auto bind = [&](std::span<const transfer::Sends::Message> messages) {
+      std::vector<PeerBuffer> buffers;
+      buffers.reserve(messages.size());
+      for (const auto& [data, bytes, peer] : messages)
+        buffers.push_back({memory[data], bytes, peer});
+      return buffers;
+    };
+    return links.transport.transfer(call, bind(planned.sends), bind(planned.receives));
+  }
+
   Join operator()(const transfer::Broadcast& broadcast) const {
     return links.transport.broadcast(call, memory[broadcast.buffer], broadcast.bytes,
                                      broadcast.root);
@@ -68,28 +79,40 @@ Join run_stage(const Stage& stage, std::size_t chunk, MemoryMap& memory, const B
   return std::visit(TransferVisitor{memory, links, call}, stage.transfer);
 }
 
-/// The chunks in flight take turns at their stages. A stage waits only for its own chunk's last
-/// transfer, so its kernels run beside the transfers of the others.
+/// A chunk in flight.
+struct Lane {
+  std::size_t next_stage = 0;
+  Join join;  ///< Of its last transfer.
+};
+
+/// In each turn a chunk enters a free lane, and every chunk in flight advances by a stage. The
+/// newest goes first, so that each link has its next transfer queued before the stream waits for an
+/// older one. All ranks thus use each link in the same order.
 void run_phase(const Phase& phase, MemoryMap& memory, const Bindings& bindings, const Links& links,
                Call call) {
   const std::span<const Chunk> chunks = phase.chunks;
-  std::vector<Join> joins(std::min(phase.depth, chunks.size()));
-  call.overlap = joins.size() > 1;
-  for (std::size_t first = 0; first < chunks.size(); first += joins.size()) {
-    const auto in_flight = chunks.subspan(first, std::min(joins.size(), chunks.size() - first));
-    bool any_left = true;
-    for (std::size_t stage = 0; std::exchange(any_left, false); ++stage) {
-      for (std::size_t lane = 0; lane < in_flight.size(); ++lane) {
-        const Chunk& chunk = in_flight[lane];
-        if (stage >= chunk.stages.size()) continue;
-        any_left = true;
-        wait_for(std::exchange(joins[lane], {}));
-        memory.use_lane(lane);
-        joins[lane] = run_stage(chunk.stages[stage], chunk.number, memory, bindings, links, call);
+  std::vector<Lane> lanes(std::min(phase.depth, chunks.size()));
+  call.overlap = lanes.size() > 1;
+  const auto lane_of = [&](std::size_t i) -> Lane& { return lanes[i % lanes.size()]; };
+  const auto is_done = [&](std::size_t i) {
+    return lane_of(i).next_stage == chunks[i].stages.size();
+  };
+  for (std::size_t begun = 0, ended = 0; ended < chunks.size();) {
+    if (begun < chunks.size() && begun - ended < lanes.size()) lane_of(begun++).next_stage = 0;
+    for (std::size_t i = begun; i-- > ended;) {
+      Lane& lane = lane_of(i);
+      memory.use_lane(i % lanes.size());
+      while (!is_done(i)) {
+        const Stage& stage = chunks[i].stages[lane.next_stage++];
+        wait_for(std::exchange(lane.join, {}));
+        lane.join = run_stage(stage, chunks[i].number, memory, bindings, links, call);
+        // A rank must queue its reads of peer memory before its next exchange there.
+        if (stage.link != Link::peer_memory) break;
       }
     }
+    while (ended < begun && is_done(ended)) ++ended;
   }
-  std::ranges::for_each(joins, wait_for);
+  for (const Lane& lane : lanes) wait_for(lane.join);
 }
 
 }  // namespace

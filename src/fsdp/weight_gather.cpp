@@ -1,6 +1,7 @@
 #include "src/fsdp/weight_gather.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 #include "src/collectives/maximum.hpp"
 #include "src/plan/pieces.hpp"
@@ -22,28 +23,41 @@ constexpr Address kMessage{Buffer::held, 1};
 void plan_unshard(PlanBuilder& plan, const CallSpec& spec, const AmaxEntries& entries,
                   bool decodes_at_once) {
   const int ranks = plan.topology().ranks();
-  for (const ChunkLayout& chunk : lay_out_weights(spec.items, entries, ranks).chunks) {
+  const bool has_levels = plan.has_levels();
+  const std::size_t chunk_bytes =
+      has_levels ? std::max(plan.pipelined_chunk_bytes(spec.items), ranks * kAmpleSlot) : kOneChunk;
+  const std::vector<ChunkLayout> chunks =
+      lay_out_weights(spec.items, entries, ranks, chunk_bytes).chunks;
+  const Path path = plan.choose_path(most_at_once(chunks, has_levels), true, has_levels);
+  const bool decodes = decodes_at_once && path.link == Link::peer_memory;
+
+  plan.begin_phase(path);
+  step::Unpack later;
+  Address next = kMessage;
+  for (std::size_t number = 0; number < chunks.size(); ++number) {
+    const ChunkLayout& chunk = chunks[number];
     const GatherSlots slots(chunk, kOneChunk);
-    const Link link = plan.choose_link(std::ranges::max(chunk.bytes));
-    const Hop hop = gather_hop(plan, link, chunk, slots, {}, kMessage);
-    const bool decodes = decodes_at_once && link == Link::peer_memory;
-    if (plan.topology().deterministic && !decodes)
-      plan.add(step::Fill{kMessage, slots.offsets.back(), 0xFF});
-    send_gather(plan, spec, chunk, hop, kTable);
+    // Chunks that are kept share no buffer, and one launch checks all their headers.
+    plan.begin_chunk(decodes ? number : 0);
     if (decodes) {
+      const Hop hop = gather_hop(plan, path, chunk, slots);
+      send_gather(plan, spec, chunk, hop, kTable);
       plan.add(unpack_gather(spec, chunk, hop));
-      plan.release_peers(output_regions(spec.items));
       continue;
     }
+    const Hop hop = gather_hop(plan, path, chunk, slots, {}, next);
+    const Hop kept = gather_hop(plan, {Link::transport, has_levels}, chunk, slots, {}, next);
+    if (plan.topology().deterministic) plan.add(step::Fill{next, kept.end, 0xFF});
+    send_gather(plan, spec, chunk, hop, kTable);
     // The other ranks' buffers are theirs again after this call, so what is in them is copied.
-    const Hop kept = gather_hop(plan, Link::transport, chunk, slots, {}, kMessage);
-    for (int turn = 0; link == Link::peer_memory && turn < ranks; ++turn) {
-      const int sender = (hop.first_sender + turn) % ranks;
-      plan.add(step::Copy{kept.inboxes[sender], hop.inboxes[sender], chunk.bytes[sender]});
-    }
-    plan.release_peers({{kMessage, slots.offsets.back()}});
-    plan.add_last(unpack_gather(spec, chunk, kept));
+    if (path.link == Link::peer_memory) copy_inboxes(plan, chunk, hop, kept);
+    std::ranges::move(unpack_gather(spec, chunk, kept).pieces, std::back_inserter(later.pieces));
+    next = next + kept.end;
   }
+  plan.set_kept_bytes(next.offset);
+  plan.release_peers(decodes ? output_regions(spec.items)
+                             : std::vector<PlannedRegion>{{kMessage, next.offset}});
+  if (!later.pieces.empty()) plan.add_last(std::move(later));
   plan_empty_scales(plan, spec.items);
 }
 
@@ -68,8 +82,7 @@ WeightGather::WeightGather(Communicator::Impl& communicator, std::string unit,
       describe_weights(unit_, parameters, communicator.rank(), communicator.size(), recipes);
   entries_ = std::move(spec.entries);
   table_ = lay_out_weights(spec.call.items, entries_, communicator.size());
-  for (const ChunkLayout& chunk : std::exchange(table_.chunks, {}))
-    message_bytes_ = GatherSlots(chunk, kOneChunk).offsets.back();
+  table_.chunks = std::vector<ChunkLayout>();
   std::erase_if(table_.measured,
                 [&](const Part& part) { return part.rank != communicator.rank(); });
   table_.measured.shrink_to_fit();
@@ -159,8 +172,7 @@ std::unique_ptr<Message> WeightGather::start(std::span<const TensorPointers> sha
   PreparedCall& call = may_decode ? *immediate_ : deferred_;
   const Plan& plan = communicator_.plan_for(call, stream);
   auto message =
-      std::make_unique<Message>(communicator_.options().allocator,
-                                may_decode && plan.peer_bytes > 0 ? 0 : message_bytes_, stream);
+      std::make_unique<Message>(communicator_.options().allocator, plan.kept_bytes, stream);
   if (!scales) scales = measure(std::array{Shards{this, shards}}, communicator_, stream).front();
   if (scales->memory && scales->memory->home() != stream) scales->measured.wait(stream);
 

@@ -76,7 +76,6 @@ class WeightGather {
   std::string unit_;
   AmaxEntries entries_;
   GatherBatch table_;  ///< Without its chunk, and with only this rank's parts.
-  std::size_t message_bytes_ = 0;
   /// It leaves every rank's codes in a Message, for finish() to decode.
   PreparedCall deferred_;
   /// The same on a transport, but over peer memory it decodes at once. Unset if none is asked for.

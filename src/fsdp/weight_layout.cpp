@@ -50,8 +50,8 @@ AmaxEntries number_entries(std::span<const Parameter> parameters) {
 }  // namespace
 
 GatherBatch lay_out_weights(std::span<const TensorSpec> items, const AmaxEntries& entries,
-                            int ranks) {
-  std::vector<GatherBatch> batches = lay_out_gather(items, ranks, kOneChunk, true);
+                            int ranks, std::size_t chunk_bytes) {
+  std::vector<GatherBatch> batches = lay_out_gather(items, ranks, chunk_bytes, true, true);
   GatherBatch batch = batches.empty() ? GatherBatch{} : std::move(batches.front());
   const std::int64_t count = std::ssize(entries.of_parameter);
   if (count == 0) return batch;

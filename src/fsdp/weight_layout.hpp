@@ -11,7 +11,7 @@
 
 namespace fp8comm::detail {
 
-/// A unit is one chunk, since all of it waits between the two steps of an unshard.
+/// On one level a unit is one chunk, since all of it waits between the two steps of an unshard.
 constexpr auto kOneChunk = static_cast<std::size_t>(kUnbounded);
 
 struct WeightRecipes {
@@ -42,8 +42,9 @@ struct WeightSpec {
 WeightSpec describe_weights(std::string_view unit, std::span<const Parameter> parameters, int rank,
                             int ranks, const WeightRecipes& recipes);
 
-/// The one message of an unshard. It has no chunk if there is nothing to send.
+/// The messages of an unshard. It has no chunk if there is nothing to send. Its table is the same
+/// for every `chunk_bytes` from kAmpleSlot a rank on.
 GatherBatch lay_out_weights(std::span<const TensorSpec> items, const AmaxEntries& entries,
-                            int ranks);
+                            int ranks, std::size_t chunk_bytes = kOneChunk);
 
 }  // namespace fp8comm::detail

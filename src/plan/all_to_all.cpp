@@ -46,7 +46,7 @@ void plan_all_to_all(PlanBuilder& plan, const CallSpec& spec, bool has_equal_sli
   const Direction sent(spec.items, ranks, room, has_header);
   const Direction received(spec.received, ranks, room, has_header);
   plan.set_agreed_chunks(sent.chunks.size());
-  plan.begin_phase(Link::transport);
+  plan.begin_phase({Link::transport});
   for (std::size_t number = 0; number < sent.chunks.size(); ++number) {
     const ChunkLayout& out = sent.chunks[number];
     const ChunkLayout& in = received.chunks[number];
@@ -68,7 +68,7 @@ void plan_all_to_all(PlanBuilder& plan, const CallSpec& spec, bool has_equal_sli
     PieceList unpacked(spec.received, has_header);
     for (const Part& part : in.parts) {
       const TensorSpec& item = spec.received[part.item];
-      unpacked.unpack(part, in_whole(item.output, item, part), hop.inboxes[part.rank],
+      unpacked.unpack(part, in_whole(item.output, item, part), hop.inboxes[part.rank], part.rank,
                       received.tags[part.rank]);
     }
     plan.add(step::Unpack{unpacked.take()});

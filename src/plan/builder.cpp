@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "src/plan/gather_layout.hpp"
 #include "src/runtime/hash.hpp"
 #include "src/runtime/launch.hpp"
 #include "src/runtime/overloaded.hpp"
@@ -11,6 +12,8 @@ namespace {
 
 /// Two let one chunk's kernels run beside the other's transfers.
 constexpr std::size_t kTransportDepth = 2;
+/// Three keep the kernels and both levels busy.
+constexpr std::size_t kLevelsDepth = 3;
 
 std::size_t host_bytes_of(const Step& step) {
   const auto bytes = [](const auto& list) { return list.size() * sizeof list.front(); };
@@ -47,6 +50,12 @@ Traffic traffic_of(const Transfer& transfer, const Topology& topology) {
                             if (peer != own) traffic.add(bytes, is_remote(topology.nodes[peer]));
                           }
                         },
+                        [&](const transfer::Sends& step) {
+                          if (!step.relays && !step.sends.empty()) to_all(step.sends[0].bytes);
+                        },
+                        [&](const transfer::PeerExchange& exchange) {
+                          if (!exchange.relays) traffic.add(exchange.bytes, false);
+                        },
                         [&](const auto& other) { to_all(other.bytes); }},
              transfer);
   return traffic;
@@ -75,15 +84,30 @@ Header header_of(const CallSpec& spec, std::uint64_t options_hash) {
 
 }  // namespace
 
-Link PlanBuilder::choose_link(std::size_t bytes, bool has_header) {
-  if (!has_header || bytes == 0 || bytes > topology_.peer_capacity) return Link::transport;
-  plan_.peer_bytes = std::max(plan_.peer_bytes, bytes);
-  return Link::peer_memory;
+std::size_t PlanBuilder::pipelined_chunk_bytes(std::span<const TensorSpec> items) const {
+  // A smaller one would cost the host more time than it takes on the network.
+  constexpr std::size_t kLeastChunk = std::size_t{32} << 20;
+  std::size_t bytes = 0;
+  for (const TensorSpec& item : items) bytes += storage_bytes(item.dtype, item.whole);
+  // Parts are halved until they fit, so a third makes about four chunks.
+  const std::size_t wanted = std::max({bytes / 3, kLeastChunk, topology_.ranks() * kAmpleSlot});
+  // The deeper pipeline takes no more workspace.
+  return std::min(wanted, topology_.chunk_bytes * kTransportDepth / kLevelsDepth);
 }
 
-// A rank queues all its reads of peer memory before its next exchange, so there chunks take turns.
-void PlanBuilder::begin_phase(Link link) {
-  plan_.phases.push_back({link == Link::transport ? kTransportDepth : 1});
+Path PlanBuilder::choose_path(std::size_t bytes, bool has_header, bool has_levels) {
+  const bool is_within_node = has_levels || !hierarchy_.has_two_levels();
+  if (!has_header || !is_within_node || bytes == 0 || bytes > topology_.peer_capacity)
+    return {Link::transport, has_levels};
+  plan_.peer_bytes = std::max(plan_.peer_bytes, bytes);
+  return {Link::peer_memory, has_levels};
+}
+
+// Over peer memory alone nothing moves beside the kernels, so there chunks take turns.
+void PlanBuilder::begin_phase(Path path) {
+  plan_.phases.push_back({path.has_levels                ? kLevelsDepth
+                          : path.link == Link::transport ? kTransportDepth
+                                                         : 1});
 }
 
 void PlanBuilder::begin_chunk(std::size_t number) {
@@ -144,7 +168,7 @@ void PlanBuilder::add(Transfer transfer, Level level) {
 }
 
 void PlanBuilder::add_maximum(Address int32s, std::size_t bytes) {
-  if (choose_link(bytes) == Link::transport) return add(transfer::Maximum{int32s, bytes});
+  if (choose_path(bytes).link == Link::transport) return add(transfer::Maximum{int32s, bytes});
   add(step::Copy{{Buffer::own_peer}, int32s, bytes});
   add(transfer::PeerExchange{bytes});
   step::Reduce maximum{.op = ReduceOp::max, .is_plain = true};

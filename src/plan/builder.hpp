@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "src/plan/call_spec.hpp"
+#include "src/plan/hierarchy.hpp"
 #include "src/plan/plan.hpp"
 
 namespace fp8comm::detail {
@@ -20,19 +21,35 @@ struct Topology {
   [[nodiscard]] int ranks() const { return static_cast<int>(nodes.size()); }
 };
 
+/// How the messages of a call travel.
+struct Path {
+  Link link = Link::none;   ///< With levels, that of the node.
+  bool has_levels = false;  ///< The node's link and the network work on different chunks at once.
+};
+
 /// Appends to a plan. Steps go to the open stage of the open chunk, and a transfer ends that stage.
 class PlanBuilder {
  public:
-  explicit PlanBuilder(const Topology& topology) : topology_(topology) {}
+  explicit PlanBuilder(const Topology& topology)
+      : topology_(topology), hierarchy_(topology.nodes) {}
 
   [[nodiscard]] const Topology& topology() const { return topology_; }
+  [[nodiscard]] const Hierarchy& hierarchy() const { return hierarchy_; }
+
+  /// Whether there is a link for each of two levels. Only messages with a header take them, since
+  /// nothing else would show that one was lost before it was passed on.
+  [[nodiscard]] bool has_levels() const {
+    return topology_.has_links && hierarchy_.has_two_levels();
+  }
+  /// The size of a chunk on a path with levels: several of them, unless they would be small.
+  [[nodiscard]] std::size_t pipelined_chunk_bytes(std::span<const TensorSpec> items) const;
 
   /// Peer memory if it can hold `bytes`, the most that any rank will write at once. Nothing there
   /// compares the sizes of messages, so one without a header keeps to the transport.
-  Link choose_link(std::size_t bytes, bool has_header = true);
+  Path choose_path(std::size_t bytes, bool has_header = true, bool has_levels = false);
 
-  /// Its chunks will use `link`, which decides how many of them can be in flight.
-  void begin_phase(Link link = Link::none);
+  /// Its chunks will take `path`, which decides how many of them can be in flight.
+  void begin_phase(Path path = {});
   void begin_chunk(std::size_t number);
 
   /// Makes a buffer of the workspace at least so large, and returns its start.
@@ -48,6 +65,7 @@ class PlanBuilder {
   void add_last(Step step);
 
   void set_agreed_chunks(std::size_t count) { plan_.agreed_chunks = count; }
+  void set_kept_bytes(std::size_t bytes) { plan_.kept_bytes = bytes; }
 
   /// `options_hash` stands for the options on which the ranks must agree.
   [[nodiscard]] Plan finish(const CallSpec& spec, std::uint64_t options_hash) &&;
@@ -56,6 +74,7 @@ class PlanBuilder {
   Stage& open_stage();
 
   Topology topology_;
+  Hierarchy hierarchy_;
   Plan plan_;
   bool reads_peers_ = false;
 };

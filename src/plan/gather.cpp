@@ -54,18 +54,19 @@ void send_gather(PlanBuilder& plan, const CallSpec& spec, const ChunkLayout& chu
                         spec.has_header() ? slot : Address{},
                         {slot + chunk.bytes[rank], hop.outbox_bytes - chunk.bytes[rank]}});
   }
-  plan.add(hop.transfer);
+  hop.add_to(plan);
 }
 
 step::Unpack unpack_gather(const CallSpec& spec, const ChunkLayout& chunk, const Hop& hop) {
   const bool has_header = spec.has_header();
   PieceList pieces(spec.items, has_header);
-  each_part_from(chunk, hop.first_sender, [&](const Part& part) {
+  hop.each_part(chunk, [&](const Part& part, int sender) {
     const TensorSpec& item = spec.items[part.item];
-    pieces.unpack(part, in_whole(item.output, item, part), hop.inboxes[part.rank]);
+    pieces.unpack(part, in_whole(item.output, item, part), hop.inboxes[part.rank], sender);
   });
-  for (int sender = 0; has_header && !spec.root && sender < std::ssize(chunk.bytes); ++sender) {
-    if (chunk.bytes[sender] == sizeof(Header)) pieces.check_header(sender, hop.inboxes[sender]);
+  for (const auto [rank, label] : hop.senders) {
+    if (has_header && !spec.root && chunk.bytes[rank] == sizeof(Header))
+      pieces.check_header(label, hop.inboxes[rank]);
   }
   return {pieces.take()};
 }
@@ -77,26 +78,26 @@ void plan_gather(PlanBuilder& plan, const CallSpec& spec, Address amax) {
   if (is_direct(spec, topology.ranks())) return plan_direct(plan, spec.items[0], spec.root);
   if (!receives && topology.ranks() == 1) return;
 
+  const bool has_levels = plan.has_levels() && spec.has_header() && !spec.root;
+  const std::size_t chunk_bytes =
+      has_levels ? plan.pipelined_chunk_bytes(spec.items) : topology.chunk_bytes;
   std::vector<GatherBatch> batches =
-      lay_out_gather(spec.items, topology.ranks(), topology.chunk_bytes, spec.has_header());
+      lay_out_gather(spec.items, topology.ranks(), chunk_bytes, spec.has_header());
   // Even if one rank holds the whole tensor, the others need the amax that they are asked for.
   if (amax) batches.at(0).spans_ranks = true;
-  std::size_t longest = 0;
-  for (const GatherBatch& batch : batches) {
-    for (const ChunkLayout& chunk : batch.chunks)
-      longest = std::max(longest, std::ranges::max(chunk.bytes));
-  }
-  const Link link = plan.choose_link(longest, spec.has_header());
+  std::size_t most = 0;
+  for (const GatherBatch& batch : batches)
+    most = std::max(most, most_at_once(batch.chunks, has_levels));
+  const Path path = plan.choose_path(most, spec.has_header(), has_levels);
 
   std::size_t number = 0;
   for (const GatherBatch& batch : batches) {
     const Address table = plan.reserve(Buffer::amax_table, batch.table_bytes);
     if (sends && batch.table_bytes > 0) measure_gather(plan, spec.items, batch, table);
-    plan.begin_phase(link);
+    plan.begin_phase(path);
     for (const ChunkLayout& chunk : batch.chunks) {
       plan.begin_chunk(number++);
-      const Hop hop =
-          gather_hop(plan, link, chunk, GatherSlots(chunk, topology.chunk_bytes), spec.root);
+      const Hop hop = gather_hop(plan, path, chunk, GatherSlots(chunk, chunk_bytes), spec.root);
       send_gather(plan, spec, chunk, hop, table);
       if (receives) plan.add(unpack_gather(spec, chunk, hop));
     }

@@ -21,10 +21,11 @@ struct TableUse {
 class GatherLayout {
  public:
   GatherLayout(std::span<const TensorSpec> items, int size, std::size_t chunk_bytes,
-               bool has_header)
+               bool has_header, bool has_one_batch)
       : items_(items),
         size_(size),
         chunk_bytes_(chunk_bytes),
+        table_limit_(has_one_batch ? kUnbounded : chunk_bytes / 16),
         packer_(items, size, has_header, false),
         base_slot_(std::max(chunk_bytes / 2 / size, kSmallestSlot)),
         parts_(size) {}
@@ -56,7 +57,6 @@ class GatherLayout {
   /// Adds a region of whole scale groups, in as many batches as its table needs.
   void add(std::size_t index, const TableUse& use, const Box& region) {
     const TensorSpec& item = items_[index];
-    const std::size_t limit = chunk_bytes_ / 16;
     Index table = group_counts(region.extent, item.recipe.scaling);
     Index divisible = table;
     if (!use.all) {
@@ -65,13 +65,13 @@ class GatherLayout {
     }
     const std::size_t bytes = volume(table) * sizeof(float);
     const auto axis = static_cast<int>(std::ranges::max_element(divisible) - divisible.begin());
-    if (bytes > limit && divisible[axis] > 1) {
+    if (bytes > table_limit_ && divisible[axis] > 1) {
       const auto [first, second] = halve(region, axis, group_extent(item.recipe.scaling)[axis]);
       add(index, use, first);
       add(index, use, second);
       return;
     }
-    if (bytes > 0 && batch_.table_bytes + bytes > limit) close_batch();
+    if (bytes > 0 && batch_.table_bytes + bytes > table_limit_) close_batch();
     for (int rank = 0; rank < size_; ++rank) add_shard(index, rank, use, region, table);
     batch_.table_bytes += bytes;
     batch_.spans_ranks |= use.spans_ranks;
@@ -135,6 +135,7 @@ class GatherLayout {
   std::span<const TensorSpec> items_;
   int size_;
   std::size_t chunk_bytes_;
+  std::size_t table_limit_;
   ChunkPacker packer_;
   std::size_t base_slot_;
   std::vector<GatherBatch> batches_;
@@ -145,8 +146,18 @@ class GatherLayout {
 }  // namespace
 
 std::vector<GatherBatch> lay_out_gather(std::span<const TensorSpec> items, int size,
-                                        std::size_t chunk_bytes, bool has_header) {
-  return GatherLayout(items, size, chunk_bytes, has_header).lay_out();
+                                        std::size_t chunk_bytes, bool has_header,
+                                        bool has_one_batch) {
+  return GatherLayout(items, size, chunk_bytes, has_header, has_one_batch).lay_out();
+}
+
+std::size_t most_at_once(std::span<const ChunkLayout> chunks, bool writes_all) {
+  std::size_t most = 0;
+  for (const ChunkLayout& chunk : chunks) {
+    most = std::max(most, writes_all ? std::reduce(chunk.bytes.begin(), chunk.bytes.end())
+                                     : std::ranges::max(chunk.bytes));
+  }
+  return most;
 }
 
 }  // namespace fp8comm::detail

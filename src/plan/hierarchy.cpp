@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 namespace fp8comm::detail {
 
@@ -26,6 +27,13 @@ Hierarchy::Hierarchy(std::span<const std::uint64_t> node_ids, bool by_node)
 bool Hierarchy::has_equal_nodes() const {
   return std::ranges::all_of(nodes_,
                              [&](const auto& node) { return node.size() == nodes_[0].size(); });
+}
+
+std::vector<int> Hierarchy::by_aggregator(int rank) const {
+  std::vector<int> owners(node_.size());
+  std::iota(owners.begin(), owners.end(), 0);
+  std::ranges::stable_sort(owners, {}, [&](int owner) { return aggregator(node_of(rank), owner); });
+  return owners;
 }
 
 // Between unequal nodes a rank serves several places, so there all ranks are members of one link.

@@ -33,6 +33,9 @@ class Hierarchy {
     return node[places_[owner] % node.size()];
   }
 
+  /// All ranks, in the order of their aggregators on the node of `rank`.
+  [[nodiscard]] std::vector<int> by_aggregator(int rank) const;
+
   [[nodiscard]] LinkRanks link_of(int rank, Level level) const;
 
  private:

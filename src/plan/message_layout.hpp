@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <utility>
@@ -48,14 +47,6 @@ struct ChunkLayout {
   /// lay_out_slices() fills it.
   std::vector<std::size_t> forwarded_bytes;
 };
-
-/// Visits the parts of `first_rank` and of the later ranks, and then those of the earlier ones.
-template <class Visit>
-void each_part_from(const ChunkLayout& chunk, int first_rank, Visit visit) {
-  const auto first = std::ranges::lower_bound(chunk.parts, first_rank, {}, &Part::rank);
-  std::for_each(first, chunk.parts.end(), visit);
-  std::for_each(chunk.parts.begin(), first, visit);
-}
 
 /// Fills chunks with parts, and halves a part that exceeds its slot's room.
 class ChunkPacker {

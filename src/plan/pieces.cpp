@@ -126,10 +126,11 @@ void PieceList::pack(const Part& part, const Place& place, Address slot, std::ui
   if (!place.tensor.dtype) add(scale_piece_of(part, place, slot), part.scales);
 }
 
-void PieceList::unpack(const Part& part, const Place& place, Address slot, std::uint32_t tag) {
+void PieceList::unpack(const Part& part, const Place& place, Address slot, int sender,
+                       std::uint32_t tag) {
   const auto add_checked = [&](PlannedPiece planned, std::size_t offset) {
     planned.piece.header_tag = tag;
-    planned.piece.sender = part.rank;
+    planned.piece.sender = sender;
     if (has_header_) planned.header = slot;
     add(planned, offset);
   };

@@ -49,8 +49,9 @@ class PieceList {
   /// `tag` is what the header holds besides the call's own.
   void pack(const Part& part, const Place& place, Address slot, std::uint32_t tag = 0);
 
-  /// The inverse. Each piece checks the header.
-  void unpack(const Part& part, const Place& place, Address slot, std::uint32_t tag = 0);
+  /// The inverse. Each piece checks the header, and reports one that differs as from `sender`.
+  void unpack(const Part& part, const Place& place, Address slot, int sender,
+              std::uint32_t tag = 0);
 
   /// For a message that holds nothing else.
   void check_header(int sender, Address slot);

@@ -132,6 +132,19 @@ struct AllToAll {
   std::vector<std::size_t> receive_offsets;
 };
 
+/// One message to several ranks, and at most one from each.
+struct Sends {
+  struct Message {
+    Address data;
+    std::size_t bytes = 0;
+    int peer = 0;
+  };
+
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  bool relays = false;  ///< It passes on what Stats has counted at its first sender.
+};
+
 struct Broadcast {
   Address buffer;
   std::size_t bytes = 0;
@@ -158,13 +171,14 @@ struct Reductions {
 /// Over peer memory nothing moves: the ranks wait until all have written their buffers.
 struct PeerExchange {
   std::size_t bytes = 0;
+  bool relays = false;  ///< See Sends.
 };
 
 }  // namespace transfer
 
 using Transfer = std::variant<transfer::AllGather, transfer::UnevenGather, transfer::AllToAll,
-                              transfer::Broadcast, transfer::Maximum, transfer::Reductions,
-                              transfer::PeerExchange>;
+                              transfer::Sends, transfer::Broadcast, transfer::Maximum,
+                              transfer::Reductions, transfer::PeerExchange>;
 
 enum class Link : std::uint8_t { none, transport, peer_memory };
 
@@ -207,6 +221,8 @@ struct Plan {
   /// Of the buffers of the workspace. That of Buffer::messages is for each chunk in flight.
   std::array<std::size_t, kWorkspaceBuffers> buffer_bytes{};
   std::size_t chunks_in_flight = 0;
+  /// Of the messages that it leaves for `finish`, in memory that the caller holds.
+  std::size_t kept_bytes = 0;
   /// The most that any rank writes to peer memory at once. Zero if the plan does not use it.
   std::size_t peer_bytes = 0;
   /// The levels whose links it uses, besides the group's. They are the same on all ranks.

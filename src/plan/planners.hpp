@@ -19,7 +19,7 @@ void plan_gather(PlanBuilder& plan, const CallSpec& spec, Address amax = {});
 /// Adds a phase that fills the batch's table at `amax_table`.
 void measure_gather(PlanBuilder& plan, std::span<const TensorSpec> items, const GatherBatch& batch,
                     Address amax_table);
-/// Adds the step that packs this rank's message, and the hop's transfer.
+/// Adds the step that packs this rank's message, and the hop's transfers.
 void send_gather(PlanBuilder& plan, const CallSpec& spec, const ChunkLayout& chunk, const Hop& hop,
                  Address amax_table);
 step::Unpack unpack_gather(const CallSpec& spec, const ChunkLayout& chunk, const Hop& hop);

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 
 #include "src/plan/hierarchy.hpp"
 #include "src/plan/pieces.hpp"
@@ -38,12 +37,12 @@ void mark_overflows(PlannedSum& sum) {
 class ChunkPlanner {
  public:
   ChunkPlanner(PlanBuilder& plan, std::span<const TensorSpec> items, const ReduceRule& rule,
-               const Hierarchy& hierarchy, Link link, const ChunkLayout& chunk)
+               const Hierarchy& hierarchy, Path path, const ChunkLayout& chunk)
       : plan_(plan),
         items_(items),
         rule_(rule),
         hierarchy_(hierarchy),
-        link_(link),
+        path_(path),
         chunk_(chunk),
         slots_(chunk, plan.topology().chunk_bytes),
         rank_(plan.topology().rank),
@@ -53,7 +52,7 @@ class ChunkPlanner {
         slot_offsets_(ranks_) {}
 
   void plan() {
-    const Hop local = send_to_aggregators();
+    Hop local = send_to_aggregators();
     const Hop remote = has_two_levels() ? forward_to_owners(local) : Hop{};
     step::Reduce sums{.op = rule_.op, .divisor = rule_.divisor, .accumulates = rule_.accumulates};
     for (const std::vector<int>& node : hierarchy_.nodes()) {
@@ -83,7 +82,7 @@ class ChunkPlanner {
     std::vector<std::size_t> received(ranks_);
     for (const int peer : hierarchy_.node_of(rank_)) received[peer] = sent[rank_];
     // The gather of an all-reduce reuses the outboxes, whose messages have long been sent by then.
-    Hop hop = exchange_hop(plan_, link_, std::move(sent), std::move(received), 0,
+    Hop hop = exchange_hop(plan_, path_.link, std::move(sent), std::move(received), 0,
                            shares_ ? slots_.offsets.back() : 0);
 
     // In the order of memory, in which alike parts lie at equal steps.
@@ -103,14 +102,14 @@ class ChunkPlanner {
     return hop;
   }
 
-  Hop forward_to_owners(const Hop& local) {
+  Hop forward_to_owners(Hop& local) {
     std::vector<std::size_t> sent(ranks_);
     std::vector<std::size_t> received(ranks_);
     for (int owner = 0; owner < ranks_; ++owner)
       sent[owner] = aggregator(owner) == rank_ ? chunk_.forwarded_bytes[owner] : 0;
     for (const std::vector<int>& node : hierarchy_.nodes())
       received[hierarchy_.aggregator(node, rank_)] = chunk_.forwarded_bytes[rank_];
-    Hop hop = exchange_hop(plan_, link_, std::move(sent), std::move(received), local.end);
+    Hop hop = exchange_hop(plan_, Link::transport, std::move(sent), std::move(received), local.end);
 
     step::Reduce sums{.op = rule_.op};
     add_node_inputs(sums, local, 0);
@@ -124,8 +123,23 @@ class ChunkPlanner {
       write_to_slot(sum, part, hop.outboxes[part.rank] + part.forwarded_offset, kOfNodeSum);
     }
     add_sums(std::move(sums));
+    if (path_.link == Link::peer_memory) leave_peers(local, hop.end);
     plan_.add(std::move(hop.transfer), Level::network);
     return hop;
+  }
+
+  /// The next chunks reuse peer memory before this one's last sum, so what that sum needs is copied
+  /// to `start`. If a rank was lost, the copies and the node's sums lose their headers.
+  void leave_peers(Hop& local, std::size_t start) {
+    const std::size_t slot_offset = std::exchange(slot_offsets_[rank_], 0);
+    Address next = Address{Buffer::messages} + start;
+    for (const int peer : hierarchy_.node_of(rank_)) {
+      if (peer == rank_) continue;
+      plan_.add(step::Copy{next, local.inboxes[peer] + slot_offset, chunk_.bytes[rank_]});
+      local.inboxes[peer] = std::exchange(next, next + chunk_.bytes[rank_]);
+    }
+    plan_.reserve(Buffer::messages, next.offset);
+    plan_.release_peers({{Address{Buffer::messages} + local.end, next.offset - local.end}});
   }
 
   void sum_into_outputs(step::Reduce sums) {
@@ -140,7 +154,7 @@ class ChunkPlanner {
   }
 
   void sum_and_gather(step::Reduce sums) {
-    Hop hop = gather_hop(plan_, link_, chunk_, slots_);
+    Hop hop = gather_hop(plan_, path_, chunk_, slots_);
     const Address slot = hop.outboxes.front();
     for (const Part& part : chunk_.parts) {
       if (part.rank != rank_) continue;
@@ -153,12 +167,13 @@ class ChunkPlanner {
     const std::size_t written = rule_.has_header ? chunk_.bytes[rank_] : 0;
     plan_.add(step::Fill{slot + written, hop.outbox_bytes - written});
     add_sums(std::move(sums));
-    plan_.add(std::move(hop.transfer));
+    hop.add_to(plan_);
 
     PieceList pieces(items_, rule_.has_header);
-    each_part_from(chunk_, hop.first_sender, [&](const Part& part) {
+    hop.each_part(chunk_, [&](const Part& part, int sender) {
       const TensorSpec& item = items_[part.item];
-      pieces.unpack(part, in_whole(item.output, item, part), hop.inboxes[part.rank], kGatherTag);
+      pieces.unpack(part, in_whole(item.output, item, part), hop.inboxes[part.rank], sender,
+                    kGatherTag);
     });
     step::Unpack unpack{pieces.take()};
     for (PlannedPiece& planned : unpack.pieces) planned.piece.overflows = true;
@@ -236,7 +251,7 @@ class ChunkPlanner {
   std::span<const TensorSpec> items_;
   const ReduceRule& rule_;
   const Hierarchy& hierarchy_;
-  Link link_;
+  Path path_;
   const ChunkLayout& chunk_;
   GatherSlots slots_;
   int rank_;
@@ -252,18 +267,18 @@ void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const 
   const Topology& topology = plan.topology();
   // Plain tensors keep to one level, since a second would round them twice.
   const Hierarchy hierarchy(topology.nodes, rule.has_header);
-  const std::vector<ChunkLayout> chunks = lay_out_slices(
-      items, topology.ranks(), topology.chunk_bytes / topology.ranks(), rule.has_header);
+  const bool has_levels = plan.has_levels() && rule.has_header;
+  const std::size_t chunk_bytes =
+      has_levels ? plan.pipelined_chunk_bytes(items) : topology.chunk_bytes;
+  const std::vector<ChunkLayout> chunks =
+      lay_out_slices(items, topology.ranks(), chunk_bytes / topology.ranks(), rule.has_header);
   if (chunks.empty()) return;
-  std::size_t largest = 0;
-  for (const ChunkLayout& chunk : chunks)
-    largest = std::max(largest, std::reduce(chunk.bytes.begin(), chunk.bytes.end()));
-  const Link link = plan.choose_link(largest, rule.has_header);
+  const Path path = plan.choose_path(most_at_once(chunks, true), rule.has_header, has_levels);
 
-  plan.begin_phase(link);
+  plan.begin_phase(path);
   for (std::size_t number = 0; number < chunks.size(); ++number) {
     plan.begin_chunk(number);
-    ChunkPlanner(plan, items, rule, hierarchy, link, chunks[number]).plan();
+    ChunkPlanner(plan, items, rule, hierarchy, path, chunks[number]).plan();
   }
   plan.release_peers(
       output_regions(items, rule.shares_results ? std::nullopt : std::optional(topology.rank)));

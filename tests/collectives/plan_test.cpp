@@ -1,8 +1,11 @@
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "fp8comm/threads.hpp"
 #include "src/communicator/call_cache.hpp"
 #include "src/plan/planners.hpp"
+#include "src/transport/nccl_channels.hpp"
 #include "tests/support/samples.hpp"
 
 namespace fp8comm::test {
@@ -24,10 +27,11 @@ void add_evenly(CallSpec& call, detail::Index whole, int axis, int ranks, Scalin
 
 /// As rank 0, with eight ranks a node.
 template <class Planner>
-Plan plan_of(const CallSpec& call, int ranks, std::size_t chunk_bytes, Planner planner) {
+Plan plan_of(const CallSpec& call, int ranks, std::size_t chunk_bytes, Planner planner,
+             bool has_links = false) {
   std::vector<std::uint64_t> nodes(ranks);
   for (int rank = 0; rank < ranks; ++rank) nodes[rank] = rank / 8;
-  detail::PlanBuilder builder({0, nodes, chunk_bytes});
+  detail::PlanBuilder builder({.nodes = nodes, .chunk_bytes = chunk_bytes, .has_links = has_links});
   planner(builder);
   return std::move(builder).finish(call, 0);
 }
@@ -112,6 +116,67 @@ TEST(LocalPlan, ItsCastsDoNotGrowWithTheCountOfRanks) {
         call, ranks, 256 << 20, [&](auto& plan) { detail::plan_reduction(plan, call.items, {}); }));
     EXPECT_EQ(packed.size(), 3 * 7) << "one for each tensor and each other rank of the node";
     EXPECT_EQ(elements_of(packed), 3 * 4096 * 512 / 8 * 7);
+  }
+}
+
+TEST(LocalPlan, OnLinksAGibibyteIsAPipelineInBoundedWorkspace) {
+  constexpr std::size_t kChunk = 256 << 20;
+  for (const int ranks : {16, 80, 1024}) {
+    SCOPED_TRACE(ranks);
+    CallSpec call;
+    add_evenly(call, {1, 1, 5 * 1024, 100 * 1024}, detail::kRowAxis, ranks, Scaling::block);
+    const Plan gather =
+        plan_of(call, ranks, kChunk, [&](auto& plan) { detail::plan_gather(plan, call); }, true);
+    const Plan sum = plan_of(
+        call, ranks, kChunk, [&](auto& plan) { detail::plan_reduction(plan, call.items, {}); },
+        true);
+    for (const Plan* plan : {&gather, &sum}) {
+      EXPECT_EQ(plan->chunks_in_flight, 3);
+      EXPECT_LE(plan->phases.back().chunks.size(), 6);
+    }
+    EXPECT_LE(gather.workspace_bytes(), 2 * kChunk);
+    EXPECT_LE(sum.workspace_bytes(), 6 * kChunk);
+    const auto unpacked = pieces_of<detail::step::Unpack>(gather);
+    EXPECT_EQ(elements_of(unpacked), detail::volume(call.items[0].whole));
+    EXPECT_LE(unpacked.size(), 2 * 8 * gather.phases.back().chunks.size())
+        << "one for each place in a node and each part of a slot";
+  }
+}
+
+TEST(LocalPlan, ALinkHasJustThePeersThatItsMessagesNeed) {
+  const std::vector<std::uint64_t> even = {7, 3, 3, 7, 5, 5};
+  const std::vector<std::uint64_t> uneven = {7, 7, 7, 3, 5, 5};
+  using Ranks = std::vector<int>;
+  EXPECT_EQ(detail::Hierarchy(even).link_of(3, detail::Level::node).members, (Ranks{0, 3}));
+  EXPECT_EQ(detail::Hierarchy(even).link_of(3, detail::Level::network).members, (Ranks{2, 3, 5}));
+  EXPECT_EQ(detail::Hierarchy(uneven).link_of(2, detail::Level::network).peers, (Ranks{3, 4}));
+
+  CallSpec call;
+  add_evenly(call, {1, 1, 6, 128}, detail::kRowAxis, 6, Scaling::block);
+  for (const auto& nodes : {even, uneven}) {
+    for (int rank = 0; rank < 6; ++rank) {
+      detail::PlanBuilder builder({rank, nodes, 1 << 20, 0, false, true});
+      detail::plan_gather(builder, call);
+      const Plan plan = std::move(builder).finish(call, 0);
+      for (const int number : {0, 1}) {
+        const detail::Stage& stage = plan.phases.at(0).chunks.at(0).stages.at(number);
+        const auto& [sends, receives, relays] = std::get<detail::transfer::Sends>(stage.transfer);
+        std::set<int> peers;
+        for (const auto& list : {sends, receives}) {
+          for (const auto& message : list) peers.insert(message.peer);
+        }
+        EXPECT_EQ(Ranks(peers.begin(), peers.end()),
+                  detail::Hierarchy(nodes).link_of(rank, stage.level).peers);
+      }
+    }
+  }
+}
+
+TEST(LocalPlan, NcclTakesAGibibyteAtMostForBothLinks) {
+  for (std::size_t node = 2; node <= 72; ++node) {
+    const int within = detail::nccl_channels(detail::Level::node, node).most;
+    const int across = detail::nccl_channels(detail::Level::network, 128).most;
+    EXPECT_LE(12 * within * (node - 1) + 4 * across, 1024) << node << " ranks a node";
   }
 }
 

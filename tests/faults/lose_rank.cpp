@@ -1,6 +1,7 @@
-// fp8comm-lose-rank mpi|nccl|peer host|cuda stop|skip|kill
+// fp8comm-lose-rank mpi|nccl|peer host|cuda stop|skip|kill [gather|sum]
 //
 // The last rank stops itself, skips a call or is killed. Each of the others checks what it gets.
+// With a collective named, the ranks make nodes of two. Without, they gather on one node.
 
 #include <fmt/format.h>
 #include <mpi.h>
@@ -27,6 +28,7 @@ struct Scenario {
   std::string transport;
   bool cuda;
   std::string fault;
+  std::string on_two_levels;
 
   /// It bounds creation too, which takes NCCL a while.
   [[nodiscard]] std::chrono::milliseconds timeout() const { return cuda ? 10s : 1s; }
@@ -37,7 +39,8 @@ void require(bool condition, const std::string& mismatch) {
 }
 
 Communicator connect(const Scenario& scenario) {
-  const Options options{.timeout = scenario.timeout(), .peer_memory = scenario.transport == "peer"};
+  Options options{.timeout = scenario.timeout(), .peer_memory = scenario.transport == "peer"};
+  if (!scenario.on_two_levels.empty()) options.ranks_per_node = 2;
 #if FP8COMM_HAS_NCCL
   if (scenario.transport == "nccl") return make_nccl_communicator(MPI_COMM_WORLD, 0, options);
 #endif
@@ -72,25 +75,36 @@ std::string survive(const Scenario& scenario, int rank, int size) {
   const ConstTensor shard{memory.data() + bytes / size * rank, DType::f32, {1, kColumns}};
 
   std::optional communicator = connect(scenario);
-  const auto gather = [&] { communicator->all_gather({shard, whole, Recipe{}}, stream).wait(); };
-  gather();
-  gather();
+  const bool sums = scenario.on_two_levels == "sum";
+  const auto call = [&] {
+    (sums ? communicator->all_reduce({whole, whole, Recipe{}}, ReduceOp::sum, stream)
+          : communicator->all_gather({shard, whole, Recipe{}}, stream))
+        .wait();
+  };
+  call();
+  call();
   const bool by_peers = scenario.transport == "peer";
-  require(communicator->stats().peer_collectives == (by_peers ? 2 : 0), "another transport ran");
+  require(communicator->stats().peer_collectives == (by_peers ? (sums ? 4 : 2) : 0),
+          "another transport ran");
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == size - 1) {
     usleep(200'000);  // Until the others have left the barrier.
     suffer(scenario.fault);
   }
 
-  const std::string first = error_of(gather, scenario.timeout() + 2s);
-  require(std::regex_search(first, std::regex(R"(^all_gather #3[^]*after \d+ ms)")), first);
-  require(error_of(gather, 100ms) == first, "a later call threw another error");
+  const std::string first = error_of(call, scenario.timeout() + 2s);
+  // Rank 0 of two levels may first get what a neighbour passed on while NCCL was being aborted.
+  const bool is_distant =
+      rank == 0 && scenario.transport == "nccl" && !scenario.on_two_levels.empty();
+  const std::regex expected(fmt::format("^{} #3{}", sums ? "all_reduce" : "all_gather",
+                                        is_distant ? "" : R"([^]*after \d+ ms)"));
+  require(std::regex_search(first, expected), first);
+  require(error_of(call, 100ms) == first, "a later call threw another error");
   const detail::Backoff clock;
   communicator.reset();
   detail::synchronize(stream);
   require(clock.waited() < 5s, fmt::format("destruction took {} ms", clock.waited().count()));
-  if (by_peers) {
+  if (by_peers && scenario.on_two_levels.empty()) {
     std::vector<std::byte> output(bytes);
     detail::copy_bytes(output.data(), memory.data(), bytes, stream);
     require(output == std::vector(bytes, std::byte{0xFF}), "the output is not NaN");
@@ -135,9 +149,11 @@ int run(const Scenario& scenario) {
 }  // namespace fp8comm
 
 int main(int argc, char** argv) try {
-  fp8comm::require(argc == 4, "it takes a transport, a device and a fault");
+  fp8comm::require(argc == 4 || argc == 5,
+                   "it takes a transport, a device, a fault and perhaps a collective");
   MPI_Init(nullptr, nullptr);
-  return fp8comm::run({argv[1], std::string_view(argv[2]) == "cuda", argv[3]});
+  return fp8comm::run(
+      {argv[1], std::string_view(argv[2]) == "cuda", argv[3], argc == 5 ? argv[4] : ""});
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);
   return 1;

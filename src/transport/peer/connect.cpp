@@ -20,7 +20,7 @@ constexpr std::uint64_t kMagic = 0x7265657038706620;
 /// What each rank tells the others, so that they can map its memory.
 struct Handshake {
   std::uint64_t magic = kMagic;
-  Segment::Handle segment;  ///< Only rank 0 makes one.
+  Segment::Handle segment;  ///< Only a node's first rank makes one.
   std::uint64_t process = 0;
   std::size_t capacity = 0;
   int rank = 0;
@@ -87,14 +87,16 @@ void self_check(Link& link, const Call& call, std::chrono::milliseconds timeout)
   for (std::size_t i = 0; i < words.size(); ++i) {
     const auto sender = static_cast<int>(i / kWords % size);
     if (words[i] != probe_word(sender, static_cast<int>(i / kWords / size), i % kWords))
-      throw Unsupported(fmt::format("the self-check read wrong bytes from rank {}", sender));
+      throw Unsupported(fmt::format("the self-check read wrong bytes from rank {}",
+                                    link.signal_pad().in_group(sender)));
   }
 }
 
 class Connector {
  public:
-  Connector(Transport& transport, Stream stream, std::size_t capacity)
+  Connector(Transport& transport, std::span<const int> node, Stream stream, std::size_t capacity)
       : transport_(transport),
+        node_(node.begin(), node.end()),
         call_{"connecting peer memory", 0, stream},
         own_{.process = this_process(),
              .capacity = capacity,
@@ -121,12 +123,12 @@ class Connector {
   [[nodiscard]] bool on_gpu() const { return call_.stream.is_cuda(); }
 
   [[nodiscard]] std::size_t segment_bytes() const {
-    return SignalPad::kBytes + (on_gpu() ? 0 : 2 * own_.capacity * transport_.size());
+    return SignalPad::kBytes + (on_gpu() ? 0 : 2 * own_.capacity * node_.size());
   }
 
   void allocate() {
     free_retired();
-    if (own_.rank == 0) {
+    if (own_.rank == node_.front()) {
       segment_ = Segment::create(random_key(), segment_bytes());
       own_.segment = segment_->handle();
     }
@@ -150,17 +152,19 @@ class Connector {
   }
 
   std::unique_ptr<Link> map(std::chrono::milliseconds timeout) {
-    segment_ = Segment::open(handshakes_[0].segment, segment_bytes());
-    for (const Handshake& handshake : handshakes_) buffers_.starts.push_back(address_of(handshake));
-    return std::make_unique<Link>(SignalPad(segment_, own_.rank, transport_.size()), buffers_,
-                                  timeout, transport_.abort_flag());
+    segment_ = Segment::open(handshakes_[node_.front()].segment, segment_bytes());
+    for (int place = 0; place < std::ssize(node_); ++place)
+      buffers_.starts.push_back(address_of(place));
+    return std::make_unique<Link>(SignalPad(segment_, own_.rank, node_), buffers_, timeout,
+                                  transport_.abort_flag());
   }
 
-  std::byte* address_of(const Handshake& handshake) {
-    if (!on_gpu()) return segment_->data() + SignalPad::kBytes + 2 * own_.capacity * handshake.rank;
+  std::byte* address_of(int place) {
+    const Handshake& handshake = handshakes_[node_[place]];
+    if (!on_gpu()) return segment_->data() + SignalPad::kBytes + 2 * own_.capacity * place;
     if (handshake.process != own_.process)
       return buffers_.imported.emplace_back(gpu::import_memory(handshake.handle)).get();
-    if (handshake.rank != own_.rank) buffers_.threads.push_back(handshake.rank);
+    if (handshake.rank != own_.rank) buffers_.threads.push_back(place);
     if (handshake.device != own_.device) gpu::enable_peer_access(handshake.device);
     return handshake.memory;
   }
@@ -188,6 +192,7 @@ class Connector {
   }
 
   Transport& transport_;
+  std::vector<int> node_;
   Call call_;
   Handshake own_;
   std::vector<Handshake> handshakes_;
@@ -199,9 +204,9 @@ class Connector {
 
 }  // namespace
 
-Connection connect(Transport& transport, Stream stream, std::size_t capacity,
-                   std::chrono::milliseconds timeout) {
-  return Connector(transport, stream, capacity).run(timeout);
+Connection connect(Transport& transport, std::span<const int> node, Stream stream,
+                   std::size_t capacity, std::chrono::milliseconds timeout) {
+  return Connector(transport, node, stream, capacity).run(timeout);
 }
 
 }  // namespace fp8comm::detail::peer

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "src/transport/peer/link.hpp"
@@ -15,9 +16,9 @@ struct Connection {
   std::string obstacle;
 };
 
-/// Collective over `transport`, whose ranks are on one machine, and blocks. Maps buffers of
-/// `capacity` bytes on the device of `stream`, and tries them out.
-Connection connect(Transport& transport, Stream stream, std::size_t capacity,
-                   std::chrono::milliseconds timeout);
+/// Collective over `transport`, and blocks. Among the ranks of `node`, which are on one machine and
+/// in order, it maps buffers of `capacity` bytes on the device of `stream`, and tries them out.
+Connection connect(Transport& transport, std::span<const int> node, Stream stream,
+                   std::size_t capacity, std::chrono::milliseconds timeout);
 
 }  // namespace fp8comm::detail::peer

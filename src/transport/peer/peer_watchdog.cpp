@@ -64,22 +64,24 @@ void PeerWatchdog::poll() {
         load(signals.withdrawn) != 0 && !has_reached(load(signals.queued), round);
     // It may have arrived just before it left.
     if (withdrawn || (!pad_.is_present(peer) && is_late(peer))) {
-      throw CommunicationError(fmt::format(
-          "{} failed after {} ms: rank {} {}{}", describe(call), clock_->waited().count(), peer,
-          withdrawn ? "has stopped at " : "has died, or destroyed its communicator",
-          withdrawn ? signals.withdrawal.data() : ""));
+      throw CommunicationError(
+          fmt::format("{} failed after {} ms: rank {} {}{}", describe(call),
+                      clock_->waited().count(), pad_.in_group(peer),
+                      withdrawn ? "has stopped at " : "has died, or destroyed its communicator",
+                      withdrawn ? signals.withdrawal.data() : ""));
     }
     late = late.value_or(peer);
   }
   if (!late || !clock_) return;
   if (aborted_ && *aborted_) {
     throw CommunicationError(fmt::format("{} failed after {} ms: rank {} has aborted the group",
-                                         describe(call), clock_->waited().count(), pad_.rank()));
+                                         describe(call), clock_->waited().count(),
+                                         pad_.in_group(pad_.rank())));
   }
   if (clock_->waited() <= timeout) return;
   throw Timeout(
       fmt::format("{} timed out after {} ms: rank {} is stalled, or did not make this call",
-                  describe(call), clock_->waited().count(), *late));
+                  describe(call), clock_->waited().count(), pad_.in_group(*late)));
 }
 
 // It is repeated at every poll, since arrivals that are still queued set the counters back.

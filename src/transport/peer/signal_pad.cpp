@@ -1,5 +1,6 @@
 #include "src/transport/peer/signal_pad.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <mutex>
 #include <string_view>
@@ -8,8 +9,10 @@
 
 namespace fp8comm::detail::peer {
 
-SignalPad::SignalPad(std::shared_ptr<Segment> segment, int rank, int size)
-    : segment_(std::move(segment)), rank_(rank), size_(size) {
+SignalPad::SignalPad(std::shared_ptr<Segment> segment, int own, std::vector<int> node)
+    : segment_(std::move(segment)),
+      node_(std::move(node)),
+      rank_(static_cast<int>(std::ranges::find(node_, own) - node_.begin())) {
   segment_->reserve(0, kBytes);
 }
 
@@ -43,7 +46,7 @@ bool SignalPad::is_present(int rank) const {
 }
 
 bool SignalPad::is_anyone_present() const {
-  for (int rank = 0; rank < size_; ++rank) {
+  for (int rank = 0; rank < size(); ++rank) {
     if (is_present(rank)) return true;
   }
   return false;

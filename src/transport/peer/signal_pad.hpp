@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <vector>
 
 #include "src/transport/peer/segment.hpp"
 
@@ -42,7 +43,7 @@ struct RankSignals {
   std::array<char, 320> reason;
 };
 
-/// The signals that the ranks of a group exchange, in memory that they share. That is host memory,
+/// The signals that the ranks of a node exchange, in memory that they share. That is host memory,
 /// so that a thread can end a stream's wait with a plain store, where a CUDA call might queue
 /// behind that very wait.
 class SignalPad {
@@ -56,11 +57,14 @@ class SignalPad {
   static constexpr std::size_t kBytes = 2 << 16;
   static_assert(sizeof(Words) <= kBytes);
 
-  /// It takes the first kBytes of the segment.
-  SignalPad(std::shared_ptr<Segment> segment, int rank, int size);
+  /// It takes the first kBytes of the segment. `node` and `own` are ranks of the whole group, and
+  /// all other ranks here are places in `node`.
+  SignalPad(std::shared_ptr<Segment> segment, int own, std::vector<int> node);
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int size() const { return static_cast<int>(node_.size()); }
+  /// The rank that errors name.
+  [[nodiscard]] int in_group(int rank) const { return node_[rank]; }
   [[nodiscard]] Segment& segment() const { return *segment_; }
   [[nodiscard]] Words& words() const { return *reinterpret_cast<Words*>(segment_->data()); }
   [[nodiscard]] RankSignals& signals(int rank) const { return words().ranks[rank]; }
@@ -84,8 +88,8 @@ class SignalPad {
 
  private:
   std::shared_ptr<Segment> segment_;
+  std::vector<int> node_;
   int rank_;
-  int size_;
 };
 
 }  // namespace fp8comm::detail::peer
