@@ -86,7 +86,8 @@ class Communicator {
   [[nodiscard]] Stats stats() const;
 
   /// Identifies the rank's node: two ranks get the same number if they share one. Quantized
-  /// reductions take two levels where there are several nodes and one has several ranks.
+  /// gathers and reductions take two levels where there are several nodes and one has several
+  /// ranks.
   [[nodiscard]] std::uint64_t node_of(int rank) const;
 
   /// Why calls on the device of `stream` cannot go by peer memory, or nothing if they can. All

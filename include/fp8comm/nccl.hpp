@@ -21,6 +21,7 @@ Communicator make_nccl_communicator(const ncclUniqueId& id, int rank, int size, 
 /// after a Timeout its owner calls ncclCommAbort to release the stream. The owner's calls and ours
 /// must come in one order on all ranks, and never at once. The timeout cannot end a wait inside a
 /// blocking communicator, which connects its ranks at first use: create it with `blocking = 0`.
+/// The links of docs/collectives.md are further communicators, which the result owns.
 Communicator borrow_nccl_communicator(ncclComm_t comm, const Options& options = {});
 
 }  // namespace fp8comm

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import launch
 import llama
@@ -27,15 +27,16 @@ class Job:
     """A contender's model, and its steps on random tokens."""
 
     def __init__(
-        self, contender: Contender, shape: llama.Shape, tokens: int, mesh: DeviceMesh
+        self, contender: Contender, shape: llama.Shape, tokens: int, mesh: DeviceMesh, layout: DeviceMesh | None = None
     ) -> None:
+        """layout: what the model is sharded over, if not `mesh`, which has all ranks in a line."""
         torch.manual_seed(0)
         with torch.device(mesh.device_type):
             model = llama.Llama(shape, tokens)
             self.batch = torch.randint(shape.vocabulary, (mesh.size(), 1, tokens + 1))[
                 mesh.get_rank()
             ]
-        contender.shard(model, model.blocks, mesh)
+        contender.shard(model, model.blocks, layout or mesh)
         self.contender = contender
         self.trainer = training.Trainer(model, mesh, rate=1e-4, steps=100)
         self.step()
@@ -95,12 +96,18 @@ def parameters(shape: llama.Shape) -> int:
 
 
 def compare_times(
-    results: report.Report, shape: llama.Shape, tokens: int, mesh: DeviceMesh, rounds: int
+    results: report.Report, shape: llama.Shape, tokens: int, mesh: DeviceMesh, rounds: int, replicates: bool
 ) -> None:
-    jobs = {}
-    for contender in (*CONTENDERS, NARROW):
+    jobs, layout = {}, None
+    contenders: tuple[Contender, ...] = (*CONTENDERS, NARROW)
+    targets = [(BARE, STOCK, 1.6), (BARE, PRECOMPUTED, 1.2), (NARROW, STOCK, 2.4)]
+    if replicates:
+        names = ("replicate", "shard")
+        layout = init_device_mesh(mesh.device_type, (mesh.size(), 1), mesh_dim_names=names)
+        contenders, targets = (STOCK, BARE), [(BARE, STOCK, 1.7)]
+    for contender in contenders:
         with results.attempt(contender.name):
-            jobs[contender.name] = Job(contender, shape, tokens, mesh)
+            jobs[contender.name] = Job(contender, shape, tokens, mesh, layout)
     times: dict[str, list[float]] = {name: [] for name in jobs}
     results.figures["step_ms"] = times
     for _ in range(rounds):
@@ -116,7 +123,7 @@ def compare_times(
     results.say(f"\n{f'step (ms), of {rounds}':<32}{'median':>10}{'fastest':>10}{'slowest':>10}")
     for name, median in medians.items():
         results.say(f"{name:<32}{median:>10.1f}{min(times[name]):>10.1f}{max(times[name]):>10.1f}")
-    for ours, other, target in ((BARE, STOCK, 1.6), (BARE, PRECOMPUTED, 1.2), (NARROW, STOCK, 2.4)):
+    for ours, other, target in targets:
         if {other.name, ours.name} <= medians.keys():
             speed_up = medians[other.name] / medians[ours.name]
             results.judge(f"speed-up of {ours.name} over {other.name}", speed_up, ">=", target)
@@ -154,6 +161,9 @@ def main() -> None:
     parser.add_argument(
         "--depths", type=int, choices=range(3), default=2, help="at how many to measure memory"
     )
+    parser.add_argument(
+        "--replicate", action="store_true", help="time HSDP with shards of one rank, and no memory"
+    )
     arguments = report.parse(parser)
     shape, tokens, rounds = (TINY, 32, 2) if arguments.tiny else (WIDE, 512, 5)
     device, results = launch.start(arguments)
@@ -163,9 +173,9 @@ def main() -> None:
     results.figures |= {"shape": vars(shape), "parameters": count, "tokens_a_rank": tokens}
     results.say(f"{count:,} parameters, a unit a block: {shape}")
     results.say(f"{mesh.size()} ranks, {tokens} tokens each; PyTorch {torch.__version__}, eager")
-    compare_times(results, shape, tokens, mesh, rounds)
+    compare_times(results, shape, tokens, mesh, rounds, arguments.replicate)
     results.save()
-    if arguments.depths:
+    if arguments.depths and not arguments.replicate:
         if arguments.tiny:
             results.say("\nOnly GPU memory is measured, so these are all 0.")
         compare_memory(results, shape, tokens, mesh, arguments.depths)

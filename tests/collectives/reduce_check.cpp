@@ -72,10 +72,16 @@ void check_whole(const ReduceCase& c, const Floats& actual, Kind kind, ReduceOp 
 
 Floats sum_at(int owner, const std::vector<Floats>& slices, const Shape& shape, const Wire& wire,
               ReduceOp op, const Communicator& communicator) {
-  std::map<std::uint64_t, std::vector<int>> nodes;
+  const auto first_rank_beside = [&](int rank) {
+    int first = 0;
+    while (communicator.node_of(first) != communicator.node_of(rank)) ++first;
+    return first;
+  };
+  std::map<int, std::vector<int>> nodes;
   for (int rank = 0; rank < communicator.size(); ++rank)
-    nodes[communicator.node_of(rank)].push_back(rank);
-  const std::vector<int>& home = nodes[communicator.node_of(owner)];
+    nodes[first_rank_beside(rank)].push_back(rank);
+  const std::vector<int>& home = nodes[first_rank_beside(owner)];
+  const auto place = std::ranges::find(home, owner) - home.begin();
   const auto add_node = [&](Floats& total, const std::vector<int>& ranks, int unquantized) {
     for (const int rank : ranks)
       add(total, rank == unquantized ? slices[rank] : round_trip(slices[rank], shape, wire));
@@ -87,7 +93,7 @@ Floats sum_at(int owner, const std::vector<Floats>& slices, const Shape& shape, 
       continue;
     }
     Floats partial(total.size(), -0.0F);
-    add_node(partial, ranks, ranks[(owner - home[0]) % ranks.size()]);
+    add_node(partial, ranks, ranks[place % ranks.size()]);
     add(total, round_trip(partial, shape, wire));
   }
   for (float& value : total)

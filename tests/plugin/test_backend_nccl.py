@@ -1,6 +1,7 @@
 """What backend "fp8" asks of NCCL and of Gloo on a machine of many GPUs, which are fake."""
 
 import contextlib
+import ctypes
 import os
 import time
 from datetime import timedelta
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import fp8comm
 from fake_gpus import SIZE, Machine, devices_with_context, gpu_of, nccl_calls
+from fp8comm._compat.links import make_link
 from samples import E4M3
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs PyTorch with NCCL")
@@ -70,6 +72,32 @@ def test_with_a_device_id_it_makes_the_calls_that_nccl_makes(machine, make_group
         assert any(call.startswith("split") for call in calls) == (make_groups != no_more_groups)
         assert devices == [gpu_of(rank).index]
     assert machine.run(bound_job, "fp8", make_groups) == expected
+
+
+def link_job(rank):
+    torch.cuda.set_device(rank.gpu)
+    given = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    given.config.max_ctas = 16
+    rank.init("nccl", device_id=rank.gpu, pg_options=given)
+    members = [rank.number % 2, rank.number % 2 + 2]
+    store = dist.PrefixStore(str(members), dist.distributed_c10d._get_default_store())
+    link = make_link(store, rank.number // 2, members, "link", given, rank.gpu, 8, 32, 4)
+    link.allreduce([rank.tensor(3)])
+    options, config = link.options, link.options.config
+    # nChannelsPerNetPeer, by the offset that nccl.h gives it.
+    per_net_peer = ctypes.c_int.from_address(config.unsafe_get_ptr() + 72).value
+    link.shutdown()
+    dist.destroy_process_group()
+    asked = options.is_high_priority_stream, config.min_ctas, config.max_ctas, per_net_peer
+    return without_groups(nccl_calls())[1:3], asked, given.config.min_ctas
+
+
+def test_a_link_connects_its_members_alone_and_keeps_to_its_groups_options(machine):
+    for rank, (calls, asked, groups_least) in enumerate(machine.run(link_job)):
+        gpu = gpu_of(rank).index
+        assert calls == [f"init {rank // 2}/2 on {gpu}", f"all_reduce 3 on {gpu}"]
+        assert asked == (True, 8, 16, 4)
+        assert groups_least < 0, "the group's own options are left alone"
 
 
 def unbound_job(rank, backend, has_local_rank):

@@ -107,6 +107,13 @@ void bind_core(py::module_& module) {
            }),
            py::arg("group"), py::kw_only(), py::arg("shares") = true)
       .def("stats", &GroupCommunicator::stats)
+      .def("nodes",
+           [](GroupCommunicator& self) {
+             std::vector<std::uint64_t> nodes(self.any_core().size());
+             for (int rank = 0; rank < std::ssize(nodes); ++rank)
+               nodes[rank] = self.any_core().node_of(rank);
+             return nodes;
+           })
       .def("count_unquantized",
            [](GroupCommunicator& self, std::size_t bytes, bool scatters) {
              bridge::count_unquantized(self.any_core(), bytes, scatters);

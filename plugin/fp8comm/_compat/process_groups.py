@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore as FileStore
 from torch._C._distributed_c10d import HashStore as HashStore
@@ -23,6 +24,13 @@ def backend_of(group: dist.ProcessGroup) -> _C.Backend | None:
         if isinstance(backend, _C.Backend):
             return backend
     return None
+
+
+def runs_on_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
+    if device.type != "cuda" or torch.device("cuda") not in group._device_types:
+        return False
+    name: str = group._get_backend(device).name()  # type: ignore[attr-defined, unused-ignore]
+    return name == "fp8" or name.startswith("nccl")
 
 
 def any_group_is_ours() -> bool:

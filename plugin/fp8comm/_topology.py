@@ -1,0 +1,66 @@
+"""How many bytes a collective must save on a group's links before quantizing it pays.
+
+It follows from which GPUs the ranks have and where they are, and never from a clock. So all ranks
+decide alike, and so does every run on that machine.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _groups
+from fp8comm._compat.process_groups import runs_on_nccl
+
+# What the casts' launches add to a collective, whatever its size.
+_ADDED_SECONDS = 20e-6
+# In bytes a second. Where a link may be slower, the fastest of its kind is assumed: NVLink, or else
+# PCIe 5 and a network of 400 Gb/s.
+_NVLINK, _OTHER_LINKS = 350e9, 50e9
+
+
+class Gpu(NamedTuple):
+    node: int
+    identity: int
+    capability: tuple[int, int]
+
+    @property
+    def may_have_nvlink(self) -> bool:
+        """Whether it is of the chips of V100, A100, H100 or B200, as L40S and the RTX are not."""
+        return self.capability in ((7, 0), (8, 0), (9, 0)) or self.capability[0] == 10
+
+
+def least_saving_among(gpus: Sequence[Gpu]) -> int:
+    if len({gpu.identity for gpu in gpus}) < len(gpus):
+        # Processes on one GPU take turns of milliseconds, in which a launch costs nothing.
+        return 0
+    on_nvlink = all(gpu.node == gpus[0].node and gpu.may_have_nvlink for gpu in gpus)
+    return round(_ADDED_SECONDS * (_NVLINK if on_nvlink else _OTHER_LINKS))
+
+
+def _gpus_of(group: dist.ProcessGroup, device: torch.device) -> list[Gpu]:
+    nodes = _groups.communicator(group).nodes()
+    own = torch.cuda.get_device_properties(device)
+    identity = int(str(own.uuid).replace("-", "")[-15:], 16)
+    facts = torch.tensor([identity, own.major, own.minor], device=device)
+    rows = [torch.empty_like(facts) for _ in nodes]
+    dist.all_gather(rows, facts, group)
+    named = zip(nodes, torch.stack(rows).tolist(), strict=True)
+    return [Gpu(node, identity, (major, minor)) for node, (identity, major, minor) in named]
+
+
+_least_savings: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
+
+
+def least_saving(group: dist.ProcessGroup, device: torch.device) -> int:
+    """In the bytes that a rank sends. Collective the first time, if the group runs on NCCL.
+
+    Other backends pass through the host, where a call takes far longer than a launch.
+    """
+    if group.size() == 1 or not runs_on_nccl(group, device):
+        return 0
+    if group not in _least_savings:
+        _least_savings[group] = least_saving_among(_gpus_of(group, device))
+    return _least_savings[group]
