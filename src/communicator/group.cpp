@@ -1,7 +1,5 @@
 #include "src/communicator/group.hpp"
 
-#include <algorithm>
-
 #include "src/communicator/signature.hpp"
 #include "src/runtime/require.hpp"
 #include "src/runtime/rng.hpp"
@@ -22,6 +20,11 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
   return nodes;
 }
 
+bool is_captured(Stream stream) {
+  const detail::gpu::DeviceGuard guard(stream);
+  return stream.is_cuda() && detail::gpu::is_capturing(stream);
+}
+
 /// A stochastic call takes one whether or not this rank has anything to quantize.
 detail::RngKey rng_key_for(const Call& call, const detail::CallSpec& spec) {
   const auto source = detail::rng_key_source.load();
@@ -35,16 +38,17 @@ Communicator::Impl::Impl(std::unique_ptr<detail::Transport> transport, Options o
                          std::uint64_t rng_rank)
     : transport_(std::move(transport)),
       options_(std::move(options)),
-      health_(std::make_shared<detail::Health>(
-          rank(), detail::Health::Hooks{
-                      [this] {
-                        peer_links_.check();  // First, since it names the call.
-                        transport_->check();
-                      },
-                      [this](const std::exception& error) { peer_links_.withdraw(error); }})),
       nodes_(nodes_of(*transport_, options_)),
-      peer_links_(*transport_, options_,
-                  std::ranges::adjacent_find(nodes_, std::not_equal_to()) != nodes_.end()),
+      hierarchy_(nodes_),
+      health_(std::make_shared<detail::Health>(
+          rank(), hierarchy_.by_aggregator(rank()),
+          detail::Health::Hooks{
+              [this] {
+                peer_links_.check();  // First, since it names the call.
+                transport_->check();
+              },
+              [this](const std::exception& error) { peer_links_.withdraw(error); }})),
+      peer_links_(*transport_, options_, hierarchy_),
       counters_(nodes_, rank()),
       cache_(size()),
       rng_rank_(rng_rank) {}
@@ -59,14 +63,14 @@ const Plan& Communicator::Impl::plan_for(PreparedCall& call, Stream stream) {
   // Whatever the call, so that ranks which disagree on it still connect together.
   const auto* connected = connection(call.spec.operation, stream);
   detail::peer::Link* link = connected != nullptr ? connected->link.get() : nullptr;
-  std::optional<Plan>& plan = call.plans[link != nullptr ? 1 : 0];
-  if (!plan) {
-    detail::PlanBuilder builder({rank(), nodes_, *options_.chunk_bytes,
-                                 link != nullptr ? link->capacity() : 0, *options_.deterministic});
-    call.planner(builder, call.spec);
-    plan = std::move(builder).finish(
-        call.spec, detail::hash_of(*options_.chunk_bytes, options_.ranks_per_node.value_or(0)));
+  LinkState& links = links_on(stream);
+  if (!links.are_offered) {
+    transport_->accept({call.spec.operation, 0, stream});
+    links.are_offered = transport_->has_links(stream);
   }
+  const Plan* plan = &plan_with(call, link, *links.are_offered);
+  if ((plan->levels & ~links.connected).any() && is_captured(stream))
+    plan = &plan_with(call, link, false);
   if (link == nullptr || plan->peer_bytes == 0) return *plan;
   if (link->device() != stream.device) {
     throw Unsupported(
@@ -76,6 +80,30 @@ const Plan& Communicator::Impl::plan_for(PreparedCall& call, Stream stream) {
   if (const auto timeout = transport_->owners_timeout(stream)) link->set_timeout(*timeout);
   link->reserve(plan->peer_bytes);
   return *plan;
+}
+
+const Plan& Communicator::Impl::plan_with(PreparedCall& call, const detail::peer::Link* peer_memory,
+                                          bool has_links) {
+  std::optional<Plan>& plan = call.plans[(peer_memory != nullptr ? 1 : 0) + (has_links ? 2 : 0)];
+  if (!plan) {
+    detail::PlanBuilder builder({rank(), nodes_, *options_.chunk_bytes,
+                                 peer_memory != nullptr ? peer_memory->capacity() : 0,
+                                 *options_.deterministic, has_links});
+    call.planner(builder, call.spec);
+    plan = std::move(builder).finish(
+        call.spec, detail::hash_of(*options_.chunk_bytes, options_.ranks_per_node.value_or(0)));
+  }
+  return *plan;
+}
+
+void Communicator::Impl::connect_links(Call call, const Plan& plan) {
+  auto& connected = links_on(call.stream).connected;
+  for (std::size_t level = 0; level < detail::kLevels; ++level) {
+    if (!plan.levels[level] || connected[level]) continue;
+    call.level = static_cast<detail::Level>(level);
+    transport_->connect_link(call, hierarchy_.link_of(rank(), call.level));
+    connected.set(level);
+  }
 }
 
 Work Communicator::Impl::execute(PreparedCall& call, Bindings bindings, Stream stream,
@@ -94,6 +122,7 @@ Work Communicator::Impl::run_plan(PreparedCall& prepared, Bindings& bindings, St
   const Plan& plan = plan_for(prepared, stream);
   const auto body = [&](const Call& call) {
     begin_collective(call, spec, plan.agreed_chunks);
+    connect_links(call, plan);
     const detail::RngKey key = rng_key_for(call, spec);
     bindings.allocator = options_.allocator.get();
     bindings.rng_key = key.value;
@@ -191,9 +220,9 @@ detail::gpu::Event Communicator::Impl::end_call(Stream stream) {
 const detail::peer::Connection* Communicator::Impl::connection(std::string_view operation,
                                                                Stream stream) {
   if (!peer_links_.is_wanted()) return nullptr;
-  const detail::gpu::DeviceGuard guard(stream);
-  if (stream.is_cuda() && detail::gpu::is_capturing(stream)) return nullptr;
+  if (is_captured(stream)) return nullptr;
   if (const auto* known = peer_links_.find(stream)) return known;
+  const detail::gpu::DeviceGuard guard(stream);
   const Call call{operation, 0, stream};
   health_->check();
   transport_->accept(call);
