@@ -36,6 +36,7 @@ fp8comm_library(
   kernels/host/avx2.cpp
   kernels/host/copy.cpp
   kernels/host/kernels.cpp
+  kernels/host/operands.cpp
   kernels/host/span_ops.cpp
   kernels/host/sum.cpp
   kernels/piece.cpp
@@ -102,7 +103,8 @@ fp8comm_library(
   src/transport/peer/segment.cpp
   src/transport/peer/signal_pad.cpp
   src/transport/threads.cpp
-  src/transport/transport.cpp)
+  src/transport/transport.cpp
+  src/ops/operands.cpp)
 if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core
@@ -110,6 +112,7 @@ if(FP8COMM_HAS_CUDA)
             kernels/cuda/copy.cu
             kernels/cuda/fill.cu
             kernels/cuda/job.cpp
+            kernels/cuda/operands.cu
             kernels/cuda/pack.cu
             kernels/cuda/plain_reduce.cu
             kernels/cuda/poison.cu

@@ -18,6 +18,7 @@ Python_add_library(
   csrc/bindings/bind_copies.cpp
   csrc/bindings/bind_core.cpp
   csrc/bindings/bind_fsdp.cpp
+  csrc/bindings/bind_operands.cpp
   csrc/bindings/bind_optim.cpp
   csrc/bindings/module.cpp
   csrc/fsdp/unit_collectives.cpp

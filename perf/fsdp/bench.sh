@@ -3,13 +3,14 @@
 # Runs the FSDP benchmarks on one GPU, and keeps the output. One that fails does not stop the rest.
 #
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
+#   matmuls          forward and backward of a block with keep_fp8, its casts and its errors
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
 #   loss             the training runs in turn, over NCCL; only if named
 #   loss-gloo        the same runs, five at a time, over Gloo
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #
 # --tiny only tries the scripts, on the CPU.
-usual=(unshard step-2 step-4 loss-gloo)
+usual=(unshard matmuls step-2 step-4 loss-gloo)
 others=(loss pretrained)
 switches=(--cprofile)
 source "$(dirname "$0")/../runner.sh"
@@ -26,6 +27,7 @@ losses() {
 run() {
   case $1 in
     unshard) within 90 "$here/unshard.py" "$2.json" "${given[@]}" ;;
+    matmuls) within 400 "$here/matmuls.py" "$2.json" ;;
     step-2) on_ranks 200 2 step.py "$2.json" ;;
     step-4) on_ranks 200 4 step.py "$2.json" --depths 0 ;;
     loss) losses "$2" 2 ;;

@@ -33,10 +33,19 @@ class Request:
     grads: RecipeChoice | None
     exempt: Sequence[str]
     include: Sequence[str]
+    keep_fp8: bool | list[str] = False
 
     def patterns(self) -> list[tuple[str, str]]:
         """Each with the name of its argument."""
-        return [("exempt", p) for p in self.exempt] + [("include", p) for p in self.include]
+        kept = [] if isinstance(self.keep_fp8, bool) else self.keep_fp8
+        lists = {"exempt": self.exempt, "include": self.include, "keep_fp8": kept}
+        return [(argument, p) for argument, patterns in lists.items() for p in patterns]
+
+    def keep_among(self, names: Collection[str]) -> bool | list[str]:
+        """`keep_fp8`, without the patterns that match none of `names`."""
+        if isinstance(self.keep_fp8, bool):
+            return self.keep_fp8
+        return [pattern for pattern in self.keep_fp8 if matches(pattern, names)]
 
     def patterns_among(self, names: Collection[str]) -> tuple[list[str], list[str]]:
         """Those of `exempt` and of `include` that match any of `names`."""
@@ -78,8 +87,11 @@ def prepare(
     keep_earlier: leave alone the parts that an earlier call has covered.
     """
     changes = []
+    if request.keep_fp8 and not wrapped.groups:
+        raise ValueError("enable: keep_fp8 needs fully_shard, since DDP gathers no weights")
     if wrapped.groups:
-        units = units_of(model, *request.patterns_among(wrapped.fsdp_names()))
+        names = wrapped.fsdp_names()
+        units = units_of(model, *request.patterns_among(names), request.keep_among(names))
         if units := [u for u in units if not keep_earlier or u.group.attachment is None]:
             changes.append(fsdp.prepare(model, units, request.weights, request.grads))
     if wrapped.replicas:
@@ -114,6 +126,7 @@ def enable(
     grads: Recipe | str | None = "auto",
     exempt: Iterable[str] = (),
     include: Iterable[str] = (),
+    keep_fp8: bool | Iterable[str] = False,
 ) -> None:
     """Makes whichever of FSDP2, HSDP, replicate() and DDP it finds in `model` communicate in FP8.
 
@@ -121,16 +134,19 @@ def enable(
     or FP8COMM_ENABLE set.
 
     model: a module, or a list of this rank's pipeline stages or of their modules.
-    weights, grads, exempt, include: as in fsdp.enable. Only FSDP2 and HSDP send weights.
+    weights, grads, exempt, include, keep_fp8: as in fsdp.enable. Only FSDP2 and HSDP send weights.
     """
     if isinstance(model, list | tuple):
         root: nn.Module = Stages(_as_module(f"model[{i}]", part) for i, part in enumerate(model))
     else:
         root = _as_module("model", model)
+    for_weights, for_grads = fsdp.choices("enable", weights, grads)
     request = Request(
-        *fsdp.choices("enable", weights, grads),
+        for_weights,
+        for_grads,
         _as_patterns("exempt", exempt),
         _as_patterns("include", include),
+        fsdp.as_keep("enable", for_weights, keep_fp8),
     )
     with naming_versions():
         wrapped = Wrapped.find(root)

@@ -22,9 +22,14 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _format(recipe: Recipe) -> str:
+def describe(recipe: Recipe) -> str:
     options = [option for option in ("pow2", "stochastic") if getattr(recipe, option)]
     return " ".join([recipe.scaling, format_name(recipe), *options])
+
+
+def listing(names: list[str], what: str) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
+    return f"{len(names)} {what}: {shown}"
 
 
 @dataclass
@@ -57,13 +62,12 @@ class Section:
             return [f"  {self.title}: left to PyTorch; {self.sent_bytes:,} bytes"]
         lines = [
             f"  {self.title}: {count(len(self.names['']), 'tensor')} as "
-            f"{_format(self.choice.recipe)}; "
+            f"{describe(self.choice.recipe)}; "
             f"{self.sent_bytes:,} bytes in place of {self.stock_bytes:,}"
         ]
         for reason, names in self.names.items():
             if reason:
-                shown = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
-                lines.append(f"    {len(names)} unquantized ({reason}): {shown}")
+                lines.append("    " + listing(names, f"unquantized ({reason})"))
         return lines + [f"    {note}" for note in self.notes]
 
 

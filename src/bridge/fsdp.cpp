@@ -17,6 +17,13 @@ std::vector<detail::TensorPointers> pointers_of(std::span<void* const> data) {
   return pointers;
 }
 
+std::vector<detail::TensorPointers> pointers_of(std::span<const Whole> wholes) {
+  std::vector<detail::TensorPointers> pointers;
+  pointers.reserve(wholes.size());
+  for (const auto& [data, scale] : wholes) pointers.push_back({data, scale});
+  return pointers;
+}
+
 }  // namespace
 
 struct PendingWeights::State {
@@ -41,13 +48,13 @@ WeightGather::WeightGather(Communicator& communicator, std::string unit,
                       {recipes.decoded, recipes.kept}}}) {}
 
 PendingWeights WeightGather::start(std::span<void* const> shards, Stream stream,
-                                   std::span<void* const> wholes) const {
+                                   std::span<const Whole> wholes) const {
   auto state = std::make_shared<PendingWeights::State>();
   state->message = impl_->gather.start(pointers_of(shards), nullptr, stream, pointers_of(wholes));
   return {std::move(state), stream};
 }
 
-void WeightGather::finish(const PendingWeights& pending, std::span<void* const> wholes,
+void WeightGather::finish(const PendingWeights& pending, std::span<const Whole> wholes,
                           Stream stream) const {
   detail::WeightGather::finish(impl_->message_of(pending), pointers_of(wholes), stream);
 }

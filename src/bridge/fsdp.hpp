@@ -29,6 +29,12 @@ struct PendingWeights {
   Stream stream;  ///< The one that start() was given.
 };
 
+/// Where an unsharded parameter goes.
+struct Whole {
+  void* data = nullptr;
+  void* scale = nullptr;  ///< For a parameter with keep_fp8. If it is null, only codes are written.
+};
+
 /// The all-gather of a unit's weights, planned once, in two steps that may run on different
 /// streams. Each list of pointers has one for each parameter.
 class WeightGather {
@@ -39,10 +45,10 @@ class WeightGather {
   /// Collective. Takes the scales from the shards as they are now, casts and sends. A caller that
   /// finishes at once, on `stream`, gives its `wholes`, so that peer memory can decode into them.
   [[nodiscard]] PendingWeights start(std::span<void* const> shards, Stream stream,
-                                     std::span<void* const> wholes = {}) const;
+                                     std::span<const Whole> wholes = {}) const;
 
-  /// Decodes. A parameter with keep_fp8 gets only its codes.
-  void finish(const PendingWeights& pending, std::span<void* const> wholes, Stream stream) const;
+  /// Decodes the parameters without keep_fp8, and copies the others.
+  void finish(const PendingWeights& pending, std::span<const Whole> wholes, Stream stream) const;
 
   /// With `tensor` scaling: lends `read` the table of the whole parameters' largest magnitudes,
   /// for work that it queues on `stream`. The table is on that stream's device.

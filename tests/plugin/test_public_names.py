@@ -48,12 +48,12 @@ def test_the_package():
 
 
 @pytest.mark.parametrize(
-    ("package", "name"),
-    [("ddp", "enable"), ("fsdp", "enable"), ("optim", "AdamW"), ("tp", "PrepareFp8Input")],
+    ("package", "names"),
+    [("ddp", "enable"), ("fsdp", "enable scaled"), ("optim", "AdamW"), ("tp", "PrepareFp8Input")],
 )
-def test_the_subpackages(package, name):
+def test_the_subpackages(package, names):
     module = getattr(fp8comm, package)
-    assert [*public(module)] == module.__all__ == [name]
+    assert [*public(module)] == module.__all__ == names.split()
 
 
 def test_no_other_module_can_be_imported():
@@ -126,8 +126,15 @@ def test_pickles_name_only_public_modules():
             "min_bytes=1048576)",
         ),
         (fp8comm.stats, "(group=None)"),
-        (fp8comm.fsdp.enable, "(model, *, weights='auto', grads='auto', exempt=(), include=())"),
-        (fp8comm.enable, "(model, *, weights='auto', grads='auto', exempt=(), include=())"),
+        (
+            fp8comm.fsdp.enable,
+            "(model, *, weights='auto', grads='auto', exempt=(), include=(), keep_fp8=False)",
+        ),
+        (fp8comm.fsdp.scaled, "(weight)"),
+        (
+            fp8comm.enable,
+            "(model, *, weights='auto', grads='auto', exempt=(), include=(), keep_fp8=False)",
+        ),
         (fp8comm.ddp.enable, "(model, *, grads='auto', exempt=())"),
         (fp8comm.exact, "(model)"),
         (fp8comm.export.tensors, "(model, recipe='tile', *, exempt=())"),

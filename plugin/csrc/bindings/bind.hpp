@@ -17,6 +17,9 @@ void bind_copies(py::module_& module);
 /// The collectives of an FSDP2 unit, and the planning that DDP shares with it.
 void bind_fsdp(py::module_& module);
 
+/// The casts that feed a tile-wise FP8 matmul.
+void bind_operands(py::module_& module);
+
 /// The step of AdamW.
 void bind_optim(py::module_& module);
 

@@ -49,8 +49,10 @@ void bind_fsdp(py::module_& module) {
                     const std::optional<Recipe>&>(),
            WithoutGil())
       .def_property_readonly("wants_peer_memory", &WeightGather::wants_peer_memory)
-      .def("start", &WeightGather::start, WithoutGil())
-      .def("finish", &WeightGather::finish, WithoutGil())
+      .def("start", &WeightGather::start, py::arg("shards"), py::arg("stream"), py::arg("outputs"),
+           py::arg("scales") = py::dict(), WithoutGil())
+      .def("finish", &WeightGather::finish, py::arg("pending"), py::arg("outputs"),
+           py::arg("scales") = py::dict(), WithoutGil())
       .def("write_scales", &WeightGather::write_scales, WithoutGil())
       .def("scale_index", &WeightGather::scale_index);
 

@@ -107,7 +107,8 @@ void WeightGather::require_one_each(const std::vector<at::Tensor>& tensors,
 
 bridge::PendingWeights WeightGather::start(const std::vector<at::Tensor>& shards,
                                            std::optional<c10::Stream> stream,
-                                           const std::vector<at::Tensor>& outputs) const {
+                                           const std::vector<at::Tensor>& outputs,
+                                           const Scales& scales) const {
   require_one_each(shards, "shards");
   const at::Device device = shards.front().device();
   TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), "unit '", unit_, "' is on ", device,
@@ -123,22 +124,23 @@ bridge::PendingWeights WeightGather::start(const std::vector<at::Tensor>& shards
   }
   const c10::DeviceGuard device_guard(device);
   const c10::OptionalStreamGuard stream_guard(device.is_cuda() ? stream : std::nullopt);
-  return gather_.start(addresses, current_stream(device),
-                       outputs.empty() ? std::vector<void*>() : wholes_in(outputs, device));
+  return gather_.start(
+      addresses, current_stream(device),
+      outputs.empty() ? std::vector<bridge::Whole>() : wholes_in(outputs, scales, device));
 }
 
 void WeightGather::finish(const bridge::PendingWeights& pending,
-                          const std::vector<at::Tensor>& outputs) const {
+                          const std::vector<at::Tensor>& outputs, const Scales& scales) const {
   const at::Device device = device_of(pending.stream);
   const c10::DeviceGuard guard(device);
-  gather_.finish(pending, wholes_in(outputs, device), current_stream(device));
+  gather_.finish(pending, wholes_in(outputs, scales, device), current_stream(device));
 }
 
-std::vector<void*> WeightGather::wholes_in(const std::vector<at::Tensor>& outputs,
-                                           at::Device device) const {
+std::vector<bridge::Whole> WeightGather::wholes_in(const std::vector<at::Tensor>& outputs,
+                                                   const Scales& scales, at::Device device) const {
   require_one_each(outputs, "outputs");
-  std::vector<void*> addresses;
-  addresses.reserve(outputs.size());
+  std::vector<bridge::Whole> wholes;
+  wholes.reserve(outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const fsdp::Parameter& core = parameters_[i].core;
     TORCH_CHECK_VALUE(core.keep_fp8 || outputs[i].scalar_type() == parameters_[i].dtype, "unit '",
@@ -147,9 +149,16 @@ std::vector<void*> WeightGather::wholes_in(const std::vector<at::Tensor>& output
     restore_storage(outputs[i]);
     const std::size_t bytes =
         bridge::storage_bytes(core.keep_fp8 ? kept_.dtype : core.dtype, core.shape);
-    addresses.push_back(address(outputs[i], bytes, device, core.name));
+    wholes.push_back({address(outputs[i], bytes, device, core.name)});
   }
-  return addresses;
+  for (const auto& [i, scale] : scales) {
+    const fsdp::Parameter& core = parameters_.at(i).core;
+    TORCH_CHECK_VALUE(core.keep_fp8 && scale_fits(scale, core.shape, kept_), "unit '", unit_,
+                      "': ", core.name, " has no scales of ", scale.toString(), scale.sizes());
+    restore_storage(scale);
+    wholes[i].scale = address(scale, scale.nbytes(), device, core.name);
+  }
+  return wholes;
 }
 
 void WeightGather::write_scales(const bridge::PendingWeights& pending,

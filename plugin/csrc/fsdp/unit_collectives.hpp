@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -52,6 +53,9 @@ class UnitCollective {
 
 class WeightGather : UnitCollective {
  public:
+  /// By the number of a parameter with keep_fp8, the tensor that gets its scales, if one should.
+  using Scales = std::map<std::size_t, at::Tensor>;
+
   /// `kept` is the recipe of the parameters with keep_fp8, if they have their own.
   WeightGather(SharedCommunicator communicator, at::Device device, std::string unit,
                std::vector<FsdpParameter> parameters, const Recipe& recipe,
@@ -61,11 +65,13 @@ class WeightGather : UnitCollective {
   /// current stream that finishes at once may give its `outputs`, which peer memory decodes into.
   [[nodiscard]] bridge::PendingWeights start(const std::vector<at::Tensor>& shards,
                                              std::optional<c10::Stream> stream,
-                                             const std::vector<at::Tensor>& outputs) const;
+                                             const std::vector<at::Tensor>& outputs,
+                                             const Scales& scales) const;
 
   /// On the current stream. Allocates the storages that were freed. With keep_fp8 an output gets
-  /// only the codes.
-  void finish(const bridge::PendingWeights& pending, const std::vector<at::Tensor>& outputs) const;
+  /// the codes.
+  void finish(const bridge::PendingWeights& pending, const std::vector<at::Tensor>& outputs,
+              const Scales& scales) const;
 
   /// With `tensor` scaling, on the current stream: fills the vector `scales` with the multipliers
   /// that encoded the parameters with keep_fp8. Each has the place that scale_index() gives.
@@ -78,8 +84,8 @@ class WeightGather : UnitCollective {
 
  private:
   void require_one_each(const std::vector<at::Tensor>& tensors, std::string_view what) const;
-  [[nodiscard]] std::vector<void*> wholes_in(const std::vector<at::Tensor>& outputs,
-                                             at::Device device) const;
+  [[nodiscard]] std::vector<bridge::Whole> wholes_in(const std::vector<at::Tensor>& outputs,
+                                                     const Scales& scales, at::Device device) const;
 
   Recipe kept_;
   bridge::WeightGather gather_;

@@ -23,6 +23,17 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_in_functorch() -> bool:
+    """Whether a transform of torch.func, such as vmap, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Of forward-mode differentiation."""
     # The level takes far less time to read than the tangent.

@@ -19,9 +19,18 @@ def unwrapped_local(tensor: torch.Tensor) -> torch.Tensor:
     shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     if type(shard) in PLAIN:
         return shard
-    if hasattr(shard, "trigger_wait"):
-        shard = shard.trigger_wait()
-    return unwrap(shard)
+    return unwrap(waited(shard))
+
+
+def is_plain_or_pending(tensor: torch.Tensor) -> bool:
+    """Whether waited() makes a plain tensor of it."""
+    return type(tensor) in PLAIN or hasattr(tensor, "trigger_wait")
+
+
+def waited(tensor: Any) -> torch.Tensor:  # noqa: ANN401
+    """The result of a collective in flight, or else the argument. Autograd does not follow it."""
+    result: torch.Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return result
 
 
 def set_local(dtensor: Any, local: torch.Tensor) -> None:  # noqa: ANN401

@@ -7,6 +7,7 @@ from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import log
 from fp8comm._recipe import Recipe
 from fp8comm._routing import RecipeChoice, as_choice
+from fp8comm.fsdp._keep import check_recipe
 from fp8comm.fsdp._report import report
 from fp8comm.fsdp._switch import Hooks, HookSwitch, Setting
 from fp8comm.fsdp._unit import Unit, units_of
@@ -44,6 +45,19 @@ def choices(
     return for_weights, for_grads
 
 
+def as_keep(
+    operation: str, weights: RecipeChoice | None, given: bool | Iterable[str]
+) -> bool | list[str]:
+    """Checks the argument keep_fp8."""
+    if isinstance(given, str) or not isinstance(given, bool | Iterable):
+        raise TypeError(
+            f"{operation}: keep_fp8 is {given!r}; it takes True, False or a list of patterns"
+        )
+    keep_fp8 = given if isinstance(given, bool) else list(given)
+    check_recipe(operation, weights, keep_fp8)
+    return keep_fp8
+
+
 def prepare(
     model: nn.Module, units: list[Unit], weights: RecipeChoice | None, grads: RecipeChoice | None
 ) -> Callable[[], None]:
@@ -66,6 +80,7 @@ def enable(
     grads: Recipe | str | None = "auto",
     exempt: Iterable[str] = (),
     include: Iterable[str] = (),
+    keep_fp8: bool | Iterable[str] = False,
 ) -> None:
     """Makes every FSDP2 unit in `model` gather its weights and reduce its gradients in FP8.
 
@@ -94,13 +109,18 @@ def enable(
     - its own config casts weights by row, to another dtype or not at all;
     - the choice is "auto", and its config rounds scales to powers of two;
     - its weight is tied to another kind of module;
+    - the choice is "auto", and `keep_fp8` keeps another weight of its unit;
     - `reshard_after_forward` is an integer, which is refused with `enable_fsdp_float8_all_gather`.
 
     weights, grads: "auto", a recipe, or None to give that direction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
     include: patterns for parameters to round although they would stay exact. `exempt` wins.
+    keep_fp8: True hands its weight in FP8 to every nn.Linear that can then multiply in FP8, unless
+        that weight stays exact. Patterns hand over the weights that they name, whatever their
+        module and even if they would stay exact; see `scaled`. `exempt` wins.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fsdp.enable: model is a {type(model).__name__}; it takes an nn.Module")
     for_weights, for_grads = choices("fsdp.enable", weights, grads)
-    prepare(model, units_of(model, exempt, include), for_weights, for_grads)()
+    units = units_of(model, exempt, include, as_keep("fsdp.enable", for_weights, keep_fp8))
+    prepare(model, units, for_weights, for_grads)()

@@ -13,7 +13,7 @@ from fp8comm._compat.tracing import disable_functorch
 from fp8comm._recipe import code_dtype
 from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
-from fp8comm.fsdp import _float8_linear
+from fp8comm.fsdp import _float8_linear, _keep
 from fp8comm.fsdp._unit import Unit
 from fp8comm.fsdp._weights import Weight, check_replaceable, weights_of
 
@@ -22,13 +22,15 @@ class WeightGather:
     """Plans at the first unshard, when the shards are real and their dtypes are final."""
 
     def __init__(self, unit: Unit, weights: list[Weight], choice: RecipeChoice) -> None:
-        self._unit, self.weights, self._choice = unit, weights, choice
+        self._unit, self.weights, self._choice = unit, weights, _keep.choice_for(unit, choice)
         self.parameters = [weight.member.parameter for weight in weights]
         self.quantized = 0
         self._plan: _C.WeightGather
         self._generation: int | None = None
         self._staged = self._wrapped = self._by_peers = False
         self._outputs: list[torch.Tensor] = []
+        # Those of the weights that keep_fp8 keeps, by their number.
+        self._scales: dict[int, torch.Tensor] = {}
         self._torchao_scales: _float8_linear.Scales | None = None
 
     def _replan(self, shards: list[torch.Tensor], generation: int) -> None:
@@ -82,7 +84,7 @@ class WeightGather:
         if self._wrapped:
             shards = list(map(unwrap, shards))
         sources = self._stage(shards, stream) if self._staged else shards
-        return self._plan.start(sources, stream, outputs)
+        return self._plan.start(sources, stream, outputs, self._scales if outputs else {})
 
     def forget_unsharded(self) -> None:
         for weight in self.weights:
@@ -91,14 +93,19 @@ class WeightGather:
 
     def _make_outputs(self) -> None:
         unit, kept = self._unit, self._choice.kept
-        numbered = enumerate(self.weights)
-        slots = {i: self._plan.scale_index(i) for i, w in numbered if w.payload.keep_fp8}
+        for_torchao = [
+            i for i, w in enumerate(self.weights) if w.payload.keep_fp8 and not w.is_kept
+        ]
+        slots = {i: self._plan.scale_index(i) for i in for_torchao}
         scales = _float8_linear.Scales(list(slots.values()), unit.group.device) if slots else None
         self.forget_unsharded()
-        outputs = []
+        outputs, self._scales = [], {}
         for i, weight in enumerate(self.weights):
             parameter = weight.member.parameter
-            if scales and i in slots:
+            if weight.is_kept:
+                codes, self._scales[i] = _keep.make_outputs(unit, weight.member, kept)
+                outputs.append(codes)
+            elif scales and i in slots:
                 wrap = partial(scales.weight, parameter, slots[i])
                 outputs.append(parameter.output(code_dtype(kept), unit.ranks, wrap))
             else:
@@ -112,7 +119,7 @@ class WeightGather:
             with torch.inference_mode(False), disable_functorch():
                 self._make_outputs()
         message = started if isinstance(started, _C.PendingWeights) else started(self._outputs)
-        self._plan.finish(message, self._outputs)
+        self._plan.finish(message, self._outputs, self._scales)
         if self._torchao_scales is not None:
             with disable_functorch():
                 self._plan.write_scales(message, self._torchao_scales.values)

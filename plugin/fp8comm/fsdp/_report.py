@@ -1,5 +1,6 @@
 """Adds up what one forward and backward of the units will send."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import nn
@@ -8,8 +9,25 @@ from fp8comm import _log
 from fp8comm._compat.fsdp.group import roots_of
 from fp8comm._policy import SUBCLASS
 from fp8comm._routing import ONE_RANK, RecipeChoice, ring_bytes
-from fp8comm.fsdp import _gradients, _replicas, _weights
+from fp8comm.fsdp import _gradients, _keep, _replicas, _weights
 from fp8comm.fsdp._unit import Unit, class_name
+
+
+def _notes_on_kept(units: Sequence[Unit], choice: RecipeChoice) -> list[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for unit in units:
+        kept = f"kept as {_log.describe(_keep.choice_for(unit, choice).kept)}"
+        for member in filter(_keep.is_asked, unit.members):
+            if reason := _keep.obstacle(unit, member, choice):
+                what = f"not kept in FP8 ({reason})"
+            elif not (reason := _keep.matmul_obstacle(unit, member, choice)):
+                what = f"{kept} and multiplied in FP8"
+            elif _keep.is_linear(member):
+                what = f"{kept}, which F.linear decodes ({reason})"
+            else:
+                what = kept
+            names[what].append(member.name)
+    return [_log.listing(listed, what) for what, listed in names.items()]
 
 
 def _weight_section(
@@ -29,12 +47,15 @@ def _weight_section(
             sent_bytes = route.sent_bytes
             reasons = {w.member.name: why for w, why in zip(weights, route.reasons, strict=True)}
             section.add_tensors(((name, reasons.get(name, SUBCLASS)) for name in names), unit.ranks)
-            kept += 0 if route.is_stock else sum(weight.payload.keep_fp8 for weight in weights)
+            if not route.is_stock:
+                kept += sum(w.payload.keep_fp8 and not w.is_kept for w in weights)
         section.add_bytes(sent_bytes, stock_bytes)
         backward_ranks = unit.group.ranks_of_backward_gather(roots)
         if backward_ranks != unit.ranks:
             sent_bytes = stock_bytes = ring_bytes(whole_bytes, backward_ranks)
         section.add_bytes(sent_bytes, stock_bytes)
+    if choice:
+        section.notes += _notes_on_kept(units, choice)
     if kept:
         section.notes.append(f"{kept} handed to Float8Linear in FP8")
     if SUBCLASS in section.names:

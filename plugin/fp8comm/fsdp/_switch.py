@@ -19,7 +19,7 @@ from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
 from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
-from fp8comm.fsdp import _setters, _weights
+from fp8comm.fsdp import _keep, _setters, _weights
 from fp8comm.fsdp._gather import WeightGather
 from fp8comm.fsdp._gradients import GradientScatter
 from fp8comm.fsdp._replicas import ReplicaAllReduce
@@ -71,6 +71,9 @@ class Hooks:
     @property
     def weights(self) -> list[_weights.Weight]:
         return self.gather.weights if self.gather else []
+
+    def set_parallel_forwards(self, wanted: bool) -> None:
+        _keep.set_parallel_forwards((w.member for w in self.weights if w.is_kept), wanted)
 
     def _count_stock(self, group: dist.ProcessGroup) -> None:
         count_fallbacks(group, self._stock_reasons)
@@ -153,7 +156,9 @@ class HookSwitch:
             self.group.invalidate_saved()
         if outgoing:
             outgoing.forget_unsharded()
+        self._installed.set_parallel_forwards(False)
         hooks.install(self._is_suspended)
+        hooks.set_parallel_forwards(True)
         self._installed = hooks
 
     @contextmanager

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from typing import Literal
 
 from torch import nn
 
@@ -16,6 +17,8 @@ from fp8comm._routing import ring_bytes
 class Member:
     verdict: _policy.Verdict
     parameter: Parameter
+    # What keep_fp8 says: that a pattern names it, or that it is wanted if it is a linear's weight.
+    keep: Literal["named", "linear", ""] = ""
 
     @property
     def name(self) -> str:
@@ -69,7 +72,12 @@ def _earlier_roles(group: Group) -> list[_policy.Role]:
     return [member.verdict.role for member in group.attachment.unit.members]
 
 
-def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) -> list[Unit]:
+def units_of(
+    model: nn.Module,
+    exempt: Iterable[str],
+    include: Iterable[str],
+    keep_fp8: bool | list[str] = False,
+) -> list[Unit]:
     paths = _names.module_paths(model)
     groups = groups_of(paths)
     if not groups:
@@ -83,11 +91,23 @@ def units_of(model: nn.Module, exempt: Iterable[str], include: Iterable[str]) ->
         for group in groups
         for parameter, earlier in zip(group.parameters, _earlier_roles(group), strict=True)
     ]
-    verdicts = iter(_policy.decide("fsdp.enable", paths, candidates, exempt, include))
+    verdicts = _policy.decide("fsdp.enable", paths, candidates, exempt, include)
+    aliases = [candidate.names(paths) for candidate in candidates]
+    patterns = [] if isinstance(keep_fp8, bool) else keep_fp8
+    named = _names.matching("fsdp.enable: keep_fp8", patterns, list(chain(*aliases)))
+    members = (
+        Member(
+            verdict,
+            parameter,
+            "linear" if keep_fp8 is True else "" if named.isdisjoint(names) else "named",
+        )
+        for verdict, parameter, names in zip(
+            verdicts, (p for group in groups for p in group.parameters), aliases, strict=True
+        )
+    )
 
     def unit(group: Group) -> Unit:
         name = ", ".join(paths[module][0] for module in group.modules if module in paths)
-        members = map(Member, islice(verdicts, len(group.parameters)), group.parameters)
-        return Unit(name or class_name(model), group, list(members))
+        return Unit(name or class_name(model), group, list(islice(members, len(group.parameters))))
 
     return [unit(group) for group in groups]

@@ -1,6 +1,6 @@
 """How each of a unit's weights travels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,8 +8,8 @@ from fp8comm import _routing
 from fp8comm._arguments import WIDE
 from fp8comm._compat.torchao import is_wrapped
 from fp8comm._policy import EXEMPT, SUBCLASS
-from fp8comm._routing import Payload, RecipeChoice, Route
-from fp8comm.fsdp import _float8_linear
+from fp8comm._routing import ONE_RANK, Payload, RecipeChoice, Route
+from fp8comm.fsdp import _float8_linear, _keep
 from fp8comm.fsdp._unit import Member, Unit
 
 
@@ -19,6 +19,8 @@ class Weight:
     payload: Payload
     # Whether the shard is first cast to the payload's dtype, since the kernels have no such cast.
     needs_cast: bool = False
+    # Whether keep_fp8 keeps it. Any other payload with keep_fp8 is for torchao.
+    is_kept: bool = False
 
     @property
     def differs_from_stock(self) -> bool:
@@ -45,6 +47,9 @@ def _describe(unit: Unit, member: Member, choice: RecipeChoice) -> Weight:
     _check_class(unit, member)
     parameter = member.parameter
     source, dtype = parameter.master.dtype, parameter.unsharded_dtype
+    if _keep.is_kept(unit, member, choice):
+        payload = Payload(tuple(parameter.shape), parameter.dim, source, dtype, keep_fp8=True)
+        return Weight(member, payload, is_kept=True)
     # A module that multiplies in FP8 would round it anyway.
     keep_fp8 = (
         _float8_linear.multiplies_in_fp8(parameter, choice)
@@ -58,6 +63,8 @@ def _describe(unit: Unit, member: Member, choice: RecipeChoice) -> Weight:
     reason = "" if keep_fp8 else member.verdict.weight
     payload = Payload(tuple(parameter.shape), parameter.dim, source, dtype, reason, keep_fp8)
     payload = _routing.routed(payload, unit.ranks, choice, _routing.gather_bytes)
+    if choice.is_auto and unit.ranks == 1 and payload.is_quantized:
+        payload = payload._replace(reason=ONE_RANK, keep_fp8=False)
     if payload.is_quantized or source == dtype or (source == torch.float32 and dtype in WIDE):
         return Weight(member, payload)
     return Weight(member, payload._replace(source=dtype), needs_cast=True)
@@ -70,6 +77,7 @@ def plain_members(unit: Unit) -> list[Member]:
 
 def weights_of(unit: Unit, choice: RecipeChoice) -> list[Weight]:
     """Describes the plain members, with the dtypes that they have now."""
+    choice = _keep.choice_for(unit, choice)
     return [_describe(unit, member, choice) for member in plain_members(unit)]
 
 
@@ -82,6 +90,9 @@ def whole_bytes(unit: Unit) -> int:
 def route(unit: Unit, weights: list[Weight], choice: RecipeChoice) -> Route:
     payloads = [weight.payload for weight in weights]
     stock_bytes = unit.stock_bytes(whole_bytes(unit))
+    if any(weight.is_kept for weight in weights):
+        # It is fp8comm's gather that hands them over, even where it saves no bytes.
+        choice = replace(_keep.choice_for(unit, choice), is_auto=False)
     found = _routing.route(payloads, unit.ranks, choice, _routing.gather_bytes, stock_bytes)
     return found if weights else found._replace(is_stock=True)
 

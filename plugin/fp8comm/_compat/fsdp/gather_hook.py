@@ -22,6 +22,7 @@ from fp8comm._compat.fsdp.hook import Hook, refuse_capture
 from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._compat.fsdp.parameter_swap import ParameterSwap
 from fp8comm._compress import paused
+from fp8comm._kept import shared_input
 
 _NO_RANGE = nullcontext()
 _shard_of = attrgetter("_sharded_param_data")
@@ -176,6 +177,7 @@ class GatherHook(_UnshardHook):
     def unshard(self, async_op: bool = False) -> None:
         inner = self._inner
         refuse_capture(inner.device)
+        shared_input.forget()
         state = inner._training_state
         in_backward = torch._C._current_graph_task_id() != -1
         if (pending := inner._all_gather_result) is not None:
@@ -265,6 +267,7 @@ class GatherHook(_UnshardHook):
     def post_forward(self, module: nn.Module, inputs: object, output: object) -> object:
         """Reshards if no backward will, so that rounded weights are not taken for the real ones."""
         inner = self._inner
+        shared_input.forget()
         output = self._stock.post_forward(inner, module, inputs, output)
         if self._nested_forwards:
             self._nested_forwards -= 1

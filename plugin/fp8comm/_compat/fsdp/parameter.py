@@ -97,10 +97,26 @@ class Parameter:
         outputs = self.inner.all_gather_outputs
         return bool(outputs) and outputs[0].dtype != self.unsharded_dtype
 
+    @property
+    def is_dtensor(self) -> bool:
+        """Whether it stays a DTensor when unsharded, as under tensor or expert parallelism."""
+        return bool(self.inner.is_dtensor)
+
+    @property
+    def is_split_unevenly(self) -> bool:
+        """Whether the wholes of its model-parallel ranks differ in shape."""
+        if not self.is_dtensor:
+            return False
+        counts = self._unsharded_spec().num_shards_map
+        return any(length % count for length, count in zip(self.global_shape, counts, strict=True))
+
+    def _unsharded_spec(self) -> Any:  # noqa: ANN401
+        return first_attribute(self.inner, "_unsharded_dtensor_spec", "_tp_spec")
+
     def model_parallel_groups(self) -> list[dist.ProcessGroup]:
-        if not self.inner.is_dtensor:
+        if not self.is_dtensor:
             return []
-        mesh = first_attribute(self.inner, "_unsharded_dtensor_spec", "_tp_spec").mesh
+        mesh = self._unsharded_spec().mesh
         data_parallel = getattr(self.inner, "_dp_dim_indices", ())
         dims = (dim for dim in range(mesh.ndim) if dim not in data_parallel)
         return [mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1]
@@ -122,6 +138,10 @@ class Parameter:
             old.register_hook(partial(_refuse_gradient, name))
         self.inner.all_gather_outputs = []
         self.inner._unsharded_inner_tensors = []
+
+    def free_on_reshard(self, tensor: torch.Tensor) -> None:
+        """Frees its storage with that of output(), until forget_unsharded()."""
+        self.inner._unsharded_inner_tensors = [tensor]
 
     def output(
         self,

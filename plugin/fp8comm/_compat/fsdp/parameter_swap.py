@@ -19,7 +19,12 @@ class ParameterSwap:
         layouts = type(group.inner._sharded_state)
         self._sharded, self._unsharded = layouts.SHARDED, layouts.UNSHARDED
         self._rows = [
-            (inner, inner._unsharded_param, output.untyped_storage(), view.holders)
+            (
+                inner,
+                inner._unsharded_param,
+                [t.untyped_storage() for t in (output, *inner._unsharded_inner_tensors)],
+                view.holders,
+            )
             for inner, output, view in zip(
                 group.inner.fsdp_params, outputs, group.parameters, strict=True
             )
@@ -48,10 +53,11 @@ class ParameterSwap:
         if not self._is_plain or self._inner._sharded_state is not self._unsharded:
             return False
         state = self._inner._sharded_state = self._sharded
-        for inner, _, storage, holders in self._rows:
+        for inner, _, storages, holders in self._rows:
             for module, name in holders:
                 module._parameters[name] = inner.sharded_param
             if not getattr(inner, "keep_unsharded_storage", False):
-                storage.resize_(0)
+                for storage in storages:
+                    storage.resize_(0)
             inner.sharded_state = state
         return True
