@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def describe(recipe: Recipe) -> str:
+def _format(recipe: Recipe) -> str:
     options = [option for option in ("pow2", "stochastic") if getattr(recipe, option)]
     return " ".join([recipe.scaling, format_name(recipe), *options])
 
@@ -45,6 +45,8 @@ class Section:
     names: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     # Whether a quantized tensor reaches another rank.
     compresses: bool = False
+    # How many of the quantized tensors keep_fp8 keeps, by their recipe.
+    kept: Counter[Recipe] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
     def add_bytes(self, sent_bytes: int, stock_bytes: int) -> None:
@@ -60,9 +62,13 @@ class Section:
     def lines(self) -> list[str]:
         if self.choice is None:
             return [f"  {self.title}: left to PyTorch; {self.sent_bytes:,} bytes"]
+        recipes = Counter({self.choice.recipe: len(self.names[""]) - self.kept.total()}) + self.kept
+        quantized = " and ".join(
+            f"{count(tensors, 'tensor')} as {_format(recipe)}"
+            for recipe, tensors in recipes.items() or [(self.choice.recipe, 0)]
+        )
         lines = [
-            f"  {self.title}: {count(len(self.names['']), 'tensor')} as "
-            f"{describe(self.choice.recipe)}; "
+            f"  {self.title}: {quantized}; "
             f"{self.sent_bytes:,} bytes in place of {self.stock_bytes:,}"
         ]
         for reason, names in self.names.items():

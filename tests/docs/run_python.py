@@ -92,6 +92,17 @@ def fsdp():
         step(model)
 
 
+def fp8_matmuls():
+    model = fully_shard(network())
+    names = {"model": model, "torch": torch, "fp8comm": fp8comm}
+    yield names
+    up = model.blocks[0].feed_forward.up
+    up.forward = lambda x: names["Multiply"].apply(x.flatten(0, 1), up.weight).view_as(x)
+    with saving_bytes():
+        step(model)
+    assert up.weight.grad.to_local().any()
+
+
 def frameworks():
     model = fully_shard(network())
     yield {"model": model}

@@ -96,9 +96,9 @@ def test_nan_and_inf_reach_only_what_they_would_in_bf16(group, device):
     output, of_x, of_weight = (
         ~t.isfinite() for t in step(kept(layer(), group, device), x, gradient)
     )
-    assert output[3].all() and output.sum() == 256
-    assert of_x[7].all() and of_x.sum() == 384
-    assert of_weight[9].all() and of_weight[:, 5].all() and of_weight.sum() == 256 + 384 - 1
+    assert (output[3].sum(), output.sum()) == (256, 256)
+    assert (of_x[7].sum(), of_x.sum()) == (384, 384)
+    assert (of_weight[9].sum(), of_weight[:, 5].sum(), of_weight.sum()) == (384, 256, 639)
 
 
 @pytest.mark.ranks(2)

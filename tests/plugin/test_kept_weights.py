@@ -59,6 +59,10 @@ class OwnKernel(torch.autograd.Function):
         return gradient @ scaled(weight).dequantize(x.dtype).mT, x.mT @ gradient
 
 
+def own_kernel(x, weight):
+    return OwnKernel.apply(x, weight)
+
+
 class Experts(nn.Module):
     def __init__(self, multiply):
         super().__init__()
@@ -75,7 +79,7 @@ class Experts(nn.Module):
 def test_other_operators_decode_and_are_counted(
     group, device, scaling, compiled, multiply, decodings
 ):
-    function = OwnKernel.apply if multiply == "own" else torch.bmm
+    function = own_kernel if multiply == "own" else torch.bmm
     model = kept(Experts(function), group, device, keep_fp8=["stack"], weights=scaling)
     decoded = kept(Experts(torch.bmm), group, device, keep_fp8=False, weights=scaling)
     if compiled:
@@ -120,7 +124,7 @@ def test_reads_give_the_decoded_values_and_writes_are_refused(group, device):
     for mode in (torch.enable_grad, torch.inference_mode):
         with mode():
             assert_all_same([read(model.w0) for read in reads], [read(expected) for read in reads])
-    with torch.no_grad(), pytest.raises(RuntimeError, match="keep_fp8: aten.mul_.* would write"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"keep_fp8: aten.mul_.* would write"):
         model.w0.mul_(2)
     with pytest.raises(ValueError, match="is transposed"):
         scaled(model.w0.t())
@@ -148,20 +152,22 @@ def test_true_keeps_the_linears_that_can_and_logs_the_others(group, device):
     with logged() as messages:
         model = kept(zoo(), group, device, exempt=["spared.*"])
     assert in_fp8(model) == {"fits.weight"}
-    for text in (
-        "1 kept as tile e4m3fn and multiplied in FP8: fits.weight",
-        "1 not kept in FP8 (exempt): spared.weight",
-        "1 not kept in FP8 (shape): odd.weight",
-        "1 not kept in FP8 (module): custom.weight",
-        "1 not kept in FP8 (embedding): head.weight",
-    ):
-        assert group.rank() > 0 or text in messages[0]
 
     # The others travel as they would without keep_fp8, which in a unit of one rank is exactly.
     other = kept(zoo(), group, device, keep_fp8=False, exempt=["spared.*"])
     model.unshard(), other.unshard()
     pairs = zip(model.named_parameters(), other.parameters(), strict=True)
     assert_all_same(*zip(*((a, b) for (name, a), b in pairs if name != "fits.weight"), strict=True))
+
+    for text in (
+        "1 tensor as tile e4m3fn;",
+        "1 kept and multiplied in FP8: fits.weight",
+        "1 not kept in FP8 (exempt): spared.weight",
+        "1 not kept in FP8 (shape): odd.weight",
+        "1 not kept in FP8 (module): custom.weight",
+        "1 not kept in FP8 (embedding): head.weight",
+    ):
+        assert group.rank() > 0 or text in messages[0]
 
 
 @pytest.mark.ranks(2)

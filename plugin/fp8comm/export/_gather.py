@@ -1,4 +1,4 @@
-"""Makes a batch of tensors whole, with one gather and one small maximum for each process group."""
+"""Makes a batch of tensors whole, with one gather for each process group."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from fp8comm._ops.quantize import quantize
 from fp8comm._recipe import Recipe, code_dtype, native
 from fp8comm._routing import Payload
 from fp8comm.export._shard import Shard
-from fp8comm.export._tiles import partial_scales, quantizing_join
+from fp8comm.export._tiles import grid_of, quantizing_join
 
 
 @dataclass
@@ -36,18 +36,17 @@ def _by_group(items: Sequence[Item], turn: int) -> Iterator[tuple[dist.ProcessGr
     yield from found.items()
 
 
-def _share_scales(group: dist.ProcessGroup, items: Sequence[Item]) -> None:
-    tables = [item.scales.view(torch.int32) for item in items if item.scales is not None]
-    if tables:
-        flat = torch.cat([table.flatten() for table in tables])
-        _groups.communicator(group).all_reduce_max(flat)
-        for table, shared in zip(tables, flat.split([t.numel() for t in tables]), strict=True):
-            table.copy_(shared.view_as(table))
-
-
 def _join(group: dist.ProcessGroup, items: Sequence[Item], turn: int, recipe: Recipe) -> None:
     """Runs the gather of FSDP2's weights, which is why the codes are those of training."""
-    parameters, outputs = [], []
+    parameters, shards, outputs, scales = [], [], [], {}
+
+    def add(name: str, shard: torch.Tensor, payload: Payload) -> torch.Tensor:
+        parameters.append(payload.native(name))
+        shards.append(shard)
+        dtype = code_dtype(recipe) if payload.keep_fp8 else payload.dtype
+        outputs.append(empty(shard, payload.shape, dtype))
+        return outputs[-1]
+
     for item in items:
         join, dtype = item.shard.joins[turn], item.values.dtype
         reason, quantizes = item.reason, False
@@ -55,29 +54,28 @@ def _join(group: dist.ProcessGroup, items: Sequence[Item], turn: int, recipe: Re
             first = quantizing_join(item.shard)
             quantizes = turn == first
             reason = "" if quantizes else "cut_tiles" if turn < first else "already_fp8"
+        if quantizes:
+            item.scales = empty(item.values, grid_of(join.shape), torch.float32)
+            scales[len(outputs)] = item.scales
+        elif item.scales is not None:
+            grid = Payload(
+                tuple(grid_of(join.shape)), join.dim, torch.float32, torch.float32, reason
+            )
+            item.scales = add(f"the scales of {item.name}", item.scales, grid)
         payload = Payload(join.shape, join.dim, dtype, dtype, reason, keep_fp8=quantizes)
-        parameters.append(payload.native(item.name))
-        outputs.append(empty(item.values, join.shape, code_dtype(recipe) if quantizes else dtype))
+        item.values = add(item.name, item.values, payload)
     gather = _C.WeightGather(
         _groups.communicator(group), outputs[0].device, "export", parameters, native(recipe), None
     )
-    gather.finish(gather.start([item.values for item in items], None, outputs), outputs)
-    for item, output in zip(items, outputs, strict=True):
-        item.values = output
+    gather.finish(gather.start(shards, None, outputs, scales), outputs, scales)
 
 
 def make_whole(items: Sequence[Item], recipe: Recipe) -> None:
     """Collective. Each item then has its whole values, or its whole codes and scales."""
     for item in items:
-        if item.reason:
-            continue
-        if item.shard.joins:
-            # The gather gives out no scales of tiles, so they are found beside it.
-            item.scales = partial_scales(item.shard, item.values, recipe).view(torch.float32)
-        else:
+        if not item.reason and not item.shard.joins:
             scaled = quantize(item.values, recipe)
             item.values, item.scales = scaled.data, scaled.scale
     for turn in range(max(len(item.shard.joins) for item in items)):
         for group, members in _by_group(items, turn):
-            _share_scales(group, members)
             _join(group, members, turn, recipe)

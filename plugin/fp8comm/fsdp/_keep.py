@@ -50,7 +50,8 @@ def _plain_linears(member: Member) -> list[nn.Module]:
 
 
 def is_linear(member: Member) -> bool:
-    return any(isinstance(module, nn.Linear) for module, _ in member.parameter.holders)
+    holders = member.parameter.holders
+    return any(isinstance(module, nn.Linear) and name == "weight" for module, name in holders)
 
 
 def matmul_obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:

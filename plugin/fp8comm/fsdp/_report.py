@@ -16,16 +16,15 @@ from fp8comm.fsdp._unit import Unit, class_name
 def _notes_on_kept(units: Sequence[Unit], choice: RecipeChoice) -> list[str]:
     names: dict[str, list[str]] = defaultdict(list)
     for unit in units:
-        kept = f"kept as {_log.describe(_keep.choice_for(unit, choice).kept)}"
         for member in filter(_keep.is_asked, unit.members):
             if reason := _keep.obstacle(unit, member, choice):
                 what = f"not kept in FP8 ({reason})"
             elif not (reason := _keep.matmul_obstacle(unit, member, choice)):
-                what = f"{kept} and multiplied in FP8"
+                what = "kept and multiplied in FP8"
             elif _keep.is_linear(member):
-                what = f"{kept}, which F.linear decodes ({reason})"
+                what = f"kept in FP8, which F.linear decodes ({reason})"
             else:
-                what = kept
+                what = "kept in FP8"
             names[what].append(member.name)
     return [_log.listing(listed, what) for what, listed in names.items()]
 
@@ -47,6 +46,7 @@ def _weight_section(
             sent_bytes = route.sent_bytes
             reasons = {w.member.name: why for w, why in zip(weights, route.reasons, strict=True)}
             section.add_tensors(((name, reasons.get(name, SUBCLASS)) for name in names), unit.ranks)
+            section.kept[_keep.choice_for(unit, choice).kept] += sum(w.is_kept for w in weights)
             if not route.is_stock:
                 kept += sum(w.payload.keep_fp8 and not w.is_kept for w in weights)
         section.add_bytes(sent_bytes, stock_bytes)
