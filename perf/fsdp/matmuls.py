@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ import llama
 import report
 import training
 from fp8comm import _C
+from fp8comm._compat.dtensor import local_of
 from unshard import LLAMA_3_8B, RANKS, TINY, copy_rate
 
 ROWS = {
@@ -85,7 +87,7 @@ class Job:
         others = torch.cuda.memory_allocated() - 2 * self.x.nbytes
         others -= sum(p.numel() * p.element_size() for p in self.block.parameters()) // RANKS
         self.step()
-        return (torch.cuda.max_memory_allocated() - others) / MIB
+        return float(torch.cuda.max_memory_allocated() - others) / MIB
 
 
 def compare_steps(
@@ -163,13 +165,14 @@ def compare_errors(results: report.Report, shape: llama.Shape, tokens: int, devi
         model, own = convert(layer), x.clone().requires_grad_()
         output = model(own)
         output.backward(gradient)
-        (of_weight,) = (getattr(p.grad, "_local_tensor", p.grad) for p in model.parameters())
-        pairs = zip((output.detach(), own.grad, of_weight), exact.values(), strict=True)
+        gradients = [local_of(tensor.grad) for tensor in (own, *model.parameters())]
+        pairs = zip((output.detach(), *gradients), exact.values(), strict=True)
         return [float((found - value).norm() / value.norm()) for found, value in pairs]
 
     def keep(layer: nn.Linear) -> nn.Module:
         # The fake group would give it copies of rank 0's shard.
-        fully_shard(layer, mesh=DeviceMesh.from_group(dist.new_group([0]), device))
+        alone = cast(dist.ProcessGroup, dist.new_group([0]))
+        fully_shard(layer, mesh=DeviceMesh.from_group(alone, device))
         fp8comm.fsdp.enable(layer, grads=None, keep_fp8=True)
         return layer
 

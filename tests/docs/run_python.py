@@ -94,7 +94,7 @@ def fsdp():
 
 def fp8_matmuls():
     model = fully_shard(network())
-    names = {"model": model, "torch": torch, "fp8comm": fp8comm}
+    names = {"model": model}
     yield names
     up = model.blocks[0].feed_forward.up
     up.forward = lambda x: names["Multiply"].apply(x.flatten(0, 1), up.weight).view_as(x)
@@ -153,7 +153,7 @@ def nothing():
 PRELUDES = {
     prelude.__name__: prelude
     for prelude in (readme, pytorch, backend, concat, fsdp, frameworks, export, ddp, tp, optim)
-}
+} | {"fp8-matmuls": fp8_matmuls}
 
 
 def main():

@@ -5,13 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8comm
+import llama
 from fp8comm import _C
 from fsdp_models import grid, initialized, line
 from fsdp_pair import BF16, FP16, FP32
@@ -233,6 +235,28 @@ def test_tensor_parallelism(group, device, variant):
     assert variant != "plain" or cast.call_count == 2 + 3
     with fp8comm.exact(model):
         assert "forward" not in vars(model.up)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("offload", [OffloadPolicy(), CPUOffloadPolicy(False)], ids=["", "offload"])
+def test_a_model_of_several_units_accumulates_stocks_gradients(group, device, offload):
+    def gradients(keeps):
+        torch.manual_seed(0)
+        model = llama.Llama(llama.Shape(width=128, hidden=256, heads=2, kv_heads=2, depth=2), 24)
+        model.to(device)
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=line(group, device), mp_policy=BF16, offload_policy=offload)
+        if keeps:
+            fp8comm.enable(model, keep_fp8=True)
+        for last, tokens in enumerate(torch.randint(256, (2, 2, 3, 24))[group.rank()].to(device)):
+            model.set_requires_gradient_sync(bool(last))
+            F.cross_entropy(model(tokens).float().mT, tokens.roll(1)).backward()
+        return [p.grad.to_local() for p in model.parameters()]
+
+    with fallbacks(group) as added:
+        errors = list(map(error, gradients(True), gradients(False)))
+    assert 0.02 < max(errors) < 0.15
+    assert "decoded_on_use" not in added
 
 
 @pytest.mark.ranks(2)

@@ -16,7 +16,15 @@ from fsdp_models import Products, initialized, line
 from fsdp_pair import FP32
 from kept_reference import Gated, assert_near, kept, require_blockwise, step, three_products
 from logs import logged
-from samples import SCALINGS, assert_all_same, assert_quantized, assert_same, fallbacks, noise
+from samples import (
+    SCALINGS,
+    afresh,
+    assert_all_same,
+    assert_quantized,
+    assert_same,
+    fallbacks,
+    noise,
+)
 
 
 def in_fp8(model):
@@ -45,6 +53,16 @@ def test_scaled_gives_the_whole_weight_quantized(group, device, scaling):
         assert parts.data.untyped_storage().nbytes() == 0
         assert (parts.scale.untyped_storage().nbytes() == 0) == (scaling in ("block", "mx"))
         model.w0.detach().mul_(5)
+
+
+@pytest.mark.ranks(2)
+def test_scales_arrive_over_peer_memory(group):
+    with afresh(group, FP8COMM_PEER_MEMORY="1"):
+        model = kept(Products([(200, 144)]), group, "cpu", keep_fp8=["w0"])
+        whole = model.w0.full_tensor()
+        model.unshard()
+        assert fp8comm._groups.communicator(group).stats().peer_collectives > 0
+    assert_quantized(scaled(model.w0), whole, fp8comm.Recipe("tile"))
 
 
 class OwnKernel(torch.autograd.Function):

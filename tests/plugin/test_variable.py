@@ -53,6 +53,11 @@ def test_values_that_ask_for_the_defaults(read, value):
     assert (request.weights.is_auto, request.grads.is_auto, request.patterns()) == (True, True, [])
 
 
+def test_keep_fp8_takes_a_yes_or_patterns(read):
+    assert read("keep_fp8=1").keep_fp8 is True
+    assert read("keep_fp8=a.*,keep_fp8=b").patterns() == [("keep_fp8", "a.*"), ("keep_fp8", "b")]
+
+
 @pytest.mark.parametrize(
     "value",
     [

@@ -156,8 +156,8 @@ def _view(func: Any, weight: KeptWeight, *arguments: Any) -> KeptWeight | None: 
 
 
 def _decoded(weight: KeptWeight) -> torch.Tensor:
-    wide: torch.Tensor
-    wide = _DECODE(weight.codes, weight.scale, weight.scaling, weight.dtype, weight.group)
+    arguments = weight.codes, weight.scale, weight.scaling, weight.dtype, weight.group
+    wide: torch.Tensor = _DECODE(*arguments)
     return wide.mT if weight.is_transposed else wide
 
 
