@@ -4,6 +4,7 @@ import pickle
 import threading
 import time
 from datetime import timedelta
+from functools import reduce
 
 import pytest
 import torch
@@ -13,10 +14,21 @@ from torch._C import _distributed_c10d as c10d
 import fp8comm
 from fsdp_models import Net, line
 from fsdp_pair import Pair
-from reference import over_the_wire, slice_sum
+from reference import over_the_wire
 from samples import afresh, assert_same, counted, noise, temporary
 
 BLOCK = fp8comm.Recipe("block")
+
+
+def sum_by_nodes(slices, owner, width):
+    """As docs/numerics.md has it. The last node may be smaller than the others."""
+    terms = []
+    for first in range(0, len(slices), width):
+        node = range(len(slices))[first : first + width]
+        holder = node[owner % width % len(node)]
+        parts = [slices[r].float() if r == holder else over_the_wire(slices[r], BLOCK) for r in node]
+        terms += parts if owner in node else [over_the_wire(reduce(torch.add, parts), BLOCK)]
+    return reduce(torch.add, terms)
 
 
 def check_gather_and_sums(group, device, ranks_per_node):
@@ -33,7 +45,7 @@ def check_gather_and_sums(group, device, ranks_per_node):
     for part, split in zip(parts, (240 // group.size(), sizes), strict=True):
         slices = [whole.split(split)[rank] for whole in inputs]
         if part.numel():
-            assert_same(part, slice_sum(slices, rank, BLOCK, ranks_per_node).to(x.dtype))
+            assert_same(part, sum_by_nodes(slices, rank, ranks_per_node).to(x.dtype))
     for theirs in totals:
         assert_same(total, theirs)
     exact = torch.stack(inputs).double().sum(0)
