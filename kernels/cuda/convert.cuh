@@ -23,22 +23,10 @@ using Codes = Words<kMxBlock>;
 /// This many codes are a whole number of packets in every format.
 constexpr int kPackedRun = 64;
 
-/// Packs spread codes. Every four words become kBits / 2.
-template <int kBits, int kCodes>
-__device__ __forceinline__ Words<kCodes * kBits / 8> pack_codes(const Words<kCodes>& spread) {
-  Words<kCodes * kBits / 8> packed{};
-#pragma unroll
-  for (int i = 0; i < kCodes / 4; ++i) {
-    const std::uint32_t four = pack_word<kBits>(spread.word[i]);
-    const int word = 4 * kBits * i / 32;
-    const int shift = 4 * kBits * i % 32;
-    packed.word[word] |= four << shift;
-    if (shift + 4 * kBits > 32) packed.word[word + 1] |= four >> (32 - shift);
-  }
-  return packed;
-}
+template <Format kFormat, int kCodes>
+using PackedCodes = Words<kCodes * format_row(kFormat).bits / 8>;
 
-/// The inverse, of the codes at the start of `packed`.
+/// Gives a byte to each of the codes at the start of `packed`.
 template <int kBits, int kCodes, class Block>
 __device__ __forceinline__ Words<kCodes> spread_codes(const Block& packed) {
   Words<kCodes> spread;
@@ -115,7 +103,7 @@ struct HardwareFormat<Format::e5m2> : std::integral_constant<__nv_fp8_interpreta
 template <Format kFormat>
 concept InHardware = requires { HardwareFormat<kFormat>::value; };
 
-/// The code of a magnitude, in the low byte, for a format with two exponent bits and no NaN.
+/// The code of a magnitude, for a format with two exponent bits and no NaN.
 ///
 /// Codes grow along three lines, whose slope halves at 2 and at 4, and the lowest line is the right
 /// one. Adding 2^23 rounds to an integer. A NaN loses each minimum, which leaves nan_code().
@@ -131,22 +119,49 @@ __device__ __forceinline__ std::uint32_t to_e2_magnitude(float scaled) {
     code = fminf(code,
                  __fmaf_rn(fabsf(scaled), kCodeOfOne / (1 << line), kAnchor + line * kCodeOfOne));
   }
-  return bits_of(code);
+  return bits_of(code) - bits_of(kAnchor);
 }
 
-/// A NaN must be one that arithmetic returned, which has no sign.
+/// Two codes of a format that has a NaN. A NaN must be one that arithmetic returned, which has no
+/// sign.
 template <Format kFormat>
 __device__ __forceinline__ std::uint32_t to_codes(float2 scaled) {
   if constexpr (InHardware<kFormat>) {
     return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, HardwareFormat<kFormat>::value);
-  } else if constexpr (format_row(kFormat).nan == NanRule::none) {
-    const std::uint32_t signs = __byte_perm(bits_of(scaled.x), bits_of(scaled.y), 0x73) & 0x8080;
-    return __byte_perm(to_e2_magnitude<kFormat>(scaled.x), to_e2_magnitude<kFormat>(scaled.y),
-                       0x1140) |
-           signs >> (8 - format_row(kFormat).bits);
   } else {
     return to_code(scaled.x, format_row(kFormat)) | to_code(scaled.y, format_row(kFormat)) << 8;
   }
+}
+
+/// The codes of `scaled(0)` to `scaled(kCodes - 1)`, packed. NaNs are as for to_codes().
+template <Format kFormat, int kCodes, class Scaled>
+__device__ __forceinline__ PackedCodes<kFormat, kCodes> to_packed_codes(Scaled scaled) {
+  constexpr int kBits = format_row(kFormat).bits;
+  constexpr int kRun = 32 % kBits == 0 ? 32 / kBits : 4;  // As many as one word takes at a time.
+  PackedCodes<kFormat, kCodes> packed{};
+#pragma unroll
+  for (int first = 0; first < kCodes; first += kRun) {
+    std::uint32_t run = 0;
+    if constexpr (format_row(kFormat).nan == NanRule::none) {
+      std::uint32_t signs = 0;
+#pragma unroll
+      for (int i = first + kRun - 1; i >= first; --i) {
+        const float value = scaled(i);
+        run = (run << kBits) + to_e2_magnitude<kFormat>(value);
+        signs = __funnelshift_l(bits_of(value), signs, kBits);
+      }
+      constexpr std::uint32_t kOnes = ((std::uint64_t{1} << kRun * kBits) - 1) / ((1 << kBits) - 1);
+      run |= signs & kOnes << (kBits - 1);
+    } else {
+      run = to_codes<kFormat>({scaled(first), scaled(first + 1)}) |
+            to_codes<kFormat>({scaled(first + 2), scaled(first + 3)}) << 16;
+    }
+    const int word = first * kBits / 32;
+    const int shift = first * kBits % 32;
+    packed.word[word] |= run << shift;
+    if (shift + kRun * kBits > 32) packed.word[word + 1] |= run >> (32 - shift);
+  }
+  return packed;
 }
 
 /// A word in which some byte has a code in its highest bits, and the number of that byte. The
@@ -197,21 +212,18 @@ __device__ __forceinline__ float2 get_code_pair(const Block& codes, int pair) {
 }
 
 template <class Wide, Format kFormat, bool kStochastic>
-__device__ __forceinline__ Codes encode_all(const Values<Wide>& values, float scale,
-                                            std::uint32_t counter) {
-  // Adding zero times a value changes no finite one, and turns an Inf into a NaN.
-  const auto scaled = [&](float value, int i) {
-    const float product = __fmaf_rn(value, 0.0F, value * scale);
+__device__ __forceinline__ PackedCodes<kFormat, kMxBlock> encode_all(const Values<Wide>& values,
+                                                                     float scale,
+                                                                     std::uint32_t counter) {
+  return to_packed_codes<kFormat, kMxBlock>([&](int i) {
+    const float2 both = get_pair<Wide>(values, i / 2);
+    const float value = i % 2 == 0 ? both.x : both.y;
+    float product = value * scale;
+    // Adding zero times a value changes no finite one, and turns an Inf into a NaN. In a format
+    // without NaN, an Inf has made the scale NaN already.
+    if (format_row(kFormat).nan != NanRule::none) product = __fmaf_rn(value, 0.0F, product);
     return kStochastic ? round_stochastically(product, counter + i, format_row(kFormat)) : product;
-  };
-  const auto pair = [&](int number) {
-    const float2 both = get_pair<Wide>(values, number);
-    return to_codes<kFormat>({scaled(both.x, 2 * number), scaled(both.y, 2 * number + 1)});
-  };
-  Codes codes;
-#pragma unroll
-  for (int i = 0; i < kMxBlock / 4; ++i) codes.word[i] = pair(2 * i) | pair(2 * i + 1) << 16;
-  return codes;
+  });
 }
 
 /// The scale must pass never_saturates().

@@ -42,6 +42,10 @@ using Grid = CastGrid<16>;
 constexpr std::size_t kFewJobs = 4;
 using SmallGrid = CastGrid<kFewJobs>;
 
+/// A task of several windows reads most of them twice. This much unused shared memory keeps an SM
+/// to four such tasks, which leaves more of their windows in the L2 cache than five would.
+constexpr std::size_t kRereadingTaskPadding = 9000;
+
 // Pass `packed` if any piece has_packed_codes(). The small kernels take none.
 const void* pack_kernel(bool stochastic, bool packed);  ///< It serves Kernel::amax too.
 const void* unpack_kernel(bool packed);

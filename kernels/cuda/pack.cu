@@ -81,9 +81,8 @@ __device__ __forceinline__ void encode_span(const Piece& piece, const Span& span
       scale = make_scale<kMayBePacked>(piece, amax, group + batch, true);
     }
     visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
-      const Codes codes =
-          encode_all<Wide, kFormat, kStochastic>(values, scale, counter + batch * kMxBlock);
-      buffer.write(batch, pack_codes<format_row(kFormat).bits>(codes));
+      buffer.write(
+          batch, encode_all<Wide, kFormat, kStochastic>(values, scale, counter + batch * kMxBlock));
     });
   }
 }
@@ -125,12 +124,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm + 1)
   for (int step = 1 - windows; step < windows; ++step) {
     const Span span(job, abs(step));
     const WarpLoad<kSpanPackets> load(span.strided(), span.bytes(), job.read_limit);
-    // The sooner the windows follow each other, the more of them are still cached for encoding.
-    if (step < 0) {
-      const Span ahead(job, -step - 1);
-      for (int at = 0; at < ahead.bytes(); at += 2 * kSector)
-        prefetch_if(true, ahead.strided() + at);
-    }
     std::uint32_t amax = given && span.exists() ? *span.amax() & ~kSignBit : 0;
     load.finish();
     if (piece.element == Element::byte)

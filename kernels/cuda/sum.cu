@@ -16,6 +16,19 @@ constexpr int kVectors = kSumTask / kStride;
 /// each other.
 constexpr int kTermsAhead = 2;
 
+__device__ __forceinline__ void prefetch_if(bool wanted, const std::byte* data) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(int{wanted}),
+      "l"(data));
+}
+
+/// Returns its argument, which the compiler then takes for a new value. That keeps it from moving
+/// what depends on the value out of the loop over terms, where each result would hold a register.
+__device__ __forceinline__ std::uint32_t recomputed(std::uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 struct Vector {
   float value[kVector];
 };
@@ -53,7 +66,7 @@ struct VectorRuns {
   VectorRuns() = default;
 
   /// `count` elements from `at` on exist.
-  __device__ __forceinline__ VectorRuns(const Job& job, std::uint64_t at, int count) {
+  __device__ __forceinline__ VectorRuns(const Job& job, std::uint64_t at, int count) : ends(0) {
     GroupRun run = count > 0 ? group_run_at(job, at) : GroupRun{0, kVector, false};
     int covered = run.length;
 #pragma unroll
@@ -64,12 +77,15 @@ struct VectorRuns {
         covered = min(covered + run.length, kVector);
       }
       group[i] = run.group;
-      end[i] = covered;
+      ends |= covered << 8 * i;
     }
   }
 
+  /// The count of elements in the runs up to this one.
+  [[nodiscard]] __device__ int end(int run) const { return ends >> 8 * run & 0xFF; }
+
   std::uint32_t group[kRuns];
-  int end[kRuns];
+  std::uint32_t ends;  ///< A byte for each run, to save registers.
 };
 
 /// Stores each lane's vector, of which the first `count` elements exist. Lanes that wrote their own
@@ -110,6 +126,7 @@ class Totals {
     const std::int64_t left = job.rows * job.piece.extent[kColumnAxis] - first;
     left_ = left < kSumTask ? static_cast<int>(left) : kSumTask;
     codes_ = job.codes + code_offset(0);
+    scales_ = job.scales;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       runs_[v] = {job, static_cast<std::uint64_t>(at(v)), left_at(v)};
@@ -119,44 +136,41 @@ class Totals {
   }
 
   /// `message` is null for a term that is not quantized.
-  __device__ __forceinline__ void prefetch(const std::byte* message) const {
+  __device__ __forceinline__ void prefetch(const std::byte* message, int bits) const {
     if (message == nullptr) {
       const int width = element_bytes(element_of(job_.own_dtype));
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v)
-        prefetch_if(left_at(v) >= kVector, job_.own + at(v) * width);
+      for (int v = 0; v < kVectors; ++v) prefetch_if(left_at(v) > 0, job_.own + at(v) * width);
       return;
     }
-    // Requests for the one scale of a tensor would queue up at a single line.
-    const bool has_many_scales = !has_one_group(job_.piece.scaling);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      prefetch_if(left_at(v) >= kVector, codes_in(message, v));
-      prefetch_if(left_at(v) >= kVector && has_many_scales, scale_in(message, runs_[v].group[0]));
+      prefetch_if(left_at(v) > 0, codes_in(message, v, bits));
+      // Requests for the one scale of a tensor would queue up at a single line.
+      prefetch_if(runs_[v].group[0] != 0, scale_in(message, runs_[v].group[0]));
     }
   }
 
-  /// It uses nothing that it loads, so that the thread need not wait for the loads.
-  [[nodiscard]] __device__ __forceinline__ Fetched fetch(const std::byte* message) const {
-    Fetched fetched{};
-    if (message == nullptr) return fetched;
+  /// It uses nothing that it loads, so that the thread need not wait for the loads. What lies
+  /// beyond the end is left as it was.
+  template <Format kFormat>
+  __device__ __forceinline__ void fetch(const std::byte* message, Fetched& fetched) const {
+    constexpr int kBits = format_row(kFormat).bits;
+    // The widest load to which every vector's codes are aligned.
+    using Load =
+        std::conditional_t<kBits == 8, uint4, std::conditional_t<kBits == 4, uint2, std::uint32_t>>;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) <= 0) continue;
       // A short last vector runs on into the padding and the scales.
-      const std::byte* codes = &in_device_memory(codes_in(message, v));
-      if (bits() == 8) {
-        fetched.codes[v] = *reinterpret_cast<const Words<kVector>*>(codes);
-      } else {
+      const auto* codes = reinterpret_cast<const Load*>(codes_in(message, v, kBits));
 #pragma unroll
-        for (int i = 0; i < kVector / 4 - 1; ++i) {
-          if (i < 2 || bits() > 4)
-            fetched.codes[v].word[i] = reinterpret_cast<const std::uint32_t*>(codes)[i];
-        }
+      for (unsigned i = 0; i < kVector * kBits / 8 / sizeof(Load); ++i) {
+        const Load loaded = in_device_memory(codes + i);
+        memcpy(fetched.codes[v].word + i * sizeof(Load) / 4, &loaded, sizeof loaded);
       }
       fetched.scale[v] = load_scale(message, runs_[v].group[0]);
     }
-    return fetched;
   }
 
   /// Adds a term's codes times their scales and `factor`.
@@ -166,11 +180,9 @@ class Totals {
     constexpr int kBits = format_row(kFormat).bits;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      Words<kVector> codes = fetched.codes[v];
-      if (is_packed(kFormat) && has_gaps()) {
-        const auto packed = pack_codes<kBits>(gather_codes(message + job_.codes, v));
-        memcpy(codes.word, packed.word, sizeof packed.word);
-      }
+      const Words<kVector> codes = is_packed(kFormat) && has_gaps()
+                                       ? gather_codes<kBits>(message + job_.codes, v)
+                                       : fetched.codes[v];
       const auto add_each = [&](auto term_of) {
 #pragma unroll
         for (int i = 0; i < kVector; i += 2) {
@@ -187,21 +199,25 @@ class Totals {
         return value_of(load_scale(message, group));
       };
       const float first = value_of(fetched.scale[v]);
-      const auto& end = runs_[v].end;
+      auto runs = runs_[v];
+      if (!kRegular) runs.ends = recomputed(runs.ends);
+      // Testing the bits of a mask takes fewer instructions than comparing.
+      const std::uint32_t after_first = ~0U << runs.end(0);
       if constexpr (kRegular) {
         add_each([&](float code, int) { return code * first; });
-      } else if (end[1] == kVector) {
-        const float second = scale_of(runs_[v].group[1]);
-        add_each([&](float code, int i) { return code * (i < end[0] ? first : second); });
-      } else if (end[2] == kVector) {
-        const float second = scale_of(runs_[v].group[1]);
-        const float third = scale_of(runs_[v].group[2]);
+      } else if (runs.end(1) == kVector) {
+        const float second = scale_of(runs.group[1]);
+        add_each([&](float code, int i) { return code * (after_first >> i & 1 ? second : first); });
+      } else if (runs.end(2) == kVector) {
+        const std::uint32_t after_second = ~0U << runs.end(1);
+        const float second = scale_of(runs.group[1]);
+        const float third = scale_of(runs.group[2]);
         add_each([&](float code, int i) {
-          return code * (i < end[0] ? first : i < end[1] ? second : third);
+          return code * (after_second >> i & 1 ? third : after_first >> i & 1 ? second : first);
         });
       } else {
         for (int from = 0, to = 0; from < min(kVector, left_at(v)); from = to) {
-          const GroupRun run = group_run_at(job_, at(v) + from);
+          const GroupRun run = group_run_at(job_, at(v) + recomputed(from));
           const float scale = scale_of(run.group);
           to = from + run.length;
           add_each([&](float code, int i) { return i >= from && i < to ? code * scale : -0.0F; });
@@ -331,13 +347,8 @@ class Totals {
               round_stochastically(totals_[v].value[i], counter + i, format_row(kFormat));
         }
       }
-      const auto pair = [&](int i) {
-        return to_codes<kFormat>({totals_[v].value[i], totals_[v].value[i + 1]});
-      };
-      Words<kVector> codes;
-#pragma unroll
-      for (int i = 0; i < kVector / 4; ++i) codes.word[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-      store_codes<format_row(kFormat).bits>(codes, v);
+      store_codes<format_row(kFormat).bits>(
+          to_packed_codes<kFormat, kVector>([&](int i) { return totals_[v].value[i]; }), v);
     }
   }
 
@@ -349,13 +360,14 @@ class Totals {
     return kMayBePacked ? at(v) / 8 * bits() : at(v);
   }
 
-  [[nodiscard]] __device__ const std::byte* codes_in(const std::byte* message, int v) const {
-    return message + codes_ + v * (kStride / 8) * bits();
+  [[nodiscard]] __device__ const std::byte* codes_in(const std::byte* message, int v,
+                                                     int bits) const {
+    return message + codes_ + v * (kStride / 8) * bits;
   }
 
   [[nodiscard]] __device__ const std::byte* scale_in(const std::byte* message,
                                                      std::uint32_t group) const {
-    return message + job_.scales + std::uint64_t{group} * (e8m0_ ? 1U : 4U);
+    return message + scales_ + std::uint64_t{group} * (e8m0_ ? 1U : 4U);
   }
 
   [[nodiscard]] __device__ std::uint32_t load_scale(const std::byte* message,
@@ -370,29 +382,35 @@ class Totals {
     return !kRegular && job_.rows > 1 && !fills_its_bytes(bits(), job_.piece.extent[kColumnAxis]);
   }
 
-  /// Loads and spreads a vector's codes one by one.
+  /// Loads a vector's codes one by one, and packs them without gaps.
+  template <int kBits>
   [[nodiscard]] __device__ __forceinline__ Words<kVector> gather_codes(const std::byte* codes,
                                                                        int v) const {
     const std::int64_t columns = job_.piece.extent[kColumnAxis];
-    const std::int64_t row_step = row_bytes(bits(), columns);
-    const std::byte* row = codes + at(v) / columns * row_step;
-    std::int64_t column = at(v) % columns;
-    Words<kVector> spread{};
+    const std::int64_t row_step = row_bytes(kBits, columns);
+    const std::int64_t first = first_ + recomputed(v * kStride);
+    const auto count = static_cast<int>(recomputed(left_at(v)));
+    const std::byte* row = codes + first / columns * row_step;
+    std::int64_t column = first % columns;
+    Words<kVector> packed{};
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      if (i < left_at(v)) spread.word[i / 4] |= code_at(row, bits(), column) << i % 4 * 8;
+      const std::uint32_t code = i < count ? code_at(row, kBits, column) : 0;
+      const int shift = i * kBits % 32;
+      packed.word[i * kBits / 32] |= code << shift;
+      if (shift + kBits > 32) packed.word[i * kBits / 32 + 1] |= code >> (32 - shift);
       if (++column < columns) continue;
       column = 0;
       row += row_step;
     }
-    return spread;
+    return packed;
   }
 
-  /// Stores a vector's spread codes. Where a sum is quantized at once, its rows have no gaps.
+  /// Stores a vector's codes. Where a sum is quantized at once, its rows have no gaps.
   template <int kBits>
-  __device__ __forceinline__ void store_codes(const Words<kVector>& spread, int v) const {
+  __device__ __forceinline__ void store_codes(const Words<kVector * kBits / 8>& codes,
+                                              int v) const {
     std::byte* to = &in_device_memory(job_.piece.codes + code_offset(v));
-    const auto codes = pack_codes<kBits>(spread);
     const bool whole = kRegular || left_at(v) >= kVector;
     if constexpr (kBits == 8) {
       if (whole) *reinterpret_cast<Words<kVector>*>(to) = codes;
@@ -433,13 +451,14 @@ class Totals {
   bool e8m0_;
   int left_;
   std::size_t codes_;  ///< Where the first vector's codes lie in a message.
+  std::size_t scales_;
   VectorRuns<kRegular ? 1 : 3> runs_[kVectors];
   Vector totals_[kVectors];
   std::uint32_t amax_[kVectors]{};
 };
 
 template <bool kRegular, bool kMayBePacked>
-__global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
+__global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 4)
     sum(const __grid_constant__ SumGrid grid) {
   const SumJob& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
@@ -453,7 +472,7 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     return kRegular ? terms[term].message : job.base_of(terms[term]);
   };
   for (unsigned term = 0; term < kTermsAhead && term < terms.size(); ++term)
-    totals.prefetch(coded(term));
+    totals.prefetch(coded(term), kMayBePacked ? job.wire_bits : 8);
   bool mismatch = false;
   for (unsigned term = lane(); term < terms.size(); term += kWarp) {
     mismatch |= header_mismatches(job, terms[term], grid.frame, task == 0 && threadIdx.x < kWarp);
@@ -468,20 +487,33 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
                [&](auto wide) { totals.template add_wide<decltype(wide)>(values, factor); });
   };
   const Format format = piece.format;
-  auto next = totals.fetch(coded(0));
+  const auto prefetch_after = [&](unsigned term, int bits) {
+    if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead), bits);
+  };
 #pragma unroll 1
-  for (unsigned term = 0; term < terms.size(); ++term) {
+  for (unsigned term = 0; term < terms.size();) {
     const std::byte* message = coded(term);
-    const auto fetched = next;
-    if (term + kTermsAhead < terms.size()) totals.prefetch(coded(term + kTermsAhead));
-    if (message == nullptr)
+    if (message == nullptr) {
+      prefetch_after(term, kMayBePacked ? job.wire_bits : 8);
       add_wide(job.wide_type_of(terms[term]), job.wide_values_of(terms[term]),
                terms[term].headroom_factor());
-    next = totals.fetch(coded(term + 1));
-    if (message != nullptr)
-      visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      ++term;
+      continue;
+    }
+    // Quantized terms that follow each other have a loop for each format.
+    visit_format<kMayBePacked>(format, [&]<Format kFormat>(FormatTag<kFormat>) {
+      typename decltype(totals)::Fetched next{};
+      totals.template fetch<kFormat>(message, next);
+#pragma unroll 1
+      for (; message != nullptr; ++term) {
+        const auto fetched = next;
+        const std::byte* following = coded(term + 1);
+        prefetch_after(term, format_row(kFormat).bits);
+        if (following != nullptr) totals.template fetch<kFormat>(following, next);
         totals.template add<kFormat>(message, fetched, terms[term].headroom_factor());
-      });
+        message = following;
+      }
+    });
   }
   mismatch = __any_sync(kAllLanes, mismatch);
   const float divisor = grid.divisor * piece.headroom_factor();

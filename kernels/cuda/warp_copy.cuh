@@ -39,12 +39,6 @@ __device__ __forceinline__ void store_if(bool wanted, std::byte* to, uint4 value
       "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
-__device__ __forceinline__ void prefetch_if(bool wanted, const std::byte* data) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(int{wanted}),
-      "l"(data));
-}
-
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 __device__ __forceinline__ SpanBuffer buffer_of(int owner) {

@@ -59,12 +59,14 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
   const bool packed = kernel != Kernel::amax && std::ranges::any_of(pieces, has_packed_codes);
   const auto start = [&](auto grid, const void* entry) {
     std::int64_t tasks = 0;
+    std::int64_t rereading_tasks = 0;
     const Upload table(grid.jobs, pieces.size(), stream, [&](std::size_t i) {
       Job job = make_job(kernel, pieces[i]);
       const std::int64_t sender_tasks = task_count(job);
       job.first_task = static_cast<std::uint32_t>(tasks);
       job.sender_tasks = static_cast<std::uint32_t>(sender_tasks);
       tasks += sender_tasks * job.piece.senders;
+      if (job.windows > 1) rereading_tasks += sender_tasks;
       return job;
     });
     grid.job_tasks = static_cast<std::uint32_t>(tasks);
@@ -72,7 +74,8 @@ void launch(Kernel kernel, std::span<const Piece> pieces, const Frame& frame, St
                                     frame.header_slot != nullptr ? 1 : 0);
     if (tasks == 0) return;
     const GraphRngOffset rng_offset(grid.frame, stochastic, stream);
-    start_kernel(entry, tasks, kThreads, &grid, stream);
+    start_kernel(entry, tasks, kThreads, &grid, stream,
+                 2 * rereading_tasks > tasks ? kRereadingTaskPadding : 0);
   };
   if (pieces.size() <= kFewJobs && !stochastic && !packed)
     return start(SmallGrid{frame, kernel}, unpacks ? small_unpack_kernel() : small_pack_kernel());

@@ -79,11 +79,11 @@ void Upload::send(std::size_t bytes, const std::function<void(void*)>& write, St
 }
 
 void start_kernel(const void* kernel, std::int64_t blocks, int threads, void* argument,
-                  Stream stream) {
+                  Stream stream, std::size_t shared_bytes) {
   FP8COMM_REQUIRE(blocks <= INT_MAX, "the call needs {} thread blocks; a launch takes {}", blocks,
                   INT_MAX);
   gpu::check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), &argument,
-                              0, gpu::native(stream)),
+                              shared_bytes, gpu::native(stream)),
              "cudaLaunchKernel");
 }
 

@@ -42,6 +42,6 @@ class Upload {
 };
 
 void start_kernel(const void* kernel, std::int64_t blocks, int threads, void* argument,
-                  Stream stream);
+                  Stream stream, std::size_t shared_bytes = 0);
 
 }  // namespace fp8comm::detail::cuda
