@@ -50,11 +50,12 @@ class CallKey {
     constexpr std::size_t kLongest = 10;
     if (size_ + kLongest > bytes_.size()) [[unlikely]]
       bytes_.resize(4 * (size_ + kLongest));
-    char* const first = bytes_.data() + size_;
-    char* last = first;
-    for (; rest >= 0x80; rest >>= 7) *last++ = static_cast<char>(rest | 0x80);
-    *last = static_cast<char>(rest);
-    size_ += last - first + 1;
+    // A store of a char might alias the members, so they are read once.
+    char* const data = bytes_.data();
+    std::size_t size = size_;
+    for (; rest >= 0x80; rest >>= 7) data[size++] = static_cast<char>(rest | 0x80);
+    data[size] = static_cast<char>(rest);
+    size_ = size + 1;
   }
 
   template <std::ranges::sized_range List>
@@ -97,7 +98,7 @@ class CallKey {
   }
 
   std::string bytes_;
-  std::size_t size_ = 0;  ///< The bytes beyond it are zeros, as room to grow.
+  std::size_t size_ = 0;  ///< The bytes beyond it are room to grow.
 };
 
 /// A communicator's recent calls. Beyond its budget of memory it drops the least recently used.

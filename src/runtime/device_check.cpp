@@ -17,8 +17,8 @@ std::string describe_device(int device) {
   return device < 0 ? "the host" : fmt::format("CUDA device {}", device);
 }
 
-std::optional<std::string> DeviceCheck::mismatch(std::uintptr_t address) {
-  if (checks_disabled || (address >= last_.begin && address < last_.end)) return {};
+std::optional<std::string> DeviceCheck::query(std::uintptr_t address) {
+  if (checks_disabled) return {};
   const Allocation found = gpu::allocation_at(address);
   if (found.device.value_or(stream_.device) == stream_.device) {
     last_ = found;

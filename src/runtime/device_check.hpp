@@ -32,13 +32,17 @@ class DeviceCheck {
 
   /// Nothing if the address is on that device, and otherwise the end of an error message, such as
   /// "is on the host, but the stream is on CUDA device 0".
-  [[nodiscard]] std::optional<std::string> mismatch(std::uintptr_t address);
+  [[nodiscard]] std::optional<std::string> mismatch(std::uintptr_t address) {
+    return address >= last_.begin && address < last_.end ? std::nullopt : query(address);
+  }
 
   /// Turns the check off for this process. It is for a framework that has compared the devices of
   /// its tensors itself.
   static void disable();
 
  private:
+  std::optional<std::string> query(std::uintptr_t address);
+
   Stream stream_;
   Allocation last_;
 };

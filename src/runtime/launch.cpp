@@ -53,7 +53,9 @@ std::size_t amax_bytes(std::span<const Piece> pieces) {
 }
 
 void run_quantize(std::vector<Piece> pieces, const Frame& frame, std::byte* table, Stream stream) {
-  zero_bytes(table, amax_bytes(pieces), stream);
+  const std::size_t table_bytes = amax_bytes(pieces);
+  if (table_bytes == 0) return run_pack(std::move(pieces), frame, stream);
+  zero_bytes(table, table_bytes, stream);
   std::vector<Piece> first_pass;
   for (Piece& piece : pieces) {
     const std::size_t bytes = amax_bytes(piece);

@@ -8,8 +8,9 @@
 namespace fp8comm {
 
 std::size_t size_of(DType dtype) {
-  detail::require_whole_bytes(dtype);
-  return detail::dtype_row(dtype).size;
+  const std::size_t size = detail::dtype_row(dtype).size;
+  if (size == 0) detail::require_whole_bytes(dtype);
+  return size;
 }
 
 std::int64_t numel(const Shape& shape) {
