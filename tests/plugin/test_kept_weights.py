@@ -57,7 +57,7 @@ def test_scaled_gives_the_whole_weight_quantized(group, device, scaling):
 
 @pytest.mark.ranks(2)
 def test_scales_arrive_over_peer_memory(group):
-    with afresh(group, FP8COMM_PEER_MEMORY="1"):
+    with afresh(group, FP8COMM_TRANSPORT="peer"):
         model = kept(Products([(200, 144)]), group, "cpu", keep_fp8=["w0"])
         whole = model.w0.full_tensor()
         model.unshard()
