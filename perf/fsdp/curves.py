@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import report
-from loss import BF16, CONTROL, RUNS, Run
+from loss import BF16, CONTROL, KEEP_FP8, RUNS, Run
 
 Runs = dict[Run, dict[str, Any]]
 Curve = NDArray[np.floating[Any]]
 POINTS = 48
 # The percentage by which a final loss may exceed bf16's. The control must exceed them all.
-MOST_ABOVE = {"auto": 0.2, "fp6+fp4": 0.5}
+MOST_ABOVE = {"auto": 0.2, "fp6+fp4": 0.5, KEEP_FP8: 0.5}
 # The weights that are scored: as the last gather rounds them, and as a checkpoint holds them.
 WEIGHTS = ("gathered", "saved")
 

@@ -22,12 +22,14 @@ import source_text
 from byte_model import ByteModel, Shape
 from simulated_ranks import Ranks, Wire
 
-BF16, CONTROL = "bf16", "control"
+BF16, KEEP_FP8, CONTROL = "bf16", "keep_fp8", "control"
 # The `weights` and `grads` of enable.
 VARIANTS = {
     BF16: None,
     "auto": ("auto", "auto"),
     "fp6+fp4": ("fp6", "fp4"),
+    # It also has keep_fp8=True.
+    KEEP_FP8: ("auto", "auto"),
     # Four bits are too few for weights, so a comparison of losses must show this one to be worse.
     CONTROL: ("fp4", "auto"),
 }
@@ -98,7 +100,7 @@ def wire_for(variant: str, model: ByteModel, device: torch.device) -> Wire | Non
         store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(placement.backend(device), store=store, rank=0, world_size=1)
     assert dist.group.WORLD is not None
-    wire = Wire(model, *recipes, dist.group.WORLD)
+    wire = Wire(model, *recipes, dist.group.WORLD, keep_fp8=variant == KEEP_FP8)
     # The simulation is tested against real ranks on the host, so the device must agree with that.
     name, master = max(model.named_parameters(), key=lambda item: item[1].numel())
     here, host = (
@@ -144,6 +146,7 @@ def train(run: Run, plan: Plan, rows: Rows, device: torch.device) -> dict[str, A
     return run._asdict() | {
         "recipes": [repr(wire.weights), repr(wire.grads)] if wire else None,
         "exact_weights": sorted(wire.exact_weights) if wire else None,
+        "kept_weights": sorted(ranks.kept),
         "parameters": sum(parameter.numel() for parameter in parameters),
         "training_tokens": plan.steps * step_tokens,
         "held_out_tokens": rows.held_out[:, 1:].numel(),

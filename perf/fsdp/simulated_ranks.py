@@ -12,10 +12,15 @@ from torch import nn
 
 
 class Wire:
-    """Rounds what `enable(model, weights=weights, grads=grads)` would. `alone` has one rank."""
+    """Rounds what `enable` would with these arguments. `alone` has one rank."""
 
     def __init__(
-        self, model: nn.Module, weights: str, grads: str, alone: dist.ProcessGroup
+        self,
+        model: nn.Module,
+        weights: str,
+        grads: str,
+        alone: dist.ProcessGroup,
+        keep_fp8: bool = False,
     ) -> None:
         import fp8comm
         from fp8comm import _names, _policy, _routing
@@ -37,6 +42,21 @@ class Wire:
         verdicts = _policy.decide("Wire", _names.module_paths(model), candidates, ())
         self.exact_weights = {verdict.name for verdict in verdicts if verdict.weight}
         self.exact_grads = {verdict.name for verdict in verdicts if verdict.gradient}
+        linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+        self.kept = {f"{name}.weight" for name in linears if keep_fp8} - self.exact_weights
+
+    def kept_weight(self, master: torch.Tensor) -> nn.Parameter:
+        """What keep_fp8 hands to a linear layer."""
+        import fp8comm
+        from fp8comm._kept import matmuls
+        from fp8comm._kept.weight import KeptWeight
+
+        if reason := matmuls.obstacle(master.shape, "tile", master.device):
+            raise ValueError(f"a linear layer would not multiply in FP8 ({reason})")
+        tiles, group = fp8comm.quantize(master, "tile"), self._alone.group_name
+        return nn.Parameter(
+            KeptWeight(tiles.data, tiles.scale, torch.bfloat16, "tile", False, group)
+        )
 
     def weight(self, name: str, master: torch.Tensor) -> torch.Tensor:
         if name in self.exact_weights:
@@ -61,6 +81,7 @@ class Ranks:
         # FSDP2 leaves buffers as they are.
         for parameter in self.unsharded.parameters():
             parameter.data = parameter.data.bfloat16()
+        self.kept = wire.kept if wire else set()
         self._parameters = [
             (name, master, self.unsharded.get_parameter(name))
             for name, master in masters.named_parameters()
@@ -69,7 +90,11 @@ class Ranks:
     @torch.no_grad()
     def gather(self, exact: bool = False) -> None:
         for name, master, weight in self._parameters:
-            weight.copy_(self.wire.weight(name, master) if self.wire and not exact else master)
+            if self.wire and name in self.kept:
+                layer = self.unsharded.get_submodule(name.removesuffix(".weight"))
+                layer.weight = weight.copy_(master) if exact else self.wire.kept_weight(master)
+            else:
+                weight.copy_(self.wire.weight(name, master) if self.wire and not exact else master)
 
     def backward(self, batches: torch.Tensor) -> torch.Tensor:
         """Takes a batch for each rank, sets the masters' gradients, and returns the mean loss."""
@@ -80,7 +105,7 @@ class Ranks:
             loss = self.unsharded(batch)
             loss.backward()
             losses.append(loss.detach())
-            for name, _, weight in self._parameters:
+            for name, weight in self.unsharded.named_parameters():
                 own, weight.grad = weight.grad, None
                 assert own is not None
                 term = self.wire.gradient(name, own, rank, ranks) if self.wire else own

@@ -27,7 +27,12 @@ class Job:
     """A contender's model, and its steps on random tokens."""
 
     def __init__(
-        self, contender: Contender, shape: llama.Shape, tokens: int, mesh: DeviceMesh, layout: DeviceMesh | None = None
+        self,
+        contender: Contender,
+        shape: llama.Shape,
+        tokens: int,
+        mesh: DeviceMesh,
+        layout: DeviceMesh | None = None,
     ) -> None:
         """layout: what the model is sharded over, if not `mesh`, which has all ranks in a line."""
         torch.manual_seed(0)
@@ -96,7 +101,12 @@ def parameters(shape: llama.Shape) -> int:
 
 
 def compare_times(
-    results: report.Report, shape: llama.Shape, tokens: int, mesh: DeviceMesh, rounds: int, replicates: bool
+    results: report.Report,
+    shape: llama.Shape,
+    tokens: int,
+    mesh: DeviceMesh,
+    rounds: int,
+    replicates: bool,
 ) -> None:
     jobs, layout = {}, None
     contenders: tuple[Contender, ...] = (*CONTENDERS, NARROW)

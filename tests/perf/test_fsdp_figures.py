@@ -69,6 +69,7 @@ def test_losses_are_judged_by_paired_seeds(tmp_path):
         "bf16": (1, 1),
         "auto": (1.003, 1.001),
         "fp6+fp4": (1.004, float("nan")),
+        "keep_fp8": (1.006, 1.004),
         "control": (1.02, 1.004),
     }
     finished = [run for run in losses(excess) if (run["variant"], run["seed"]) != ("auto", 0)]
@@ -85,6 +86,8 @@ def test_losses_are_judged_by_paired_seeds(tmp_path):
         "auto, saved": "met",
         "fp6+fp4, gathered": "met",
         "fp6+fp4, saved": "MISSED",
+        "keep_fp8, gathered": "MISSED",
+        "keep_fp8, saved": "met",
         "control, gathered": "met",
         "control, saved": "MISSED",
     }

@@ -26,7 +26,9 @@ def sum_by_nodes(slices, owner, width):
     for first in range(0, len(slices), width):
         node = range(len(slices))[first : first + width]
         holder = node[owner % width % len(node)]
-        parts = [slices[r].float() if r == holder else over_the_wire(slices[r], BLOCK) for r in node]
+        parts = [
+            slices[r].float() if r == holder else over_the_wire(slices[r], BLOCK) for r in node
+        ]
         terms += parts if owner in node else [over_the_wire(reduce(torch.add, parts), BLOCK)]
     return reduce(torch.add, terms)
 

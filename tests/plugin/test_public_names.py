@@ -53,7 +53,7 @@ def test_the_package():
 )
 def test_the_subpackages(package, names):
     module = getattr(fp8comm, package)
-    assert [*public(module)] == module.__all__ == names.split()
+    assert sorted(public(module)) == module.__all__ == names.split()
 
 
 def test_no_other_module_can_be_imported():

@@ -14,11 +14,11 @@ from fsdp_models import line
 from simulated_ranks import Ranks, Wire
 
 
-def on_real_ranks(model, batches, recipes, group):
+def on_real_ranks(model, batches, recipes, keep_fp8, group):
     """The mean loss, and each whole gradient."""
     training.shard(model, model.blocks, line(group, "cpu"))
     if recipes:
-        fp8comm.fsdp.enable(model, weights=recipes[0], grads=recipes[1])
+        fp8comm.fsdp.enable(model, weights=recipes[0], grads=recipes[1], keep_fp8=keep_fp8)
     own = model(batches[group.rank()])
     own.backward()
     losses = [torch.empty(1) for _ in batches]
@@ -33,9 +33,10 @@ def test_they_have_the_bits_of_real_ranks(group):
     model = ByteModel(loss.TINY.shape)
     batches = torch.randint(256, (4, 2, loss.TINY.shape.length + 1), dtype=torch.uint8)
     outcomes = []
-    for recipes in loss.VARIANTS.values():
-        real = on_real_ranks(copy.deepcopy(model), batches, recipes, group)
-        mean = Ranks(model, recipes and Wire(model, *recipes, alone)).backward(batches)
+    for variant, recipes in loss.VARIANTS.items():
+        keep_fp8 = variant == loss.KEEP_FP8
+        real = on_real_ranks(copy.deepcopy(model), batches, recipes, keep_fp8, group)
+        mean = Ranks(model, recipes and Wire(model, *recipes, alone, keep_fp8)).backward(batches)
         outcomes.append((recipes, real, (mean, [p.grad for p in model.parameters()])))
         model.zero_grad()
     dist.destroy_process_group(alone)
