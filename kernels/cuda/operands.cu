@@ -13,20 +13,11 @@ constexpr int kPatchesAcross = kBlock / kPatch;
 static_assert(kPatchesAcross * kPatchesAcross == kTileThreads);
 static_assert(2 * kBlock == kTileThreads, "a thread finds the scale of one row or one column");
 
-/// Blocks take the tiles of this many rows of tiles column by column. Those that run together then
-/// write long runs of memory in both orientations.
-constexpr unsigned kBand = 8;
-
 /// Where a thread's patch lies.
 struct PatchPlace {
-  __device__ PatchPlace(std::int64_t rows, std::int64_t columns) {
-    const auto tiles_down = static_cast<unsigned>(rows / kBlock);
-    const unsigned band_tiles = kBand * static_cast<unsigned>(columns / kBlock);
-    const unsigned first = blockIdx.x / band_tiles * kBand;
-    const unsigned height = min(kBand, tiles_down - first);
-    tile_row = first + blockIdx.x % band_tiles % height;
-    tile_column = blockIdx.x % band_tiles / height;
-  }
+  __device__ explicit PatchPlace(std::int64_t columns)
+      : tile_row(blockIdx.x / static_cast<unsigned>(columns / kBlock)),
+        tile_column(blockIdx.x % static_cast<unsigned>(columns / kBlock)) {}
 
   /// The matrix's row and column at which the patch starts.
   [[nodiscard]] __device__ std::int64_t row() const { return tile_row * kBlock + down * kPatch; }
@@ -108,7 +99,7 @@ template <class Wide>
 __global__ void __launch_bounds__(kTileThreads, std::is_same_v<Wide, F32> ? 2 : 3)
     two_way_cast(const __grid_constant__ TwoWayCast cast) {
   const std::int64_t rows = cast.padded_rows();
-  const PatchPlace place(rows, cast.columns);
+  const PatchPlace place(cast.columns);
   const std::int64_t start = place.row() * cast.columns + place.column();
   const auto* wide = reinterpret_cast<const typename Wide::Storage*>(cast.wide);
   PatchRow<Wide> patch[kPatch] = {};
@@ -164,7 +155,7 @@ __global__ void __launch_bounds__(kTileThreads, std::is_same_v<Wide, F32> ? 2 : 
 
 __global__ void __launch_bounds__(kTileThreads)
     tile_transpose(const __grid_constant__ TileTranspose job) {
-  const PatchPlace place(job.rows, job.columns);
+  const PatchPlace place(job.columns);
   const std::uint8_t* first = job.codes + place.row() * job.columns + place.column();
   uint2 rows[kPatch];
 #pragma unroll

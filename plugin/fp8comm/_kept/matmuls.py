@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from fp8comm import _C
+from fp8comm._compat.scaled_mm import blockwise_mm
 from fp8comm._compat.tracing import is_traced
 from fp8comm._ops.library import define
 from fp8comm._recipe import Recipe
 from fp8comm._scaled_tensor import wrap
 
 TILE = _C.SCALE_GROUPS["tile"][0]
-_BY_BLOCK, _BY_TILE = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
 
 # Codes and scales.
 Operand = Sequence[torch.Tensor]
@@ -39,8 +39,8 @@ def obstacle(shape: Sequence[int], scaling: str, device: torch.device) -> str:
     return "" if device.type == "cpu" or _has_blockwise_matmul(device) else "gpu"
 
 
-def _product_on_cpu(left: Operand, right: Operand, scaling: F.ScalingType) -> torch.Tensor:
-    (codes, scales), recipe = right, Recipe("tile" if scaling == _BY_TILE else "block")
+def _product_on_cpu(left: Operand, right: Operand, scaling: str) -> torch.Tensor:
+    (codes, scales), recipe = right, Recipe(scaling)
     unpadded = scales[:, : codes.shape[1] // TILE]
     a = wrap(left[0], left[1], Recipe("block")).dequantize(torch.float32)
     with torch.autocast("cpu", enabled=False):
@@ -50,7 +50,7 @@ def _product_on_cpu(left: Operand, right: Operand, scaling: F.ScalingType) -> to
 def _product(
     left: Operand,
     right: Operand,
-    scaling: F.ScalingType,
+    scaling: str,
     dtype: torch.dtype,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -64,11 +64,8 @@ def _product(
     if bias is not None and dtype == torch.float32:
         # cuBLAS adds a bias only to a result of 16 bits.
         return _product(left, right, scaling, dtype).add_(bias)
-    if scaling is _BY_TILE:
-        b_scales = b_scales.t()
-    return F.scaled_mm(
-        a, b.t(), a_scales, _BY_BLOCK, b_scales, scaling, bias=bias, output_dtype=dtype
-    )
+    tiles = scaling == "tile"
+    return blockwise_mm(a, a_scales, b.t(), b_scales.t() if tiles else b_scales, tiles, bias, dtype)
 
 
 def _cast(x: torch.Tensor, both_ways: bool) -> list[torch.Tensor]:
@@ -99,7 +96,7 @@ def _forward(
     if bias is not None:
         bias = bias.to(dtype).contiguous()
     # Unlike a view, which autograd would not let the caller write to, this drops the padding.
-    return _product(x, (codes, scales), _BY_TILE, dtype, bias).resize_(shape)
+    return _product(x, (codes, scales), "tile", dtype, bias).resize_(shape)
 
 
 def _backward(
@@ -112,11 +109,11 @@ def _backward(
     upright, transposed = _C.cast_two_ways(gradient, bool(weight), bool(x))
     results = []
     if upright:
-        of_x = _product(upright, _C.transpose_tiles(weight[0], weight[1]), _BY_TILE, x_dtype)
+        of_x = _product(upright, _C.transpose_tiles(weight[0], weight[1]), "tile", x_dtype)
         results.append(of_x.resize_(*gradient.shape[:-1], of_x.shape[1]))
     del upright
     if transposed:
-        results.append(_product(transposed, x, _BY_BLOCK, weight_dtype))
+        results.append(_product(transposed, x, "block", weight_dtype))
     return results
 
 
