@@ -94,13 +94,14 @@ TEST_P(Levels, MoreChunksThanLanesKeepTheirOrder) {
     model.add({1024, 2560}, Sampler(1).normal(std::int64_t{1024} * 2560));
     model.add({7});
     fsdp::Unit unit = model.make_unit(communicator, stream);
-    for (const bool prefetches : {false, true}) {
-      if (prefetches) unit.prefetch(stream);
-      unit.unshard(stream);
-      EXPECT_GT(chunks(2), 3);
-      model.check_weights(unit, stream);
-      unit.reshard();
-    }
+    unit.unshard(stream);
+    EXPECT_GT(chunks(2), 3);
+    model.check_weights(unit, stream);
+    const Floats checked = read(unit.weight("0", stream), stream);
+    unit.reshard();
+    unit.prefetch(stream);
+    unit.unshard(stream);
+    EXPECT_TRUE(read(unit.weight("0", stream), stream) == checked);
   });
 }
 

@@ -133,10 +133,11 @@ auto as_own_traffic(const Call& call, Step step) {
 
 /// NCCL runs a call that is not asynchronous on the current stream, and returns no work for it.
 /// Its wait() orders the current stream, where Gloo's blocks the thread.
-Join join_for(const Call& call, WorkPtr work, Buffers buffers) {
+Join join_for(const Call& call, WorkPtr work, Buffers buffers,
+              std::chrono::milliseconds timeout = kNoTimeout) {
   const bool is_pending = work && call.overlap;
-  Join join = [call, work = std::move(work), buffers = std::move(buffers)] {
-    if (work) as_own_traffic(call, [&] { work->wait(); });
+  Join join = [call, work = std::move(work), buffers = std::move(buffers), timeout] {
+    if (work) as_own_traffic(call, [&] { work->wait(timeout); });
     buffers.copy_back();
   };
   if (is_pending) return join;
@@ -367,16 +368,16 @@ class GroupTransport final : public bridge::Transport {
     const std::size_t others = link.ranks.members.size() - 1;
     if (link.group && sends.size() == others && receives.size() == others)
       return exchange_with_all(call, link.ranks, sends, receives);
-    // NCCL's backend records its stream on the tensors of a send, as Gloo does.
+    // NCCL's backend records its stream on the tensors of a send, as Gloo does on all CUDA tensors.
     Buffers buffers(call.stream, call.stream.is_cuda());
-    const WorkPtr work = as_own_traffic(call, [&] {
-      const BackendPtr gloo = link.group ? nullptr : side_for(at::kCPU);
-      const auto start = [&] {
-        return send_and_receive(gloo ? *gloo : *link.backend, link.ranks, buffers, sends, receives);
-      };
-      return gloo ? start() : coalesced(timed(link), start);
-    });
-    return join_for(call, work, buffers);
+    c10d::Backend& backend = link.group ? timed(link) : *side_for(at::kCPU);
+    const auto start = [&] {
+      return send_and_receive(backend, link.ranks, buffers, sends, receives);
+    };
+    const WorkPtr work =
+        as_own_traffic(call, [&] { return link.group ? coalesced(backend, start) : start(); });
+    // By themselves, Gloo's sends keep the timeout that the group had when it connected.
+    return join_for(call, work, buffers, link.group ? kNoTimeout : timeout_of(backend));
   }
 
   Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
