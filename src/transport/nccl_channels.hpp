@@ -18,7 +18,7 @@ struct NcclChannels {
 /// Left to itself, NCCL gives the sends to a peer on the network one or two channels, each with a
 /// quarter of a ring's buffer, and connects each peer within a node on all of up to 32.
 inline NcclChannels nccl_channels(Level level, std::size_t members) {
-  constexpr std::size_t kUsual = 8;
+  constexpr std::size_t kUsual = 16;
   constexpr std::size_t kMost = 32;
   // Within a node a channel takes 12 MiB for each peer. On the network it takes 4 MiB for them all.
   constexpr std::size_t kNodeConnections = (1024 - 4 * kMost) / 12;
