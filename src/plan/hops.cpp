@@ -111,6 +111,14 @@ void copy_inboxes(PlanBuilder& plan, const ChunkLayout& chunk, const Hop& from, 
   for (const step::Copy& copy : copies) plan.add(copy);
 }
 
+Hop swap_hop(PlanBuilder& plan, std::size_t bytes, std::size_t start) {
+  const Address first = plan.reserve(Buffer::messages, start + 2 * bytes) + start;
+  const Address own = first + plan.topology().rank * bytes;
+  return {.outboxes = {own, own},
+          .inboxes = {first, first + bytes},
+          .transfer = transfer::AllGather{own, first, bytes}};
+}
+
 Hop exchange_hop(PlanBuilder& plan, Link link, std::vector<std::size_t> sent,
                  std::vector<std::size_t> received, std::size_t start, std::size_t room) {
   const int rank = plan.topology().rank;

@@ -56,6 +56,10 @@ Hop gather_hop(PlanBuilder& plan, Path path, const ChunkLayout& chunk, const Gat
 /// Copies the messages of a gather from one hop's inboxes to another's.
 void copy_inboxes(PlanBuilder& plan, const ChunkLayout& chunk, const Hop& from, const Hop& to);
 
+/// An exchange of `bytes` each way between the two ranks of a group, which lies from `start` of
+/// Buffer::messages. It is an all-gather: NCCL's rings outrun its sends, and need no link.
+Hop swap_hop(PlanBuilder& plan, std::size_t bytes, std::size_t start);
+
 /// This rank sends `sent[r]` bytes to each other rank r, and receives `received[r]`. On a transport
 /// the outboxes lie end to end from `start` of Buffer::messages, and the inboxes follow after at
 /// least `room` bytes. Over peer memory all ranks of the node must send the same amount to any one.

@@ -82,8 +82,12 @@ class ChunkPlanner {
     std::vector<std::size_t> received(ranks_);
     for (const int peer : hierarchy_.node_of(rank_)) received[peer] = sent[rank_];
     // The gather of an all-reduce reuses the outboxes, whose messages have long been sent by then.
-    Hop hop = exchange_hop(plan_, path_.link, std::move(sent), std::move(received), 0,
-                           shares_ ? slots_.offsets.back() : 0);
+    const std::size_t room = shares_ ? slots_.offsets.back() : 0;
+    const bool swaps =
+        ranks_ == 2 && sent[0] == sent[1] && rule_.has_header && path_.link == Link::transport;
+    Hop hop = swaps
+                  ? swap_hop(plan_, sent[0], room)
+                  : exchange_hop(plan_, path_.link, std::move(sent), std::move(received), 0, room);
 
     // In the order of memory, in which alike parts lie at equal steps.
     std::vector<const Part*> parts;
@@ -98,7 +102,7 @@ class ChunkPlanner {
                   hop.outboxes[aggregator(part->rank)] + slot_offsets_[part->rank]);
     }
     plan_.add(step::Pack{pieces.take()});
-    plan_.add(std::move(hop.transfer), hierarchy_.first_level());
+    plan_.add(std::move(hop.transfer), swaps ? Level::group : hierarchy_.first_level());
     return hop;
   }
 

@@ -143,6 +143,17 @@ TEST(LocalPlan, OnLinksAGibibyteIsAPipelineInBoundedWorkspace) {
   }
 }
 
+TEST(LocalPlan, TwoRanksNeedALinkOnlyForUnequalSlices) {
+  for (const std::int64_t rows : {4, 5}) {
+    CallSpec call;
+    add_evenly(call, {1, 1, rows, 128}, detail::kRowAxis, 2, Scaling::block);
+    const Plan plan = plan_of(
+        call, 2, 1 << 20, [&](auto& built) { detail::plan_reduction(built, call.items, {}); },
+        true);
+    EXPECT_EQ(plan.levels.any(), rows == 5);
+  }
+}
+
 TEST(LocalPlan, ALinkHasJustThePeersThatItsMessagesNeed) {
   const std::vector<std::uint64_t> even = {7, 3, 3, 7, 5, 5};
   const std::vector<std::uint64_t> uneven = {7, 7, 7, 3, 5, 5};

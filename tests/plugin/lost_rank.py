@@ -50,6 +50,11 @@ def reduce_async(group, device):
     return call
 
 
+def reduce_on_a_link(group, device):
+    """Equal slices would take the group's own communicator."""
+    return lambda: fp8comm.reduce_scatter(ones(device), sizes=[5, 3], group=group)
+
+
 def compress(group, device, async_op=False):
     def call():
         x = ones(device)
@@ -108,7 +113,16 @@ def ddp_backward(group, device):
     return call
 
 
-WAYS = (gather, reduce_async, compress, compress_async, fsdp_forward, fsdp_backward, ddp_backward)
+WAYS = (
+    gather,
+    reduce_async,
+    reduce_on_a_link,
+    compress,
+    compress_async,
+    fsdp_forward,
+    fsdp_backward,
+    ddp_backward,
+)
 ON_OUR_BACKEND = (gather, compress, compress_async, fsdp_forward)
 
 

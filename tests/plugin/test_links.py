@@ -26,7 +26,9 @@ def sum_by_nodes(slices, owner, width):
     for first in range(0, len(slices), width):
         node = range(len(slices))[first : first + width]
         holder = node[owner % width % len(node)]
-        parts = [slices[r].float() if r == holder else over_the_wire(slices[r], BLOCK) for r in node]
+        parts = [
+            slices[r].float() if r == holder else over_the_wire(slices[r], BLOCK) for r in node
+        ]
         terms += parts if owner in node else [over_the_wire(reduce(torch.add, parts), BLOCK)]
     return reduce(torch.add, terms)
 
@@ -125,12 +127,12 @@ def test_aborting_a_plain_nccl_group_ends_a_wait_on_its_link(group, gpu):
     x, ended = torch.ones(8, 256, device=gpu), True
     with temporary(dist.new_group([0, 1], backend="nccl")) as pair:
         if pair is not None:
-            fp8comm.reduce_scatter(x, group=pair)
+            fp8comm.reduce_scatter(x, sizes=[5, 3], group=pair)
             torch.cuda.synchronize()
         if group.rank() == 0:
             abort = threading.Timer(0.5, pair.abort)
             abort.start()
-            fp8comm.reduce_scatter(x, group=pair)
+            fp8comm.reduce_scatter(x, sizes=[5, 3], group=pair)
             queued = torch.cuda.current_stream().record_event()
             abort.join()
             deadline = time.monotonic() + 20
