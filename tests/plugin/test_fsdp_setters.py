@@ -260,7 +260,9 @@ def _(trial):
 
     model = trial.everywhere(negated)
     result, trial.usual = step(model), step(trial.everywhere(plain))
-    trial.assert_usual(result, change=torch.neg)
+    # Terms that cancel give +0 under either sign, and adding 0 turns -0 into that.
+    result.grads.update({name: grad + 0 for name, grad in result.grads.items()})
+    trial.assert_usual(result, change=lambda grad: -grad + 0)
     assert result.traffic["custom_all_reduce"] == 6
     for unit in units(model):
         unit.set_custom_all_reduce(None)
