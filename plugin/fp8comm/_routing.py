@@ -24,7 +24,7 @@ class RecipeChoice:
     recipe: Recipe
     # For the weights that their modules multiply in FP8.
     kept: Recipe
-    # With "auto", a tensor is quantized only if that saves bytes in a group of this size.
+    # With "auto", a tensor is quantized only if that saves enough bytes in its group.
     is_auto: bool = False
 
     @property
@@ -153,13 +153,17 @@ def route(
     choice: RecipeChoice,
     traffic: Traffic,
     stock_bytes: int,
+    least_saving: int = 0,
 ) -> Route:
     """Chooses fp8comm's collective or PyTorch's, for payloads that routed() has returned.
 
-    Headers and padding can outweigh what a few quantized tensors save.
+    Headers and padding can outweigh what a few quantized tensors save, and the casts' launches what
+    a small message does: see _topology.least_saving().
     """
     sent_bytes = traffic(tuple(payloads), ranks, choice)
-    if not choice.is_auto or sent_bytes < stock_bytes:
+    # A module that multiplies in FP8 would launch casts of its own.
+    margin = 0 if any(payload.keep_fp8 for payload in payloads) else least_saving
+    if not choice.is_auto or sent_bytes + margin < stock_bytes:
         return Route([payload.reason for payload in payloads], sent_bytes, stock_bytes, False)
     why = NO_GAIN if ranks > 1 else ONE_RANK
     reasons = [why if payload.is_quantized else payload.reason for payload in payloads]

@@ -61,4 +61,4 @@ class Wrapped:
         """Whether every rank holds this model. If not, the others may hold other stages of it."""
         meshes = (getattr(p, "device_mesh", None) for m in self.paths for p in m.parameters(False))
         sizes = {mesh.size() for mesh in meshes if mesh is not None}
-        return dist.get_world_size() in sizes | {replica.ranks for replica in self.replicas}
+        return dist.get_world_size() in sizes | {replica.group.size() for replica in self.replicas}

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8comm._groups import resolve
+
 _MODULE = "torch.distributed._composable.replicate"
 
 
@@ -25,13 +27,14 @@ class Replicated:
         self.wrapper: DistributedDataParallel | None = getattr(self._state, "_ddp", None)
 
     @property
-    def ranks(self) -> int:
+    def group(self) -> dist.ProcessGroup:
         if self.wrapper is not None:
-            return int(self.wrapper.process_group.size())
+            return resolve("ddp.enable", self.wrapper.process_group)
         options = self._state._init_kwargs
-        if (mesh := options.get("device_mesh")) is not None:
-            return int(mesh.size())
-        return dist.get_world_size(options.get("process_group"))
+        mesh = options.get("device_mesh")
+        return resolve(
+            "ddp.enable", options.get("process_group") if mesh is None else mesh.get_group()
+        )
 
     @property
     def queued_hook_name(self) -> str | None:

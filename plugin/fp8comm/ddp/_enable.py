@@ -38,7 +38,8 @@ def _plans(
         own = {
             parameter: verdicts[candidate] for parameter, candidate in replica.candidates.items()
         }
-        return Plan(choice, own, replica.sparse, replica.ranks)
+        least_saving = replica.least_saving() if choice and choice.is_auto else 0
+        return Plan(choice, own, replica.sparse, replica.group.size(), least_saving)
 
     return {replica: plan(replica) for replica in replicas}
 

@@ -42,6 +42,7 @@ class Plan:
         verdicts: Mapping[torch.Tensor, Verdict],
         sparse: Collection[torch.Tensor],
         ranks: int,
+        least_saving: int,
     ) -> None:
         """verdicts: also of frozen parameters, since DDP may have a place for them in a bucket."""
         self.exempt = {p for p, verdict in verdicts.items() if verdict.gradient == EXEMPT}
@@ -53,7 +54,7 @@ class Plan:
         self.section = Section("grads", choice)
         self.rng: GradientRng | None = None
         if choice:
-            self._route(choice, verdicts, sparse, ranks)
+            self._route(choice, verdicts, sparse, ranks, least_saving)
             if choice.recipe.stochastic:
                 self.rng = GradientRng(ddp.tensor_parallel_groups(verdicts), ranks)
         # What a sparse gradient sends depends on the batch.
@@ -66,6 +67,7 @@ class Plan:
         verdicts: Mapping[torch.Tensor, Verdict],
         sparse: Collection[torch.Tensor],
         ranks: int,
+        least_saving: int,
     ) -> None:
         traffic = _routing.all_reduce_bytes
         payloads = {}
@@ -80,7 +82,9 @@ class Plan:
         trained = {p: payload for p, payload in payloads.items() if p.requires_grad}
         stock_bytes = _stock_bytes(trained, ranks)
         voting = 2 * _routing.ring_bytes(vote_bytes(verdicts), ranks)
-        route = _routing.route(list(trained.values()), ranks, choice, traffic, stock_bytes - voting)
+        route = _routing.route(
+            list(trained.values()), ranks, choice, traffic, stock_bytes - voting, least_saving
+        )
         self.reasons.update(zip(trained, route.reasons, strict=True))
         if not route.is_stock:
             self.section.add_bytes(route.sent_bytes + voting, stock_bytes)

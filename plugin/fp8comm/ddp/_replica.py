@@ -1,19 +1,24 @@
 """The parts of a model that DDP averages: its wrappers, and modules given to replicate()."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8comm import _topology
 from fp8comm._compat import ddp
 from fp8comm._compat.dtensor import local_of
 from fp8comm._compat.replicate import Replicated, is_ddp_replicated
 from fp8comm._policy import Candidate
 
 Holders = dict[torch.Tensor, list[tuple[nn.Module, str]]]
+
+_DEFAULT_BUCKET_BYTES = 25 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +28,20 @@ class Replica:
     class_name: str
     # None until the first forward under replicate().
     wrapper: DistributedDataParallel | None
-    ranks: int
+    group: dist.ProcessGroup
     # For each parameter that is not ignored.
     candidates: Mapping[torch.Tensor, Candidate]
     # DDP expects sparse gradients of these alone, and gives each a bucket of its own.
     sparse: frozenset[torch.Tensor] = frozenset()
+
+    def least_saving(self) -> int:
+        """What a step's all-reduces must save together, of which there is one for each bucket."""
+        trained = [parameter for parameter in self.candidates if parameter.requires_grad]
+        if not trained:
+            return 0
+        cap = _DEFAULT_BUCKET_BYTES if self.wrapper is None else self.wrapper.bucket_bytes_cap
+        buckets = min(len(trained), math.ceil(sum(p.nbytes for p in trained) / max(cap, 1)))
+        return buckets * _topology.least_saving(self.group, trained[0].device)
 
 
 def _candidates(holders: Holders) -> dict[torch.Tensor, Candidate]:
@@ -43,8 +57,8 @@ def _of_wrapper(wrapper: DistributedDataParallel) -> Replica:
                 holders[parameter].append((module, name))
     tables = (m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     sparse = frozenset(p for t in tables if t.sparse for p in t.parameters(recurse=False))
-    class_name, ranks = type(wrapper.module).__name__, wrapper.process_group.size()
-    return Replica(wrapper, class_name, wrapper, ranks, _candidates(holders), sparse)
+    class_name, group = type(wrapper.module).__name__, wrapper.process_group
+    return Replica(wrapper, class_name, wrapper, group, _candidates(holders), sparse)
 
 
 def _of_replicated(module: nn.Module) -> Replica:
@@ -59,7 +73,7 @@ def _of_replicated(module: nn.Module) -> Replica:
             local_of(p).detach().requires_grad_(p.requires_grad): holders[p] for p in holders
         }
     class_name = type(module).__name__.removeprefix("DDP")
-    return Replica(module, class_name, replicated.wrapper, replicated.ranks, _candidates(holders))
+    return Replica(module, class_name, replicated.wrapper, replicated.group, _candidates(holders))
 
 
 def replicas_of(modules: Iterable[nn.Module]) -> list[Replica]:

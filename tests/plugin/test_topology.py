@@ -1,0 +1,65 @@
+"""Under "auto", a message that is too small to pay on its links travels wide."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import fp8comm
+from fp8comm import _topology
+from fp8comm._topology import Gpu, least_saving_among
+from samples import counted, fallbacks
+
+H100, B200, L40S, RTX_PRO = (9, 0), (10, 0), (8, 9), (12, 0)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "megabytes"),
+    [
+        ([Gpu(0, 1, H100), Gpu(0, 2, H100)], 7),
+        ([Gpu(0, 1, B200), Gpu(0, 2, B200)], 7),
+        ([Gpu(0, 1, H100), Gpu(1, 2, H100)], 1),
+        ([Gpu(0, 1, H100), Gpu(0, 2, L40S)], 1),
+        ([Gpu(0, 1, RTX_PRO), Gpu(0, 2, RTX_PRO)], 1),
+        ([Gpu(0, 1, H100), Gpu(0, 1, H100)], 0),
+    ],
+)
+def test_the_manuals_table(gpus, megabytes):
+    assert least_saving_among(gpus) == megabytes * 10**6
+
+
+@pytest.mark.ranks(2)
+def test_ranks_learn_each_others_gpus(group, gpu):
+    own = torch.device(gpu, torch.cuda.current_device())
+    first, second = _topology._gpus_of(group, own)
+    assert (first.identity == second.identity) == (torch.cuda.device_count() == 1)
+    assert (first, second)[group.rank()].capability == torch.cuda.get_device_capability()
+
+
+def step_with(least_saving, group, model, **recipes):
+    """Whether a step was quantized, and its fallbacks."""
+    with mock.patch.object(_topology, "least_saving", return_value=least_saving):
+        fp8comm.enable(model, **recipes)
+        with counted(group) as added, fallbacks(group) as reasons:
+            model(torch.ones(1, 256)).sum().backward()
+    return added["wire_bytes"] < added["original_bytes"], reasons
+
+
+def two_matrices():
+    return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(2)))
+
+
+@pytest.mark.ranks(2)
+def test_each_bucket_must_pay(group):
+    def wrapped(bucket_cap_mb):
+        return DistributedDataParallel(
+            two_matrices(), process_group=group, bucket_cap_mb=bucket_cap_mb
+        )
+
+    # A rank sends 512 KiB in fp32, and 132 KiB in FP8.
+    assert step_with(370 << 10, group, wrapped(1)) == (True, {})
+    assert step_with(390 << 10, group, wrapped(1)) == (False, {"no_gain": 2})
+    assert step_with(370 << 10, group, wrapped(0.25)) == (False, {"no_gain": 2})
+    assert step_with(1 << 30, group, wrapped(1), grads="block") == (True, {})
