@@ -108,6 +108,8 @@ GroupPtr nccl_link(const BackendPtr& owner, const bridge::Call& call,
 void end_nccl_links(const BackendPtr& owner, bool aborts) {
   const std::vector<BackendPtr> links = take_links(owner);
   if (links.empty()) return;
+  // It bounds their abort too.
+  for (const BackendPtr& link : links) link->setTimeout(owner->getBackendOptions()->timeout);
   std::vector<BackendPtr> all = links;
   all.push_back(owner);
   const auto has_failed = [](const BackendPtr& backend) {
