@@ -74,10 +74,11 @@ if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
   "$root/perf/fsdp/bench.sh" "$results" "$python" || failed+=(fsdp)
   "$root/perf/clients/bench.sh" "$results" "$python" || failed+=(clients)
+  FP8COMM_BUILD_DIR=$1 "$root/perf/emulator/bench.sh" "$results" "$python" || failed+=(emulator)
   "$python" "$root/perf/plot_steps.py" "$results" || failed+=(steps)
 else
   echo "No GPU, or no CUDA in this build: launch counts, peer memory, wire-bound collectives," \
-    "FSDP and the other clients are left out."
+    "FSDP, the other clients and the emulated machines are left out."
   sweep sweep 2 --transport mpi -b 4K -e 64M -f 4
 fi
 "$python" "$root/perf/plot.py" "$results/sweep.json" || failed+=(plot)
