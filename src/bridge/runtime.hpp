@@ -27,6 +27,7 @@ using detail::parse_reduce_op;
 using detail::parse_scaling;
 using detail::RngKey;
 using detail::storage_bytes;
+using detail::gpu::capture_id;
 using detail::gpu::DeviceGuard;
 using detail::gpu::Event;
 using detail::gpu::is_capturing;

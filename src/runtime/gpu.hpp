@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -58,6 +59,9 @@ void synchronize(Stream stream);
 std::shared_ptr<void> make_stream();
 
 bool is_capturing(Stream stream);
+
+/// Unset unless the stream is capturing. No two captures of a process have the same.
+std::optional<std::uint64_t> capture_id(Stream stream);
 
 /// Within its scope, this thread's queries and allocations break no graph capture, whichever thread
 /// is capturing. A device must be current.

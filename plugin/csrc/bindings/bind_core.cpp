@@ -26,6 +26,13 @@ at::Tensor draw_rng_key(Stream stream) {
       .random_();
 }
 
+std::optional<std::uint64_t> current_capture_id(at::Device device) {
+  if (!device.is_cuda()) return {};
+  const Stream stream = current_stream(device);
+  const bridge::DeviceGuard guard(stream);
+  return bridge::capture_id(stream);
+}
+
 /// An int64 on the host or on the call's device, plus `offset`.
 bridge::RngKey rng_key_of(const at::Tensor& key, std::uint64_t offset) {
   const auto* data = static_cast<const std::uint64_t*>(key.const_data_ptr());
@@ -76,6 +83,9 @@ void bind_core(py::module_& module) {
   module.def("quantize", &quantize_into, WithoutGil());
   module.def("dequantize", &dequantize_into, WithoutGil());
 
+  module.def("capture_id", &current_capture_id);
+  module.def("can_use_side_stream",
+             [](at::Device device) { return device.is_cuda() && can_use_side_stream(device); });
   module.def("draw_rng_key",
              [](at::Device device) { return draw_rng_key(current_stream(device)); });
   module.def("fix_rng_key", [](const std::optional<at::Tensor>& key, std::uint64_t offset) {

@@ -212,6 +212,14 @@ bool is_capturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+std::optional<std::uint64_t> capture_id(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(native(stream), &status, &id), "cudaStreamGetCaptureInfo");
+  if (status == cudaStreamCaptureStatusNone) return {};
+  return id;
+}
+
 RelaxedCaptureGuard::RelaxedCaptureGuard() noexcept
     : previous_(exchange_capture_mode(cudaStreamCaptureModeRelaxed)) {}
 
