@@ -1,34 +1,15 @@
 """Collectives in CUDA graphs: one eager call, a capture, then replays with new inputs."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
-from torch.distributed.fsdp import fully_shard
 
 import fp8comm
 from fp8comm import Recipe
-from fsdp_models import Net, line
-from fsdp_pair import Pair
+from graphs import captured
 from reference import over_the_wire, slice_sum
 from samples import afresh, assert_quantized, assert_same, counted, noise, pattern
 
 BLOCK, TENSOR = Recipe(), Recipe("tensor")
-
-
-@contextmanager
-def captured(call):
-    """Yields a graph of `call`, and its result. NCCL cannot end a group while a graph holds it."""
-    call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph):
-            result = call()
-        yield graph, result
-    finally:
-        torch.cuda.synchronize()
-        graph.reset()
 
 
 def call_each(x, group, async_op):
@@ -155,16 +136,3 @@ def test_gloo_cannot_be_captured(group, gpu):
 def test_checked_calls_cannot_be_captured(group, gpu):
     with afresh(group, FP8COMM_CHECK="1"):
         assert_capture_is_refused(group, pattern(4, 256).to(gpu))
-
-
-@pytest.mark.ranks(2)
-def test_an_fsdp_unit_refuses_capture_and_goes_on(group, gpu):
-    pair = Pair(Net(1), line(group, gpu)).enable().train(1)
-    block, x, graph = pair.model.blocks[0], torch.ones(1, device=gpu), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        x.neg()
-        for hook in (block.unshard, fully_shard.state(block)._fsdp_param_group.post_backward):
-            with pytest.raises(NotImplementedError, match=r"fsdp\.enable: .*CUDA graph"):
-                hook()
-    graph.reset()
-    pair.train(1).check()

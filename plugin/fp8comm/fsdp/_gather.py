@@ -123,7 +123,14 @@ class WeightGather:
         if self._torchao_scales is not None:
             with disable_functorch():
                 self._plan.write_scales(message, self._torchao_scales.values)
+        if _C.capture_id(self._unit.group.device) is not None:
+            self._keep_for_replays()
         return self._outputs
+
+    def _keep_for_replays(self) -> None:
+        """A CUDA graph writes to what resharding does not free, even after exact or enable."""
+        for_torchao = [self._torchao_scales.values] if self._torchao_scales else []
+        self._unit.group.keep_alive([*self._outputs, *self._scales.values(), *for_torchao])
 
     def count_regather(self, group: dist.ProcessGroup) -> None:
         count_fallbacks(group, ["post_forward_regather"] * self.quantized)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from fp8comm import _C
 from fp8comm._compat.fsdp.group import Group
-from fp8comm._compat.fsdp.hook import Hook, refuse_capture
+from fp8comm._compat.fsdp.hook import Hook
 from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._compat.fsdp.parameter_swap import ParameterSwap
 from fp8comm._compress import paused
@@ -176,7 +176,6 @@ class GatherHook(_UnshardHook):
 
     def unshard(self, async_op: bool = False) -> None:
         inner = self._inner
-        refuse_capture(inner.device)
         shared_input.forget()
         state = inner._training_state
         in_backward = torch._C._current_graph_task_id() != -1

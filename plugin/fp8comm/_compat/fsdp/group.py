@@ -97,6 +97,10 @@ class Group:
     def attachment(self, value: object) -> None:
         self.inner._fp8comm = value
 
+    def keep_alive(self, tensors: Iterable[torch.Tensor]) -> None:
+        """For as long as FSDP2 keeps the group."""
+        vars(self.inner).setdefault("_fp8comm_tensors", set()).update(tensors)
+
     def ranks_of_backward_gather(self, roots: Collection[nn.Module]) -> int:
         """It is 1 if backward gathers nothing. `roots` are FSDP2's roots, which it finds late."""
         mesh = self.inner.post_forward_mesh_info

@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fp8comm._compat.fsdp.group import Group
-
-
-def refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NotImplementedError(
-            "fsdp.enable: the stream is capturing a CUDA graph, which cannot hold a unit's "
-            "collectives; capture only what runs between FSDP2's hooks"
-        )
 
 
 class Hook:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fp8comm._compat.fsdp.all_reduce_hook import AllReduce, AllReduceHook
 from fp8comm._compat.fsdp.group import Group
-from fp8comm._compat.fsdp.hook import Hook, refuse_capture
+from fp8comm._compat.fsdp.hook import Hook
 from fp8comm._compress import paused
 
 
@@ -78,7 +78,6 @@ class ScatterHook(Hook):
         if self._is_fake():
             self._stock.post_backward(inner, *unused)
             return
-        refuse_capture(inner.device)
         outer_comm = inner._reduce_scatter_comm
         if outer_comm is not self._default_comm:
             self._group.check_setters(weights=False, grads=True)
