@@ -39,7 +39,9 @@ def cast(x: torch.Tensor, trains_weight: bool) -> list[torch.Tensor]:
     if is_traced() or x.is_inference():
         return matmuls.cast(x, trains_weight)
     base, latest = base_of(x), _latest
-    view = (x.data_ptr(), x.shape, x.stride(), x.dtype, version_of(x), _C.current_stream_handle(x))
+    # A CUDA graph must make its own casts, since its replays change no version.
+    queue = _C.current_stream_handle(x), _C.capture_id(x.device)
+    view = (x.data_ptr(), x.shape, x.stride(), x.dtype, version_of(x), queue)
     if latest and latest.base() is base and latest.view == view:
         return latest.operands if trains_weight else latest.operands[:2]
     # Its memory can serve the next cast.
