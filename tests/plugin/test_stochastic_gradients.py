@@ -11,7 +11,9 @@ from torch.distributed.tensor.parallel.ddp import _localize_dtensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
+from clients import local
 from fsdp_models import grid, line
+from graphs import DDP_WARM_UP, captured, on_a_side_stream
 from samples import assert_same, noise
 
 STOCHASTIC = fp8comm.Recipe(stochastic=True)
@@ -79,6 +81,33 @@ def test_tensor_parallel_ranks_draw_alike_whatever_their_seeds(group, device, ki
     assert_same(*copies)
     assert not torch.equal(steps[0], steps[1])
     assert torch.equal(steps[0], steps[2]) == has_mesh
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("kind", ["fsdp", "ddp"])
+@pytest.mark.parametrize("has_mesh", [True, False], ids=["dtensor", "by_hand"])
+def test_replays_draw_anew_and_alike_among_tensor_parallel_ranks(group, gpu, kind, has_mesh):
+    mesh, steps = grid(gpu, 2, 2), []
+    x, y = (noise(4, width, dtype=torch.float32).to(gpu) for width in (256, 64))
+    torch.manual_seed(group.rank())
+
+    def backward():
+        model.zero_grad()
+        model(x).backward(y)
+        return next(model.parameters()).grad
+
+    with on_a_side_stream():
+        model = build(kind, mesh["outer"], mesh["inner"] if has_mesh else None)
+        with captured(backward, DDP_WARM_UP if kind == "ddp" else 1) as (graph, grad):
+            for _ in range(2):
+                graph.replay()
+                steps.append(local(grad).cpu())
+        steps.append(gradient(model, gpu))
+    copies = [None, None]
+    dist.all_gather_object(copies, torch.stack(steps), mesh.get_group("inner"))
+    assert_same(*copies)
+    for step in steps[1:]:
+        assert 0 < (step - steps[0]).norm() < 0.15 * step.norm()
 
 
 @pytest.mark.ranks(4)

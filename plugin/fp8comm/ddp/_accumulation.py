@@ -5,6 +5,9 @@ would add an error of the sum's size for every one of them. So the earlier sum i
 the all-reduce, and put back after it. That is right only where all ranks hold the same earlier sum.
 So a rank offers only a gradient that the program has not written to, and since writes through
 .data leave no trace, the ranks also compare its norm.
+
+The host sees nothing of what happens between the replays of a CUDA graph. So a graph offers every
+gradient that it finds, and the ranks compare more than a norm.
 """
 
 import weakref
@@ -17,10 +20,10 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 
-from fp8comm import _groups
+from fp8comm import _C, _groups
 from fp8comm._arguments import WIDE
 from fp8comm._compat import ddp, foreach
-from fp8comm._compat.autograd import after_backward, version_of
+from fp8comm._compat.autograd import after_backward, current_backward, version_of
 
 
 class EarlierSums(NamedTuple):
@@ -49,10 +52,21 @@ def _copy_of(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     return ordered.clone(memory_format=torch.contiguous_format).view(parameter.shape)
 
 
+def _projection(tensor: torch.Tensor) -> torch.Tensor:
+    """A weighted sum of about the norm's size, which also depends on signs and on order."""
+    matrix = tensor.flatten(1)
+    rows, columns = (
+        torch.arange(1, length + 1, dtype=torch.float32, device=tensor.device).sin_()
+        for length in matrix.shape
+    )
+    return ((matrix * columns).sum(1) * rows).sum()
+
+
 class Accumulation:
     """Tracks the earlier sums of the parameters on one device."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+    def __init__(self, device: torch.device, parameters: Iterable[torch.Tensor]) -> None:
+        self._device = device
         self._places = {p: i for i, p in enumerate(filter(_is_watched, parameters))}
         # The parameters whose gradient is still the earlier sum, and copies for those added to.
         self._intact: set[torch.Tensor] = set()
@@ -60,6 +74,11 @@ class Accumulation:
         # Those gradients and their versions as the last backward left them, until the next begins.
         self._seen: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._last_bucket: int | None = None
+        self._rounds = True
+        # The latest backward, the capture that held it, and whether there has been any capture.
+        self._backward: int | None = None
+        self._capture: int | None = None
+        self._has_graph = False
         # For each place, whether the ranks agree.
         self._agreed = torch.empty(0)
         for parameter in self._places:
@@ -67,8 +86,22 @@ class Accumulation:
             hook = partial(self._before_adding, weakref.ref(self), weakref.ref(parameter))
             get_gradient_edge(parameter).node.register_prehook(hook)
 
+    def _follow_captures(self) -> None:
+        """Starts afresh where a capture begins or ends, so that no copy crosses a graph's edge."""
+        backward = current_backward()
+        if backward == self._backward:
+            return
+        self._backward, capture = backward, _C.capture_id(self._device)
+        if capture != self._capture:
+            self._capture, self._has_graph = capture, True
+            self._forget_all()
+            if self._rounds and not ddp.has_joined():
+                self._offer_all()
+                after_backward(self._note_versions)
+
     def _forget_edited(self) -> None:
         """Drops the sums that the program wrote to. A bucket's views share one version."""
+        self._follow_captures()
         if not self._seen:
             return
         for parameter, (seen, version) in self._seen.items():
@@ -100,11 +133,13 @@ class Accumulation:
     def _vote(self) -> torch.Tensor:
         """The bits of each earlier sum's norm, or zero, and then their negatives."""
         found = {i: s for p, i in self._places.items() if (s := self._earlier_sum(p)) is not None}
-        device = next(iter(self._places)).device
-        norms = torch.zeros(len(self._places), device=device)
+        norms = torch.zeros(len(self._places), device=self._device)
         # A rank that has run out of inputs sends zeros, whatever its gradients hold.
         if found and not ddp.has_joined():
             measured = iter(foreach.norm(list(found.values()), 2, torch.float32))
+            if self._has_graph:
+                pairs = zip(measured, found.values(), strict=True)
+                measured = ((norm + _projection(each)).abs() for norm, each in pairs)
             zero = norms[0]
             norms = torch.stack([next(measured) if i in found else zero for i in range(len(norms))])
         bits = norms.view(torch.int32)
@@ -130,8 +165,8 @@ class Accumulation:
     def without(self, earlier: EarlierSums, group: dist.ProcessGroup) -> Iterator[None]:
         """Collective. Within it, the gradients lack the earlier sums on which the ranks agree."""
         gradients, sums, places, vote = earlier
-        for tensor in sums if vote is None else [*sums, vote]:
-            if tensor.is_cuda:
+        if _C.can_use_side_stream(self._device):
+            for tensor in sums if vote is None else [*sums, vote]:
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
         if vote is not None:
             _groups.communicator(group).all_reduce_max(vote)
@@ -142,21 +177,29 @@ class Accumulation:
             return
         unusable = ~self._agreed
         for each, place in zip(sums, places, strict=True):
-            each.masked_fill_(unusable[place], 0)
+            # Unlike 0.0, adding it changes no bit.
+            each.masked_fill_(unusable[place], -0.0)
         foreach.sub_(gradients, sums)
         yield
         foreach.add_(gradients, sums)
 
     def end_backward(self, rounds: bool) -> None:
         """After the last bucket. rounds: whether the next backward is expected to round."""
-        self._seen.clear()
-        self._intact.clear()
-        self._sums.clear()
+        self._rounds = rounds
+        self._forget_all()
         if rounds and not ddp.has_joined():
             after_backward(self._note_averaged)
 
-    def _note_averaged(self) -> None:
+    def _forget_all(self) -> None:
+        self._seen.clear()
+        self._intact.clear()
+        self._sums.clear()
+
+    def _offer_all(self) -> None:
         self._intact = {p for p in self._places if p.grad is not None and not p.grad.is_sparse}
+
+    def _note_averaged(self) -> None:
+        self._offer_all()
         self._note_versions()
 
     def _note_versions(self) -> None:

@@ -59,7 +59,7 @@ class Hook:
         parameters = ddp.bucketed_parameters(wrapper)
         watched = parameters if wrapper.process_group.size() > 1 else []
         self._accumulations = {
-            device: Accumulation(p for p in watched if p.device == device)
+            device: Accumulation(device, (p for p in watched if p.device == device))
             for device in {parameter.device for parameter in parameters}
         }
         self._numbers = {parameter: number for number, parameter in enumerate(parameters)}
@@ -70,7 +70,7 @@ class Hook:
 
     def _beside_backward(self, buffer: torch.Tensor) -> AbstractContextManager[object]:
         """On CUDA, a side stream that follows what the current one holds."""
-        if not buffer.is_cuda:
+        if not _C.can_use_side_stream(buffer.device):
             return nullcontext()
         side = self._streams.get(buffer.device)
         if side is None:
