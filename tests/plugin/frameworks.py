@@ -18,6 +18,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+import placement
+
 STEPS, BATCH = 8, 2
 # An odd count of scale groups, which two ranks cannot share evenly.
 WORDS, WIDTH = 67, 128
@@ -25,6 +27,8 @@ WORDS, WIDTH = 67, 128
 
 def received_bytes():
     """By the kernel's count, on all of this process's TCP connections."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     total = 0
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         # Some are closed by now, and some sockets are of another kind.
@@ -53,7 +57,8 @@ def sentences(count):
     return (starts + torch.arange(16)) % WORDS
 
 
-def trainer(folder, checkpoints, record, lora=False, fsdp=False):
+def trainer(folder, checkpoints, record, lora=False, fsdp=False, on_gpu=False):
+    """fsdp: transformers shards the model. on_gpu: accelerate does."""
     import transformers
 
     class Recorder(transformers.TrainerCallback):
@@ -66,10 +71,10 @@ def trainer(folder, checkpoints, record, lora=False, fsdp=False):
         def on_log(self, *_, logs, **__):
             record.losses += [logs["loss"]] if "loss" in logs else []
 
+    place = {"fsdp": True} if on_gpu else {"use_cpu": True, "ddp_backend": "gloo"}
     arguments = transformers.TrainingArguments(
         folder,
-        use_cpu=True,
-        ddp_backend="gloo",
+        **place,
         max_steps=STEPS,
         per_device_train_batch_size=BATCH,
         learning_rate=3e-3,
@@ -151,7 +156,46 @@ def lightning(folder, checkpoints, record, fsdp=False):
     return model
 
 
-CASES = {
+def titan(folder, checkpoints, record, name):
+    from torchtitan.config import ConfigManager
+    from torchtitan.train import Trainer
+
+    import titan_inputs
+
+    class Recorder(Trainer):
+        def forward_backward_step(self, **batch):
+            record.losses.append((loss := super().forward_backward_step(**batch)).item())
+            return loss
+
+        def train_step(self, batches):
+            record.begin_step()
+            super().train_step(batches)
+            record.end_step()
+
+    flags = [
+        *titan_inputs.write(folder / f"inputs-{os.environ['RANK']}"),
+        f"--job.dump_folder={folder}",
+        f"--model.name={name}",
+        "--model.flavor=debugmodel",
+        f"--training.steps={STEPS}",
+        f"--training.local_batch_size={BATCH}",
+        "--training.seq_len=64",
+        "--lr_scheduler.warmup_steps=2",
+        "--debug.seed=0",
+        "--debug.deterministic",
+        "--checkpoint.enable",
+        f"--checkpoint.interval={STEPS // 2}",
+    ]
+    if checkpoints:
+        halfway = checkpoints / "checkpoint" / f"step-{STEPS // 2}"
+        flags.append(f"--checkpoint.initial_load_path={halfway}")
+        flags.append("--checkpoint.no_initial_load_model_only")
+    with contextlib.closing(Recorder(ConfigManager().parse_args(flags))) as job:
+        job.train()
+    return job.model_parts[0]
+
+
+ON_CPU = {
     "trainer-ddp": trainer,
     "trainer-ddp-lora": partial(trainer, lora=True),
     "trainer-fsdp2": partial(trainer, fsdp=True),
@@ -159,9 +203,14 @@ CASES = {
     "lightning-ddp": lightning,
     "lightning-fsdp2": partial(lightning, fsdp=True),
 }
-
-
-# accelerate shards only on a GPU, and transformers cannot resume a model that it shards itself.
+ON_GPU = {
+    "trainer-accelerate": partial(trainer, on_gpu=True),
+    "trainer-accelerate-lora": partial(trainer, on_gpu=True, lora=True),
+    "torchtitan-llama": partial(titan, name="llama3"),
+    "torchtitan-experts": partial(titan, name="llama4"),
+}
+CASES = ON_CPU | ON_GPU
+# transformers cannot resume a model that it shards itself.
 RESUMABLE = [case for case in CASES if not case.startswith("trainer-fsdp2")]
 
 
@@ -175,6 +224,10 @@ def train(case, folder, checkpoints=None):
 
 
 def main(folder, *cases):
+    if any(case in ON_GPU for case in cases):
+        gpu = placement.take_gpu(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+        # The frameworks take it for the number of their GPU, which the ranks may share.
+        os.environ["LOCAL_RANK"] = str(gpu.index)
     for case in cases:
         unbroken = Path(folder, case, "unbroken")
         train(case, unbroken)

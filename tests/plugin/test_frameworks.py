@@ -1,20 +1,42 @@
-"""Released frameworks on two ranks of the CPU, with FP8COMM_ENABLE=1 as the only change."""
+"""Released frameworks on two ranks, with FP8COMM_ENABLE=1 as the only change."""
 
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 import frameworks
-from frameworks import RESUMABLE, STEPS
+from frameworks import ON_CPU, ON_GPU, RESUMABLE, STEPS
 from programs import TORCHRUN, run
 from samples import assert_all_same
 
-PACKAGES = {"trainer": ["transformers", "accelerate", "peft"], "lightning": ["lightning"]}
+PACKAGES = {
+    "trainer": ["transformers", "accelerate", "peft"],
+    "lightning": ["lightning"],
+    "torchtitan": ["torchtitan"],
+}
+# Later releases are configured differently, and need a later PyTorch.
+TORCHTITAN = "0.2.2"
+# Of stock's bytes. The other cases need under 0.4.
+MOST_BYTES = {
+    # The adapters of a model that transformers has sharded are averaged outside FSDP2.
+    "trainer-fsdp2-lora": 0.5,
+    # It gathers in bf16.
+    "torchtitan-llama": 0.5,
+    "torchtitan-experts": 0.5,
+}
 
 
 def missing(case):
-    return [name for name in PACKAGES[case.partition("-")[0]] if not find_spec(name)]
+    names = PACKAGES[case.partition("-")[0]]
+    lacks = [name for name in names if not find_spec(name)]
+    if "torchtitan" in names and (lacks or version("torchtitan") != TORCHTITAN):
+        lacks = [f"torchtitan=={TORCHTITAN}"]
+    return lacks + ["a GPU"] * (case in ON_GPU and not torch.cuda.is_available())
 
 
 def each_of(cases):
@@ -26,16 +48,35 @@ def each_of(cases):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """Gives each rank's record. The cases share their processes, which are slow to start."""
+    """Gives each rank's record. The CPU's cases share their processes, which are slow to start."""
     folder = tmp_path_factory.mktemp("frameworks")
-    cases = [case for case in frameworks.CASES if not missing(case)]
-    for name, enable in [("stock", None), ("fp8", "1")]:
-        arguments = [*TORCHRUN, frameworks.__file__, name, *cases]
-        job = run(*arguments, enable=enable, cwd=folder, HF_HUB_OFFLINE="1")
-        assert "FP8COMM_ENABLE:" not in job.stderr
+    # On one GPU, NCCL's traffic goes through the sockets.
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+
+    @functools.cache
+    def jobs_of(cases, gpus):
+        def job(name, enable):
+            cache = folder / name / "datasets"
+            variables = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(cache)}
+            arguments = [*TORCHRUN, frameworks.__file__, name, *cases]
+            return run(
+                *arguments,
+                enable=enable,
+                cwd=folder,
+                check=False,
+                CUDA_VISIBLE_DEVICES=gpus,
+                **variables,
+            )
+
+        with ThreadPoolExecutor(2 if gpus else 1) as threads:
+            return list(threads.map(job, ["stock", "fp8"], [None, "1"]))
 
     def load(name, case, part="unbroken"):
-        return [torch.load(folder / name / case / part / f"rank-{rank}.pt") for rank in (0, 1)]
+        on_cpu = tuple(other for other in ON_CPU if not missing(other))
+        for job in jobs_of((case,), gpu) if case in ON_GPU else jobs_of(on_cpu, ""):
+            assert job.returncode == 0, job.stdout + job.stderr
+            assert "FP8COMM_ENABLE:" not in job.stdout + job.stderr
+        return [torch.load(folder / name / case / part / f"rank-{r}.pt", "cpu") for r in (0, 1)]
 
     return load
 
@@ -44,8 +85,7 @@ def results(tmp_path_factory):
 def test_the_sockets_carry_fewer_bytes(results, case):
     stock, fp8 = (sum(sum(r["bytes"]) for r in results(name, case)) for name in ("stock", "fp8"))
     print(f"{fp8:,} bytes in place of {stock:,}")
-    # From fp32. The adapters of a model that transformers has sharded are averaged outside FSDP2.
-    assert 0.15 < fp8 / stock < (0.5 if case == "trainer-fsdp2-lora" else 0.4)
+    assert 0.15 < fp8 / stock < MOST_BYTES.get(case, 0.4)
 
 
 @each_of(frameworks.CASES)
