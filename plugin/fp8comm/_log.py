@@ -90,6 +90,8 @@ def _headline(sections: Sequence[Section]) -> str:
         why = "what could be is spread over only one rank"
     else:
         why = "every tensor stays exact, for the reasons below"
+    if any(section.kept.total() for section in asked):
+        return f"weights are kept in FP8, but no bytes are saved, since {why}"
     return f"nothing will be compressed, since {why}"
 
 

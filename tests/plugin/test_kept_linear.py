@@ -184,6 +184,31 @@ def test_checkpointing_changes_no_bit(group, device, kind):
     )
 
 
+@pytest.mark.ranks(2)
+def test_offloading_changes_no_bit(group, device):
+    model, (x, gradient) = kept(Gated(), group, device), square(device, 300)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        offloaded = step(model, x, gradient)
+    assert_all_same(offloaded, step(model, x, gradient))
+
+
+@pytest.mark.ranks(2)
+def test_an_exact_pass_between_forward_and_backward(group, device):
+    model, (x, gradient) = kept(Gated(), group, device), square(device, 30)
+
+    def with_reference(x, enables=False):
+        output = model(x)
+        with fp8comm.exact(model), torch.no_grad():
+            model(x)
+            if enables:
+                fp8comm.fsdp.enable(model, grads=None, keep_fp8=True)
+        return output
+
+    assert_all_same(step(model, x, gradient, with_reference), step(model, x, gradient))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        step(model, x, gradient, functools.partial(with_reference, enables=True))
+
+
 @pytest.mark.ranks(1)
 def test_compiled(group, device):
     eager, compiled = (kept(Gated(bias=True), group, device) for _ in range(2))

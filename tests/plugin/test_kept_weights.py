@@ -81,6 +81,10 @@ def own_kernel(x, weight):
     return OwnKernel.apply(x, weight)
 
 
+def by_halves(x, weight):
+    return torch.cat([x @ half for half in weight.chunk(2, -1)], -1)
+
+
 class Experts(nn.Module):
     def __init__(self, multiply):
         super().__init__()
@@ -93,13 +97,21 @@ class Experts(nn.Module):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("scaling", ["tile", "mx"])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize(("multiply", "decodings"), [("own", [0]), ("bmm", [1, 2])])
+@pytest.mark.parametrize(
+    ("multiply", "decodings"), [("own", [0]), ("bmm", [1, 2]), ("sliced", [1])]
+)
 def test_other_operators_decode_and_are_counted(
     group, device, scaling, compiled, multiply, decodings
 ):
-    function = own_kernel if multiply == "own" else torch.bmm
+    function = {"own": own_kernel, "bmm": torch.bmm, "sliced": by_halves}[multiply]
     model = kept(Experts(function), group, device, keep_fp8=["stack"], weights=scaling)
-    decoded = kept(Experts(torch.bmm), group, device, keep_fp8=False, weights=scaling)
+    decoded = kept(
+        Experts(torch.bmm if multiply == "own" else function),
+        group,
+        device,
+        keep_fp8=False,
+        weights=scaling,
+    )
     if compiled:
         torch.compiler.reset()
         model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
@@ -142,8 +154,19 @@ def test_reads_give_the_decoded_values_and_writes_are_refused(group, device):
     for mode in (torch.enable_grad, torch.inference_mode):
         with mode():
             assert_all_same([read(model.w0) for read in reads], [read(expected) for read in reads])
-    with torch.no_grad(), pytest.raises(RuntimeError, match=r"keep_fp8: aten.mul_.* would write"):
-        model.w0.mul_(2)
+    with torch.inference_mode():
+        assert_same(model.w0.to(torch.float64).mul_(2), 2 * expected.double())
+    for write in (
+        lambda w: w.mul_(2),
+        lambda w: w.data[:5].zero_(),
+        lambda w: w.chunk(2)[1].t()[3].fill_(1),
+        lambda w: w.data.__setitem__(3, 0),
+        lambda w: setattr(w, "data", torch.zeros_like(w)),
+    ):
+        with torch.no_grad(), pytest.raises(RuntimeError, match=r"keep_fp8: .* would write"):
+            write(model.w0)
+    with pytest.raises(RuntimeError, match="no wide memory to point at"):
+        model.w0.contiguous().data_ptr()
     with pytest.raises(ValueError, match="is transposed"):
         scaled(model.w0.t())
     model.reshard()

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
+data_descriptor: Any = vars(torch._C.TensorBase)["data"]
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 

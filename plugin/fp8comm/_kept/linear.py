@@ -30,10 +30,12 @@ class _TileLinear(torch.autograd.Function):
         trains_weight: bool,
     ) -> torch.Tensor:
         operands = shared_input.cast(waited(x), trains_weight)
-        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *operands[2:])
+        parts = [weight.codes, weight.scale]
+        # The parts, since a hook that offloads what is saved would decode the weight itself.
+        ctx.save_for_backward(*parts if ctx.needs_input_grad[0] else (), *operands[2:])
         ctx.dtypes = x.dtype, weight.dtype
         shape = (*x.shape[:-1], weight.shape[0])
-        return matmuls.forward(operands[:2], [weight.codes, weight.scale], bias, shape, dtype)
+        return matmuls.forward(operands[:2], parts, bias, shape, dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
@@ -42,8 +44,8 @@ class _TileLinear(torch.autograd.Function):
                 "keep_fp8: backward has create_graph=True, but an FP8 linear has no second "
                 "derivative; leave its weight out of keep_fp8"
             )
-        weight, *x = ctx.saved_tensors
-        gradient, parts = waited(gradient), [] if weight is None else [weight.codes, weight.scale]
+        gradient, saved = waited(gradient), list(ctx.saved_tensors)
+        parts, x = (saved[:2], saved[2:]) if ctx.needs_input_grad[0] else ([], saved)
         results = matmuls.backward(gradient, parts, x, *ctx.dtypes) if parts or x else []
         of_bias = None
         if ctx.needs_input_grad[2]:

@@ -113,6 +113,9 @@ def _backward(
         results.append(of_x.resize_(*gradient.shape[:-1], of_x.shape[1]))
     del upright
     if transposed:
+        # A hook that offloads saved tensors may bring them back in rows.
+        if x[1].stride(0) != 1:
+            x = x[0], x[1].t().contiguous().t()
         results.append(_product(transposed, x, "block", weight_dtype))
     return results
 

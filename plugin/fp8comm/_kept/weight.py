@@ -13,24 +13,12 @@ from fp8comm._compat import subclasses
 from fp8comm._compat.dtensor import local_of
 from fp8comm._compat.process_groups import group_named
 from fp8comm._kept.linear import linear
+from fp8comm._kept.read_only import ReadOnly
 from fp8comm._ops.library import define
 from fp8comm._recipe import Recipe
 from fp8comm._scaled_tensor import ScaledTensor, wrap
 
 aten = torch.ops.aten
-
-# These read only the shape, dtype and device of their first argument.
-_FACTORIES = {
-    aten.empty_like,
-    aten.full_like,
-    aten.ones_like,
-    aten.zeros_like,
-    aten.new_empty,
-    aten.new_empty_strided,
-    aten.new_full,
-    aten.new_ones,
-    aten.new_zeros,
-}
 
 
 def _decode_and_count(
@@ -52,7 +40,7 @@ _DECODE = define(
 )
 
 
-class KeptWeight(torch.Tensor):
+class KeptWeight(ReadOnly):
     """E4m3 codes and their scales, with the shape and dtype of the wide weight.
 
     F.linear multiplies by the codes. A transpose, and one matrix of a stack, stay in FP8, so that
@@ -108,22 +96,34 @@ class KeptWeight(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:  # noqa: ANN401
+        if func is not F.linear:
+            return ReadOnly.__torch_function__(func, types, args, kwargs)
         with subclasses.without_torch_function():
-            return (_linear if func is F.linear else func)(*args, **kwargs or {})
+            return _linear(*args, **kwargs or {})
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: Any,  # noqa: ANN401
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:  # noqa: ANN401
-        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
-            # A view shares its base's version counter, which an inference tensor cannot.
-            with torch.inference_mode(False), torch.no_grad():
-                return _dispatch(func, args, kwargs or {})
-        return _dispatch(func, args, kwargs or {})
+    def decoded(self) -> torch.Tensor:
+        arguments = self.codes, self.scale, self.scaling, self.dtype, self.group
+        wide: torch.Tensor = _DECODE(*arguments)
+        return wide.mT if self.is_transposed else wide
+
+    def undecoded_view(self, func: object, *arguments: Any) -> KeptWeight | None:  # noqa: ANN401
+        codes, scale, is_transposed = self.codes, self.scale, self.is_transposed
+        shape, dims = list(self.shape), self.dim()
+        if func is aten.t.default or (
+            func is aten.transpose.int and {dim % dims for dim in arguments} == {dims - 2, dims - 1}
+        ):
+            is_transposed = not is_transposed
+        elif func is aten.select.int and dims > 2 and arguments[0] % dims == 0:
+            codes, scale = codes[arguments[1]], scale[arguments[1]] if scale.dim() else scale
+        elif not (
+            func in (aten.detach.default, aten.alias.default)
+            or (func in (aten.view.default, aten.expand.default) and list(arguments[0]) == shape)
+            or (func is aten.as_strided.default and arguments == (shape, list(self.stride()), 0))
+        ):
+            return None
+        return KeptWeight(
+            codes, scale, self.dtype, self.scaling, self.pow2, self.group, is_transposed
+        )
 
 
 def _linear(
@@ -132,49 +132,6 @@ def _linear(
     if isinstance(weight, KeptWeight):
         return linear(input, weight, bias)
     return F.linear(input, weight, bias)
-
-
-def _view(func: Any, weight: KeptWeight, *arguments: Any) -> KeptWeight | None:  # noqa: ANN401
-    """The view that `func` takes, if it can stay in FP8."""
-    codes, scale, is_transposed = weight.codes, weight.scale, weight.is_transposed
-    shape, dims = list(weight.shape), weight.dim()
-    if func is aten.t.default or (
-        func is aten.transpose.int and {dim % dims for dim in arguments} == {dims - 2, dims - 1}
-    ):
-        is_transposed = not is_transposed
-    elif func is aten.select.int and dims > 2 and arguments[0] % dims == 0:
-        codes, scale = codes[arguments[1]], scale[arguments[1]] if scale.dim() else scale
-    elif not (
-        func in (aten.detach.default, aten.alias.default)
-        or (func in (aten.view.default, aten.expand.default) and list(arguments[0]) == shape)
-        or (func is aten.as_strided.default and arguments == (shape, list(weight.stride()), 0))
-    ):
-        return None
-    return KeptWeight(
-        codes, scale, weight.dtype, weight.scaling, weight.pow2, weight.group, is_transposed
-    )
-
-
-def _decoded(weight: KeptWeight) -> torch.Tensor:
-    arguments = weight.codes, weight.scale, weight.scaling, weight.dtype, weight.group
-    wide: torch.Tensor = _DECODE(*arguments)
-    return wide.mT if weight.is_transposed else wide
-
-
-def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:  # noqa: ANN401
-    if func.is_view and (view := _view(func, *args)) is not None:
-        return view
-    if func.overloadpacket in _FACTORIES:
-        weight, *others = args
-        blank = weight.codes.new_empty((), dtype=weight.dtype).expand(weight.shape)
-        return func(blank, *others, **kwargs)
-    if any(isinstance(x, KeptWeight) for x in subclasses.written_arguments(func, args, kwargs)):
-        raise RuntimeError(
-            f"keep_fp8: {func} would write to a weight that is unsharded in FP8; write to the "
-            "sharded parameter, or do it within fp8comm.exact(model)"
-        )
-    args, kwargs = subclasses.tree_map_only(KeptWeight, _decoded, (args, kwargs))
-    return func(*args, **kwargs)
 
 
 def scaled(weight: torch.Tensor) -> ScaledTensor:

@@ -86,9 +86,9 @@ class WeightGather:
         sources = self._stage(shards, stream) if self._staged else shards
         return self._plan.start(sources, stream, outputs, self._scales if outputs else {})
 
-    def forget_unsharded(self) -> None:
+    def forget_unsharded(self, spare_kept: bool = False) -> None:
         for weight in self.weights:
-            if weight.differs_from_stock:
+            if weight.differs_from_stock and not (spare_kept and weight.is_kept):
                 weight.member.parameter.forget_unsharded(weight.member.name)
 
     def _make_outputs(self) -> None:
@@ -98,7 +98,7 @@ class WeightGather:
         ]
         slots = {i: self._plan.scale_index(i) for i in for_torchao}
         scales = _float8_linear.Scales(list(slots.values()), unit.group.device) if slots else None
-        self.forget_unsharded()
+        self.forget_unsharded(spare_kept=True)
         outputs, self._scales = [], {}
         for i, weight in enumerate(self.weights):
             parameter = weight.member.parameter

@@ -49,12 +49,12 @@ def _plain_linears(member: Member) -> list[nn.Module]:
     ]
 
 
-def is_linear(member: Member) -> bool:
+def _is_linear(member: Member) -> bool:
     holders = member.parameter.holders
     return any(isinstance(module, nn.Linear) and name == "weight" for module, name in holders)
 
 
-def matmul_obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:
+def _matmul_obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:
     """Why its modules would not multiply in FP8 by themselves, or ""."""
     parameter = member.parameter
     if len(_plain_linears(member)) < len(parameter.holders):
@@ -65,7 +65,7 @@ def matmul_obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:
     return matmuls.obstacle(parameter.shape, _recipe(choice).scaling, unit.group.device)
 
 
-def obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:
+def _obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:
     """Why a weight that keep_fp8 asks for is not kept, or ""."""
     parameter, verdict = member.parameter, member.verdict.weight
     is_named = member.keep == "named"
@@ -79,15 +79,29 @@ def obstacle(unit: Unit, member: Member, choice: RecipeChoice) -> str:
         "post_forward_regather": unit.group.reshards_to_fewer_ranks,
     }
     found = next((reason for reason, applies in obstacles.items() if applies), "")
-    return found or ("" if is_named else matmul_obstacle(unit, member, choice))
+    return found or ("" if is_named else _matmul_obstacle(unit, member, choice))
+
+
+def outcome(unit: Unit, member: Member, choice: RecipeChoice) -> str:
+    """What the log says of a weight that keep_fp8 asks for."""
+    if reason := _obstacle(unit, member, choice):
+        return f"not kept in FP8 ({reason})"
+    if not _plain_linears(member):
+        return "kept in FP8"
+    reason = matmuls.obstacle(member.parameter.shape, _recipe(choice).scaling, unit.group.device)
+    return (
+        f"kept in FP8, which F.linear decodes ({reason})"
+        if reason
+        else "kept and multiplied in FP8"
+    )
 
 
 def is_asked(member: Member) -> bool:
-    return member.keep == "named" or (member.keep == "linear" and is_linear(member))
+    return member.keep == "named" or (member.keep == "linear" and _is_linear(member))
 
 
 def is_kept(unit: Unit, member: Member, choice: RecipeChoice) -> bool:
-    return is_asked(member) and not obstacle(unit, member, choice)
+    return is_asked(member) and not _obstacle(unit, member, choice)
 
 
 def choice_for(unit: Unit, choice: RecipeChoice) -> RecipeChoice:
@@ -105,6 +119,15 @@ def set_parallel_forwards(members: Iterable[Member], wanted: bool) -> None:
             (attach if wanted else detach)(module)
 
 
+def _reusable(member: Member, recipe: Recipe) -> KeptWeight | None:
+    """Its unsharded parameter, if exact has put back one that still fits."""
+    weight, parameter = member.parameter.unsharded_local, member.parameter
+    if not isinstance(weight, KeptWeight):
+        return None
+    wanted = parameter.unsharded_dtype, recipe.scaling, recipe.pow2
+    return weight if (weight.dtype, weight.scaling, weight.pow2) == wanted else None
+
+
 def make_outputs(unit: Unit, member: Member, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     """Makes the unsharded parameter, and returns the memory of its codes and of its scales.
 
@@ -112,6 +135,9 @@ def make_outputs(unit: Unit, member: Member, recipe: Recipe) -> tuple[torch.Tens
     with another's scales.
     """
     parameter, shape = member.parameter, member.parameter.shape
+    if (earlier := _reusable(member, recipe)) is not None:
+        return parameter.output(code_dtype(recipe), unit.ranks), earlier.scale
+    parameter.forget_unsharded(member.name)
     scale = torch.empty(
         scale_shape(shape, recipe), dtype=scale_dtype(recipe), device=unit.group.device
     )

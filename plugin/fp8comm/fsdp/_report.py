@@ -17,15 +17,7 @@ def _notes_on_kept(units: Sequence[Unit], choice: RecipeChoice) -> list[str]:
     names: dict[str, list[str]] = defaultdict(list)
     for unit in units:
         for member in filter(_keep.is_asked, unit.members):
-            if reason := _keep.obstacle(unit, member, choice):
-                what = f"not kept in FP8 ({reason})"
-            elif not (reason := _keep.matmul_obstacle(unit, member, choice)):
-                what = "kept and multiplied in FP8"
-            elif _keep.is_linear(member):
-                what = f"kept in FP8, which F.linear decodes ({reason})"
-            else:
-                what = "kept in FP8"
-            names[what].append(member.name)
+            names[_keep.outcome(unit, member, choice)].append(member.name)
     return [_log.listing(listed, what) for what, listed in names.items()]
 
 

@@ -162,13 +162,31 @@ class HookSwitch:
         self._installed = hooks
 
     @contextmanager
+    def _without_fp8_weights(self) -> Iterator[None]:
+        """Afterwards puts back those that keep_fp8 kept, since a backward may be yet to run."""
+        before, gather = self._setting, self._installed.gather
+        self.group.reshard()
+        members = [weight.member for weight in self._installed.weights if weight.is_kept]
+        aside = [(member, member.parameter.set_unsharded_aside(member.name)) for member in members]
+        if gather:
+            gather.forget_unsharded()
+        try:
+            yield
+        finally:
+            still_kept = [weight.member for weight in self._installed.weights if weight.is_kept]
+            for member, put_back in aside:
+                put_back()
+                if self._setting is not before or member not in still_kept:
+                    member.parameter.forget_unsharded(member.name)
+
+    @contextmanager
     def suspended(self) -> Iterator[None]:
         if self._is_suspended:
             yield
             return
         before = self._setting
         # A forward from before the block may have its backward after it, on the same weights.
-        with self.group.keeping_saved_valid():
+        with self._without_fp8_weights(), self.group.keeping_saved_valid():
             self._is_suspended = True
             try:
                 self._replace(Hooks(Setting(before.unit, None, None)))

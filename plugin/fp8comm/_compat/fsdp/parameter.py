@@ -14,6 +14,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import increment_version
 
+from fp8comm._compat.dtensor import local_of
 from fp8comm._compat.fsdp.versions import first_attribute, require_attributes
 from fp8comm._compat.torchao import is_wrapped
 
@@ -138,6 +139,25 @@ class Parameter:
             old.register_hook(partial(_refuse_gradient, name))
         self.inner.all_gather_outputs = []
         self.inner._unsharded_inner_tensors = []
+
+    @property
+    def unsharded_local(self) -> torch.Tensor | None:
+        """The unsharded parameter, if there is one, or what it holds if it is a DTensor."""
+        local: torch.Tensor | None = local_of(getattr(self.inner, "_unsharded_param", None))
+        return local
+
+    def set_unsharded_aside(self, name: str) -> Callable[[], None]:
+        """As forget_unsharded(), but the function that it returns undoes that."""
+        fields = vars(self.inner)
+        names = ("_unsharded_param", "all_gather_outputs", "_unsharded_inner_tensors")
+        held = {key: fields.pop(key) for key in names if key in fields}
+        self.inner.all_gather_outputs, self.inner._unsharded_inner_tensors = [], []
+
+        def put_back() -> None:
+            self.forget_unsharded(name)
+            fields.update(held)
+
+        return put_back
 
     def free_on_reshard(self, tensor: torch.Tensor) -> None:
         """Frees its storage with that of output(), until forget_unsharded()."""
