@@ -40,9 +40,10 @@ class Buffers {
  public:
   Buffers(Stream stream, bool copies) : stream_(stream), copies_(copies) {}
 
-  [[nodiscard]] at::Tensor input(const void* data, std::size_t bytes) const {
+  /// A copy is kept until the join: a coalesced send has not been launched when its call returns.
+  at::Tensor input(const void* data, std::size_t bytes) {
     const at::Tensor memory = borrow(data, bytes, at::kByte, stream_);
-    return copies_ ? memory.clone() : memory;
+    return copies_ ? inputs_.emplace_back(memory.clone()) : memory;
   }
 
   at::Tensor output(void* data, std::size_t count, at::ScalarType dtype = at::kByte) {
@@ -62,6 +63,7 @@ class Buffers {
  private:
   Stream stream_;
   bool copies_;
+  std::vector<at::Tensor> inputs_;
   std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;
 };
 
