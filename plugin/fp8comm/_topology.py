@@ -1,6 +1,6 @@
-"""How many bytes a collective must save on a group's links before quantizing it pays.
+"""A group's links, and how many bytes a collective must save on them before quantizing it pays.
 
-It follows from which GPUs the ranks have and where they are, and never from a clock. So all ranks
+That follows from which GPUs the ranks have and where they are, and never from a clock. So all ranks
 decide alike, and so does every run on that machine.
 """
 
@@ -64,3 +64,9 @@ def least_saving(group: dist.ProcessGroup, device: torch.device) -> int:
     if group not in _least_savings:
         _least_savings[group] = least_saving_among(_gpus_of(group, device))
     return _least_savings[group]
+
+
+def connect_links(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Collective. Has NCCL take its time and memory for reductions now, and not in a backward."""
+    if runs_on_nccl(group, device):
+        _groups.communicator(group).connect_links(device)

@@ -10,6 +10,10 @@ const Options& options_of(const Communicator& communicator) {
   return Communicator::Impl::of(communicator).options();
 }
 
+void connect_links(Communicator& communicator, Stream stream) {
+  Communicator::Impl::of(communicator).connect_ahead(stream);
+}
+
 void count_unquantized(Communicator& communicator, std::size_t bytes, bool scatters) {
   Communicator::Impl::of(communicator).counters().add_unquantized(bytes, scatters);
 }

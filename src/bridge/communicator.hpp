@@ -42,6 +42,10 @@ using detail::require_reducible;
 /// The communicator's options, with none left unset.
 const Options& options_of(const Communicator& communicator);
 
+/// Collective, and blocks. Makes the links that reductions on the device of `stream` will use,
+/// which the first of them would otherwise do in mid-step.
+void connect_links(Communicator& communicator, Stream stream);
+
 /// Counts a collective that the framework made itself, unquantized, so that the totals still tell
 /// what was saved. It has `bytes` for each other rank: the same ones, unless it `scatters`.
 void count_unquantized(Communicator& communicator, std::size_t bytes, bool scatters);

@@ -63,13 +63,8 @@ const Plan& Communicator::Impl::plan_for(PreparedCall& call, Stream stream) {
   // Whatever the call, so that ranks which disagree on it still connect together.
   const auto* connected = connection(call.spec.operation, stream);
   detail::peer::Link* link = connected != nullptr ? connected->link.get() : nullptr;
-  LinkState& links = links_on(stream);
-  if (!links.are_offered) {
-    transport_->accept({call.spec.operation, 0, stream});
-    links.are_offered = transport_->has_links(stream);
-  }
-  const Plan* plan = &plan_with(call, link, *links.are_offered);
-  if ((plan->levels & ~links.connected).any() && is_captured(stream))
+  const Plan* plan = &plan_with(call, link, has_links(call.spec.operation, stream));
+  if ((plan->levels & ~links_on(stream).connected).any() && is_captured(stream))
     plan = &plan_with(call, link, false);
   if (link == nullptr || plan->peer_bytes == 0) return *plan;
   if (link->device() != stream.device) {
@@ -96,10 +91,30 @@ const Plan& Communicator::Impl::plan_with(PreparedCall& call, const detail::peer
   return *plan;
 }
 
-void Communicator::Impl::connect_links(Call call, const Plan& plan) {
+bool Communicator::Impl::has_links(std::string_view operation, Stream stream) {
+  std::optional<bool>& are_offered = links_on(stream).are_offered;
+  if (!are_offered) {
+    transport_->accept({operation, 0, stream});
+    are_offered = transport_->has_links(stream);
+  }
+  return *are_offered;
+}
+
+void Communicator::Impl::connect_ahead(Stream stream) {
+  constexpr std::string_view kName = "connecting links";
+  // Two ranks mostly need none.
+  if (size() <= 2 || !has_links(kName, stream) || is_captured(stream)) return;
+  const auto* peers = connection(kName, stream);
+  std::bitset<detail::kLevels> levels;
+  levels[static_cast<std::size_t>(hierarchy_.first_level())] = peers == nullptr || !peers->link;
+  if (hierarchy_.has_two_levels()) levels.set(static_cast<std::size_t>(detail::Level::network));
+  run_call({kName, 0, stream}, {}, [&](const Call& call) { connect_links(call, levels); });
+}
+
+void Communicator::Impl::connect_links(Call call, std::bitset<detail::kLevels> levels) {
   auto& connected = links_on(call.stream).connected;
   for (std::size_t level = 0; level < detail::kLevels; ++level) {
-    if (!plan.levels[level] || connected[level]) continue;
+    if (!levels[level] || connected[level]) continue;
     call.level = static_cast<detail::Level>(level);
     transport_->connect_link(call, hierarchy_.link_of(rank(), call.level));
     connected.set(level);
@@ -122,7 +137,7 @@ Work Communicator::Impl::run_plan(PreparedCall& prepared, Bindings& bindings, St
   const Plan& plan = plan_for(prepared, stream);
   const auto body = [&](const Call& call) {
     begin_collective(call, spec, plan.agreed_chunks);
-    connect_links(call, plan);
+    connect_links(call, plan.levels);
     const detail::RngKey key = rng_key_for(call, spec);
     bindings.allocator = options_.allocator.get();
     bindings.rng_key = key.value;

@@ -45,6 +45,9 @@ class Communicator::Impl {
   /// The plan that `call` takes on `stream`. It may connect peer memory: see connection().
   const detail::Plan& plan_for(detail::PreparedCall& call, Stream stream);
 
+  /// Collective, and blocks. Connects now what reductions on that device would at their first use.
+  void connect_ahead(Stream stream);
+
   /// Collective. Runs all of the plan. If the call writes to `held`, and a failed transfer may go
   /// on doing so, that memory is never freed.
   Work execute(detail::PreparedCall& call, detail::Bindings bindings, Stream stream,
@@ -83,8 +86,9 @@ class Communicator::Impl {
   LinkState& links_on(Stream stream) { return links_[stream.is_cuda() ? 1 : 0]; }
   const detail::Plan& plan_with(detail::PreparedCall& call, const detail::peer::Link* peer_memory,
                                 bool has_links);
-  /// Collective, if the plan is the first to use one.
-  void connect_links(detail::Call call, const detail::Plan& plan);
+  bool has_links(std::string_view operation, Stream stream);
+  /// Collective, unless all of `levels` are connected.
+  void connect_links(detail::Call call, std::bitset<detail::kLevels> levels);
   Work run_plan(detail::PreparedCall& prepared, detail::Bindings& bindings, Stream stream,
                 detail::MultiStreamBuffer* held, bool finishes);
   /// Numbers a call and, with Options::check, compares it among the ranks.

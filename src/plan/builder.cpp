@@ -87,12 +87,16 @@ Header header_of(const CallSpec& spec, std::uint64_t options_hash) {
 std::size_t PlanBuilder::pipelined_chunk_bytes(std::span<const TensorSpec> items) const {
   // A smaller one would cost the host more time than it takes on the network.
   constexpr std::size_t kLeastChunk = std::size_t{32} << 20;
+  constexpr std::size_t kMostSlots = 512;
   std::size_t bytes = 0;
   for (const TensorSpec& item : items) bytes += storage_bytes(item.dtype, item.whole);
   // Parts are halved until they fit, so a third makes about four chunks.
   const std::size_t wanted = std::max({bytes / 3, kLeastChunk, topology_.ranks() * kAmpleSlot});
-  // The deeper pipeline takes no more workspace.
-  return std::min(wanted, topology_.chunk_bytes * kTransportDepth / kLevelsDepth);
+  // The deeper pipeline takes no more workspace, unless a message to each peer would get too short.
+  // Peer memory cannot grow.
+  const std::size_t usual = topology_.chunk_bytes * kTransportDepth / kLevelsDepth;
+  const std::size_t grown = topology_.chunk_bytes / kMostSlots * topology_.ranks();
+  return std::min(wanted, topology_.peer_capacity > 0 ? usual : std::max(usual, grown));
 }
 
 Path PlanBuilder::choose_path(std::size_t bytes, bool has_header, bool has_levels) {

@@ -134,13 +134,22 @@ TEST(LocalPlan, OnLinksAGibibyteIsAPipelineInBoundedWorkspace) {
       EXPECT_EQ(plan->chunks_in_flight, 3);
       EXPECT_LE(plan->phases.back().chunks.size(), 6);
     }
-    EXPECT_LE(gather.workspace_bytes(), 2 * kChunk);
-    EXPECT_LE(sum.workspace_bytes(), 6 * kChunk);
+    const std::size_t grown = std::max(kChunk, kChunk / 1024 * 3 * ranks);
+    EXPECT_LE(gather.workspace_bytes(), 2 * grown);
+    EXPECT_LE(sum.workspace_bytes(), 6 * grown);
     const auto unpacked = pieces_of<detail::step::Unpack>(gather);
     EXPECT_EQ(elements_of(unpacked), detail::volume(call.items[0].whole));
     EXPECT_LE(unpacked.size(), 2 * 8 * gather.phases.back().chunks.size())
         << "one for each place in a node and each part of a slot";
   }
+}
+
+TEST(LocalPlan, AThousandRanksTakeLargerChunks) {
+  CallSpec call;
+  add_evenly(call, {1, 1, 16384, 131072}, detail::kRowAxis, 1024, Scaling::block);
+  const Plan plan =
+      plan_of(call, 1024, 256 << 20, [&](auto& built) { detail::plan_gather(built, call); }, true);
+  EXPECT_EQ(plan.phases.back().chunks.size(), 8) << "of 264 KiB a rank";
 }
 
 TEST(LocalPlan, TwoRanksNeedALinkOnlyForUnequalSlices) {

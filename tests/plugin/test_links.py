@@ -10,8 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
+from fp8comm._compat import links
 from fsdp_models import Net, line
 from fsdp_pair import Pair
 from reference import over_the_wire
@@ -60,6 +62,35 @@ def check_gather_and_sums(group, device, ranks_per_node):
 def test_equal_and_unequal_nodes_give_the_oracles_bits(group, device, ranks_per_node, chunk):
     with afresh(group, FP8COMM_RANKS_PER_NODE=str(ranks_per_node), FP8COMM_CHUNK_BYTES=chunk):
         check_gather_and_sums(group, device, ranks_per_node)
+
+
+@pytest.mark.ranks(4)
+def test_sends_to_only_some_ranks_keep_their_slices_apart(group, device):
+    """One slice is empty, and two are of one size. The GPU is idle, so memory is reused at once."""
+    for _ in range(3):
+        check_gather_and_sums(group, device, 4)
+
+
+@pytest.mark.parametrize("method", ["abort", "shutdown"])
+def test_a_group_written_in_python_still_ends(method):
+    class Inherits(dist.ProcessGroup):
+        pass
+
+    class Extends(dist.ProcessGroup):
+        ended = 0
+
+        def abort(self):
+            self.ended += 1
+            super().abort()
+
+        def shutdown(self):
+            self.ended += 1
+            super().shutdown()
+
+    links._end_links_with_their_groups()
+    getattr(Inherits(0, 1), method)()
+    getattr(extended := Extends(0, 1), method)()
+    assert extended.ended == 1
 
 
 @pytest.mark.ranks(4)
@@ -120,6 +151,16 @@ def test_a_plain_nccl_group_makes_each_link_once(group, gpu):
                 check_gather_and_sums(plain, gpu, 2)
         name, made = plain.group_name, links_of(plain)
     assert made == [f"{name}/network/{rank % 2}", f"{name}/node/{rank // 2 * 2}"]
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its flight recorder leaves links out")
+def test_ddp_makes_its_link_before_the_first_step(group, gpu):
+    with temporary(dist.new_group(backend="nccl")) as plain:
+        model = DistributedDataParallel(torch.nn.Linear(256, 256).to(gpu), process_group=plain)
+        fp8comm.ddp.enable(model)
+        name, made = plain.group_name, links_of(plain)
+    assert made == [f"{name}/node/0"]
 
 
 @pytest.mark.ranks(4)

@@ -4,7 +4,6 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
-#include "plugin/csrc/transport/nccl_links.hpp"
 #include "plugin/csrc/transport/nodes.hpp"
 
 namespace fp8comm::plugin {
@@ -226,6 +225,13 @@ void Backend::registerOnCompletionHook(
   primary()->registerOnCompletionHook(std::move(hook));
   // hasHooks() is not virtual, and decides whether destroy_process_group waits for the hook.
   onCompletionHook_ = [](const std::shared_ptr<c10d::WorkInfo>&) {};
+}
+
+c10d::ErrorType Backend::getError() {
+  for (const BackendPtr& link : nccl_links_of(primary())) {
+    if (link->getError() != c10d::ErrorType::SUCCESS) return link->getError();
+  }
+  return primary()->getError();
 }
 
 void Backend::abort() {

@@ -14,6 +14,7 @@
 #include "plugin/csrc/backend/side_communicator.hpp"
 #include "plugin/csrc/transport/coalescing.hpp"
 #include "plugin/csrc/transport/joint_work.hpp"
+#include "plugin/csrc/transport/nccl_links.hpp"
 
 namespace fp8comm::plugin {
 
@@ -124,7 +125,7 @@ class Backend final : public c10d::Backend {
   void registerOnCompletionHook(
       std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) override;
   void waitForPendingWorks() override { primary()->waitForPendingWorks(); }
-  c10d::ErrorType getError() override { return primary()->getError(); }
+  c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
   void release_resources() override;
@@ -147,6 +148,7 @@ class Backend final : public c10d::Backend {
 #ifdef FP8COMM_C10D_HAS_addEphemeralTimeout
   void addEphemeralTimeout(const std::chrono::milliseconds& timeout) override {
     primary()->addEphemeralTimeout(timeout);
+    for (const BackendPtr& link : nccl_links_of(primary())) link->addEphemeralTimeout(timeout);
   }
 #endif
 #ifdef FP8COMM_C10D_HAS_collectivesTimingEnabled

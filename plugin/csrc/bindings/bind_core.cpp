@@ -117,6 +117,13 @@ void bind_core(py::module_& module) {
            }),
            py::arg("group"), py::kw_only(), py::arg("shares") = true)
       .def("stats", &GroupCommunicator::stats)
+      .def(
+          "connect_links",
+          [](GroupCommunicator& self, at::Device device) {
+            const c10::DeviceGuard guard(device);
+            bridge::connect_links(self.core(device), current_stream(guard.current_device()));
+          },
+          WithoutGil())
       .def("nodes",
            [](GroupCommunicator& self) {
              std::vector<std::uint64_t> nodes(self.any_core().size());

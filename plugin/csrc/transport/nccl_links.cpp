@@ -105,6 +105,15 @@ GroupPtr nccl_link(const BackendPtr& owner, const bridge::Call& call,
   return group;
 }
 
+std::vector<BackendPtr> nccl_links_of(const BackendPtr& owner) {
+  std::vector<BackendPtr> found;
+  const std::scoped_lock lock(links_mutex);
+  for (const OwnedLink& link : all_links()) {
+    if (link.owner.lock() == owner) found.push_back(link.group->getBackend(at::kCUDA));
+  }
+  return found;
+}
+
 void end_nccl_links(const BackendPtr& owner, bool aborts) {
   const std::vector<BackendPtr> links = take_links(owner);
   if (links.empty()) return;

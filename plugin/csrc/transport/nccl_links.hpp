@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <vector>
 
 #include "src/bridge/communicator.hpp"
 
@@ -18,6 +19,9 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 /// meet in `store` under `key`, which they share and which no other link has.
 GroupPtr nccl_link(const BackendPtr& owner, const bridge::Call& call,
                    const bridge::LinkRanks& ranks, const StorePtr& store, std::uint64_t key);
+
+/// The backends of the links that `owner` has so far.
+std::vector<BackendPtr> nccl_links_of(const BackendPtr& owner);
 
 /// Call it before `owner` is aborted or shut down. If it has links, and it or one of them has
 /// failed, all are aborted either way, since a shutdown would wait for the lost rank.

@@ -27,22 +27,29 @@ def _ask_for_channels(config: Any, least: int, most: int, per_net_peer: int) -> 
         ctypes.c_int.from_address(start + _PER_NET_PEER_OFFSET).value = per_net_peer
 
 
-def _after_links(end: Callable[[dist.ProcessGroup], None], aborts: bool) -> Callable[..., None]:
-    @functools.wraps(end)
-    def end_with_links(group: dist.ProcessGroup) -> None:
-        if torch.device("cuda") in group._device_types:
-            _C.end_nccl_links(group._get_backend(torch.device("cuda")), aborts)
-        end(group)
-
-    return end_with_links
+def _end_links(group: dist.ProcessGroup, aborts: bool) -> None:
+    if torch.device("cuda") in group._device_types:
+        _C.end_nccl_links(group._get_backend(torch.device("cuda")), aborts)
 
 
 @functools.cache
 def _end_links_with_their_groups() -> None:
     """PyTorch's NCCL backend tells no one of its end, and an abort must release the links too."""
     groups: Any = dist.ProcessGroup
-    groups.abort = _after_links(groups.abort, aborts=True)
-    groups.shutdown = _after_links(groups.shutdown, aborts=False)
+    own_abort, own_shutdown = groups.abort, groups.shutdown
+
+    # For a subclass, pybind11 takes these for overrides. It tells from the calling function's name
+    # and first argument that it must not call them again.
+    def abort(self: dist.ProcessGroup) -> None:
+        _end_links(self, aborts=True)
+        own_abort(self)
+
+    def shutdown(self: dist.ProcessGroup) -> None:
+        _end_links(self, aborts=False)
+        own_shutdown(self)
+
+    groups.abort = functools.wraps(own_abort)(abort)
+    groups.shutdown = functools.wraps(own_shutdown)(shutdown)
 
 
 def make_link(

@@ -5,7 +5,7 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from fp8comm import _log, _names, _policy
+from fp8comm import _log, _names, _policy, _topology
 from fp8comm._arguments import check_device
 from fp8comm._compat import ddp
 from fp8comm._compat.replicate import Replicated
@@ -62,6 +62,8 @@ def _check(replica: Replica, plan: Plan) -> None:
 
 def _install(replica: Replica, plan: Plan) -> None:
     assert replica.wrapper is not None
+    if plan.items:
+        _topology.connect_links(replica.group, next(iter(plan.items)).device)
     if hook := _hook.installed(replica.wrapper):
         hook.plan = plan
     elif plan.needs_hook:
