@@ -21,7 +21,8 @@ inline NcclChannels nccl_channels(Level level, std::size_t members) {
   constexpr std::size_t kUsual = 16;
   constexpr std::size_t kMost = 32;
   // Within a node a channel takes 12 MiB for each peer. On the network it takes 4 MiB for them all.
-  constexpr std::size_t kNodeConnections = (1024 - 4 * kMost) / 12;
+  // A node of eight needs 16 channels to fill NVLink.
+  constexpr std::size_t kNodeConnections = kUsual * 7;
   const auto per_peer = [&](std::size_t connections, std::size_t low, std::size_t high) {
     return static_cast<int>(std::bit_floor(std::clamp(connections / (members - 1), low, high)));
   };
