@@ -5,11 +5,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
 from fp8comm import _topology
 from fp8comm._topology import Gpu, least_saving_among
+from fsdp_models import grid
 from samples import counted, fallbacks
 
 H100, B200, L40S, RTX_PRO = (9, 0), (10, 0), (8, 9), (12, 0)
@@ -63,3 +65,16 @@ def test_each_bucket_must_pay(group):
     assert step_with(390 << 10, group, wrapped(1)) == (False, {"no_gain": 2})
     assert step_with(370 << 10, group, wrapped(0.25)) == (False, {"no_gain": 2})
     assert step_with(1 << 30, group, wrapped(1), grads="block") == (True, {})
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("mesh", "collectives"), [((1, 4), 2), ((4, 1), 1)], ids=["fsdp", "hsdp"])
+def test_each_unit_must_pay(group, mesh, collectives):
+    def outcome(least_saving, **recipes):
+        model = fully_shard(two_matrices(), mesh=grid("cpu", *mesh))
+        compresses, reasons = step_with(least_saving, None, model, **recipes)
+        return compresses, reasons.get("no_gain", 0)
+
+    assert outcome(200 << 10) == (True, 0)
+    assert outcome(600 << 10) == (False, 2 * collectives)
+    assert outcome(1 << 30, weights="block", grads="block") == (True, 0)

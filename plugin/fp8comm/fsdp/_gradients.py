@@ -42,7 +42,9 @@ def route(unit: Unit, dtype: torch.dtype, choice: RecipeChoice) -> Route:
     stock_bytes = unit.stock_bytes(unit.ranks * shard_bytes(unit, dtype))
     if dtype not in WIDE:
         return Route([payload.reason for payload in payloads], stock_bytes, stock_bytes, True)
-    return _routing.route(payloads, unit.ranks, choice, _routing.reduce_scatter_bytes, stock_bytes)
+    return _routing.route(
+        payloads, unit.ranks, choice, _routing.reduce_scatter_bytes, stock_bytes, unit.least_saving
+    )
 
 
 class GradientScatter:

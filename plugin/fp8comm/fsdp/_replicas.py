@@ -35,6 +35,7 @@ def _payload(member: Member, dtype: torch.dtype, replicas: int, choice: RecipeCh
 
 
 def route(
+    unit: Unit,
     members: Sequence[Member],
     dtype: torch.dtype,
     replicas: int,
@@ -51,7 +52,9 @@ def route(
     if is_custom or not any(payload.is_quantized for payload in payloads):
         reasons = ["custom_all_reduce" if p.is_quantized else p.reason for p in payloads]
         return Route(reasons, stock, stock, True)
-    return _routing.route(payloads, replicas, choice, _routing.all_reduce_bytes, stock)
+    return _routing.route(
+        payloads, replicas, choice, _routing.all_reduce_bytes, stock, unit.least_replica_saving
+    )
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class ReplicaAllReduce:
         # A tensor's place in the list decides who sums which part. Empty ones keep theirs, so that
         # the ranks of a tensor-parallel group round their copies of a weight alike.
         members = [self._unit.members[i] for i in present]
-        found = route(members, dtype, self._replicas.size(), self._choice)
+        found = route(self._unit, members, dtype, self._replicas.size(), self._choice)
         shapes = [member.parameter.padded_shard_shape for member in members]
         sizes = [shape.numel() for shape in shapes]
         recipes = [
@@ -116,7 +119,7 @@ class ReplicaAllReduce:
     def _custom_reasons(self) -> list[str]:
         unit, replicas = self._unit, self._replicas.size()
         return route(
-            unit.members, reduce_dtype(unit), replicas, self._choice, is_custom=True
+            unit, unit.members, reduce_dtype(unit), replicas, self._choice, is_custom=True
         ).reasons
 
     def count_custom(self, present: list[int]) -> None:

@@ -85,7 +85,7 @@ def _all_reduce_section(units: Sequence[Unit], choice: RecipeChoice | None) -> _
         sent_bytes = stock_bytes = _replicas.stock_bytes(members, dtype, replicas)
         if choice:
             is_custom = unit.group.has_custom_all_reduce
-            route = _replicas.route(members, dtype, replicas, choice, is_custom=is_custom)
+            route = _replicas.route(unit, members, dtype, replicas, choice, is_custom=is_custom)
             sent_bytes = route.sent_bytes
             named = zip(members, route.reasons, strict=True)
             section.add_tensors(((m.name, why) for m, why in named if not m.is_empty), replicas)

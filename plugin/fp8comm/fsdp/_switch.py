@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import _groups
+from fp8comm import _groups, _topology
 from fp8comm._compat.fsdp.gather_hook import GatherHook, StockGatherHook
 from fp8comm._compat.fsdp.group import Group
 from fp8comm._compat.fsdp.scatter_hook import ScatterHook, StockScatterHook
@@ -67,6 +67,9 @@ class Hooks:
         self._all_reduce: ReplicaAllReduce | None = None
         if setting.grads and (replicas := unit.group.replica_group):
             self._all_reduce = ReplicaAllReduce(unit, replicas, setting.grads, setting.rng)
+            _topology.connect_links(replicas, unit.group.device)
+        if setting.grads and unit.group.is_sharded:
+            _topology.connect_links(unit.group.process_group, unit.group.device)
 
     @property
     def weights(self) -> list[_weights.Weight]:

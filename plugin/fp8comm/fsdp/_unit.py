@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch import nn
 
-from fp8comm import _names, _policy
+from fp8comm import _names, _policy, _topology
 from fp8comm._compat.fsdp.group import Group, groups_of, is_replicated
 from fp8comm._compat.fsdp.parameter import Parameter
 from fp8comm._routing import ring_bytes
@@ -34,6 +34,9 @@ class Unit:
     name: str
     group: Group
     members: list[Member]
+    # The bytes that a collective must save under "auto": among the shards, and among the replicas.
+    least_saving: int
+    least_replica_saving: int
 
     @property
     def ranks(self) -> int:
@@ -108,6 +111,13 @@ def units_of(
 
     def unit(group: Group) -> Unit:
         name = ", ".join(paths[module][0] for module in group.modules if module in paths)
-        return Unit(name or class_name(model), group, list(islice(members, len(group.parameters))))
+        shards, replicas = group.process_group if group.is_sharded else None, group.replica_group
+        return Unit(
+            name or class_name(model),
+            group,
+            list(islice(members, len(group.parameters))),
+            _topology.least_saving(shards, group.device) if shards else 0,
+            _topology.least_saving(replicas, group.device) if replicas else 0,
+        )
 
     return [unit(group) for group in groups]

@@ -93,7 +93,9 @@ def route(unit: Unit, weights: list[Weight], choice: RecipeChoice) -> Route:
     if any(weight.is_kept for weight in weights):
         # It is fp8comm's gather that hands them over, even where it saves no bytes.
         choice = replace(_keep.choice_for(unit, choice), is_auto=False)
-    found = _routing.route(payloads, unit.ranks, choice, _routing.gather_bytes, stock_bytes)
+    found = _routing.route(
+        payloads, unit.ranks, choice, _routing.gather_bytes, stock_bytes, unit.least_saving
+    )
     return found if weights else found._replace(is_stock=True)
 
 
