@@ -5,7 +5,7 @@
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
 #   matmuls          forward and backward of a block with keep_fp8, its casts and its errors
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
-#   loss             nine training runs of a minute or more each; only if named
+#   loss             ten training runs of a minute or more each; only if named
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #   fine-tune        the saved weights of a short fine-tune, on the CPU; only if named
 #

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import report
-from loss import BF16, CONTROL, KEEP_FP8, RUNS, Run
+from loss import BF16, CONTROLS, KEEP_FP8, RUNS, Run
 
 Runs = dict[Run, dict[str, Any]]
 Curve = NDArray[np.floating[Any]]
 POINTS = 48
-# The percentage by which a final loss may exceed bf16's. The control must exceed them all.
+# The percentage by which a final loss may exceed bf16's. A control must exceed them all.
 MOST_ABOVE = {"auto": 0.2, "fp6+fp4": 0.5, KEEP_FP8: 0.5}
 # The weights that are scored: as the last gather rounds them, and as a checkpoint holds them.
 WEIGHTS = ("gathered", "saved")
@@ -57,9 +57,9 @@ def excess(ours: Curve, bf16: Curve) -> tuple[float, float]:
 
 
 def tabulate(runs: Runs, results: report.Report) -> None:
-    results.say(f"\n{'held-out loss':<14}" + "".join(f"{key:>9}{'':19}" for key in WEIGHTS))
+    results.say(f"\n{'held-out loss':<18}" + "".join(f"{key:>9}{'':19}" for key in WEIGHTS))
     for run in sorted(runs, key=lambda run: run.seed):
-        row = f"{run!s:<14}"
+        row = f"{run!s:<18}"
         for key in WEIGHTS:
             ours, beside = np.array(runs[run][key]), ""
             if run.variant != BF16 and (bf16 := runs.get(Run(BF16, run.seed))):
@@ -80,7 +80,7 @@ def judge(runs: Runs, results: report.Report) -> None:
         for key in WEIGHTS:
             above, _ = excess(*(mean_over(runs, each, seeds, key) for each in (variant, BF16)))
             name = f"{variant}, {key} weights, seeds {seeds}: % above bf16"
-            if variant == CONTROL:
+            if variant in CONTROLS:
                 results.judge(name, above, ">=", max(MOST_ABOVE.values()))
             elif variant in MOST_ABOVE:
                 results.judge(name, above, "<=", MOST_ABOVE[variant])

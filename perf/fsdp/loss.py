@@ -16,22 +16,25 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+import fp8comm
 import placement
 import report
 import source_text
 from byte_model import ByteModel, Shape
 from simulated_ranks import Ranks, Wire
 
-BF16, KEEP_FP8, CONTROL = "bf16", "keep_fp8", "control"
+BF16, KEEP_FP8 = "bf16", "keep_fp8"
+CONTROLS = ("control", "coarse-control")
 # The `weights` and `grads` of enable.
-VARIANTS = {
+VARIANTS: dict[str, tuple[fp8comm.Recipe | str, str] | None] = {
     BF16: None,
     "auto": ("auto", "auto"),
     "fp6+fp4": ("fp6", "fp4"),
     # It also has keep_fp8=True.
     KEEP_FP8: ("auto", "auto"),
-    # Four bits are too few for weights, so a comparison of losses must show this one to be worse.
-    CONTROL: ("fp4", "auto"),
+    # Four bits are too few for weights, so these show how much harm the comparison can detect.
+    CONTROLS[0]: ("fp4", "auto"),
+    CONTROLS[1]: (fp8comm.Recipe("tensor", "e2m1"), "auto"),
 }
 
 
@@ -43,7 +46,7 @@ class Run(NamedTuple):
         return f"{self.variant}:{self.seed}"
 
 
-RUNS = [Run(name, seed) for seed in (0, 1) for name in VARIANTS if (name, seed) != (CONTROL, 1)]
+RUNS = [Run(name, seed) for seed in (0, 1) for name in VARIANTS if not (seed and name in CONTROLS)]
 
 
 @dataclass(frozen=True)

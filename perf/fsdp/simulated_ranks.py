@@ -1,7 +1,7 @@
 """FSDP2's ranks in one process, with fp32 shards and bf16 weights and gradients.
 
 The ranks take turns on one copy of the weights. What they would send goes through fp8comm's
-kernels, as a gather in a group of one rank. fp8comm is imported only if something is rounded.
+kernels, as a gather in a group of one rank.
 """
 
 import copy
@@ -10,6 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import fp8comm
+from fp8comm import _names, _policy, _routing
+from fp8comm._kept import matmuls
+from fp8comm._kept.weight import KeptWeight
+
 
 class Wire:
     """Rounds what `enable` would with these arguments. `alone` has one rank."""
@@ -17,14 +22,11 @@ class Wire:
     def __init__(
         self,
         model: nn.Module,
-        weights: str,
+        weights: fp8comm.Recipe | str,
         grads: str,
         alone: dist.ProcessGroup,
         keep_fp8: bool = False,
     ) -> None:
-        import fp8comm
-        from fp8comm import _names, _policy, _routing
-
         for_weights = _routing.as_choice("Wire", "weights", weights)
         for_grads = _routing.as_choice("Wire", "grads", grads)
         assert for_weights
@@ -32,7 +34,7 @@ class Wire:
         self.weights, self.grads = for_weights.recipe, for_grads.recipe
         if self.grads.scaling in ("tensor", "tile"):
             raise ValueError(f"grads is {grads!r}, whose scales would span the slices of ranks")
-        self._gather, self._alone = fp8comm.all_gather, alone
+        self._alone = alone
 
         candidates = [
             _policy.Candidate([(module, name)], parameter.shape, torch.bfloat16, True)
@@ -47,10 +49,6 @@ class Wire:
 
     def kept_weight(self, master: torch.Tensor) -> nn.Parameter:
         """What keep_fp8 hands to a linear layer."""
-        import fp8comm
-        from fp8comm._kept import matmuls
-        from fp8comm._kept.weight import KeptWeight
-
         if reason := matmuls.obstacle(master.shape, "tile", master.device):
             raise ValueError(f"a linear layer would not multiply in FP8 ({reason})")
         tiles, group = fp8comm.quantize(master, "tile"), self._alone.group_name
@@ -61,13 +59,13 @@ class Wire:
     def weight(self, name: str, master: torch.Tensor) -> torch.Tensor:
         if name in self.exact_weights:
             return master
-        return self._gather(master, self.weights, out_dtype=torch.bfloat16, group=self._alone)
+        return fp8comm.all_gather(master, self.weights, out_dtype=torch.bfloat16, group=self._alone)
 
     def gradient(self, name: str, own: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
         """A rank's gradient, as the owners of its slices see it."""
         if name in self.exact_grads:
             return own
-        seen = self._gather(own, self.grads, out_dtype=torch.float32, group=self._alone)
+        seen = fp8comm.all_gather(own, self.grads, out_dtype=torch.float32, group=self._alone)
         seen.chunk(ranks)[rank].copy_(own.chunk(ranks)[rank])
         return seen
 

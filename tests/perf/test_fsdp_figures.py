@@ -71,6 +71,7 @@ def test_losses_are_judged_by_paired_seeds(tmp_path):
         "fp6+fp4": (1.004, float("nan")),
         "keep_fp8": (1.006, 1.004),
         "control": (1.02, 1.004),
+        "coarse-control": (1.02, 1.02),
     }
     finished = [run for run in losses(excess) if (run["variant"], run["seed"]) != ("auto", 0)]
     runs = curves.read(write(tmp_path / "loss.jsonl", finished))
@@ -90,6 +91,8 @@ def test_losses_are_judged_by_paired_seeds(tmp_path):
         "keep_fp8, saved": "met",
         "control, gathered": "met",
         "control, saved": "MISSED",
+        "coarse-control, gathered": "met",
+        "coarse-control, saved": "met",
     }
     assert saved["bf16_spread_percent"] == pytest.approx(50)
     assert list(saved["failures"]) == ["auto:0"]

@@ -25,6 +25,9 @@ def linear(mesh, **recipes):
 def put(model, value):
     model.reshard()
     local(model.weight).fill_(value)
+    # Only before a forward do FSDP2's gathers wait for the current stream.
+    if model.weight.is_cuda:
+        torch.cuda.synchronize()
 
 
 @pytest.mark.ranks(2)
