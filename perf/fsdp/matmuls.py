@@ -178,8 +178,13 @@ def compare_errors(results: report.Report, shape: llama.Shape, tokens: int, devi
 
     found = results.figures["errors"] = {"keep_fp8": errors(keep)}
     if not results.tiny:
+        from torchao.prototype.blockwise_fp8_training import kernels
         from torchao.prototype.blockwise_fp8_training.linear import Float8BlockwiseLinear
 
+        # Tuning its casts takes minutes, and changes only their speed.
+        for kernel in vars(kernels).values():
+            if type(kernel).__name__ == "Autotuner":
+                del kernel.configs[1:]
         found["torchao blockwise"] = errors(Float8BlockwiseLinear.from_float)
     results.say(f"\n{'relative L2 error':<32}" + "".join(f"{name:>20}" for name in exact))
     for name, values in found.items():

@@ -275,7 +275,9 @@ def test_a_model_of_several_units_accumulates_stocks_gradients(group, device, of
             fp8comm.enable(model, keep_fp8=True)
         for last, tokens in enumerate(torch.randint(256, (2, 2, 3, 24))[group.rank()].to(device)):
             model.set_requires_gradient_sync(bool(last))
-            F.cross_entropy(model(tokens).float().mT, tokens.roll(1)).backward()
+            F.cross_entropy(
+                model(tokens).float().flatten(0, 1), tokens.roll(1).flatten()
+            ).backward()
         return [p.grad.to_local() for p in model.parameters()]
 
     with fallbacks(group) as added:
