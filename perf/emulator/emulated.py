@@ -2,14 +2,12 @@
 
 import gc
 import json
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,9 +27,6 @@ from published import GIB, MIB, Call
 
 BLOCKS = 4
 STEP = "FSDP step"
-# With this, our link within a node may take as many channels as NCCL's own sends.
-MORE_CHANNELS = {"NCCL_MAX_CTAS": "32"}
-WITH_MORE_CHANNELS = ("h100-8", "h100-80")
 # No step runs on 80 GPUs, whose shards would be uneven, or on 1,024.
 TOKENS = {"h100-8": 8192, "h100-80": 0, "h100-1024": 0}
 USUAL_TOKENS = 2048
@@ -90,39 +85,39 @@ class Bench:
 
     def check_loopback(self, path: Path) -> None:
         real = json.loads(path.read_text())
+        ranks = real["ranks"]
         table = {
             call: {int(size): time for size, time in real["bare_us"][call.label].items()}
             for call in Call
         }
         # All of loopback's traffic shares one link, and fp8comm takes its ranks for one node.
-        with self.on(pcie_node("loopback", real["ranks"], table)):
+        with self.on(pcie_node("loopback", ranks, table)):
             whole = calls.random_tensor(real["bytes"], self.device)
             for call in calls.COLLECTIVES:
                 measured = real["fp8_us"][call.label] / 1e3
                 predicted = self.milliseconds(calls.ours(call, whole))
-                cell = {"ranks": real["ranks"], "call": call.label}
+                cell = {"ranks": ranks, "call": call.label}
                 self.results.figures["loopback"].append(
                     cell | {"measured_ms": measured, "emulated_ms": predicted}
                 )
-                label = f"error of a real FP8 {call.label}: {predicted:.1f} for {measured:.1f} ms"
+                times = f"{predicted:.1f} for {measured:.1f} ms"
+                label = f"error on {ranks} real ranks, {call.label}: {times}"
                 self.results.judge(label, abs(predicted / measured - 1), "<=", 0.1)
 
     def add_row(
         self, name: str, work: str, size: int, contender: str, times: tuple[float, float]
     ) -> None:
         """size: bytes, or for a step tokens. times: bf16's and the contender's."""
-        limit = os.environ.get("NCCL_MAX_CTAS")
         row = {"machine": name, "title": MACHINES[name].title, "work": work, "size": size}
-        row |= {"contender": contender, "max_ctas": limit, "bf16_ms": times[0], "ms": times[1]}
+        row |= {"contender": contender, "bf16_ms": times[0], "ms": times[1]}
         self.results.figures["rows"].append(row)
         amount = f"{size} tokens" if work == STEP else f"{size // MIB} MiB"
         label = f"{name}, {work}, {amount}, {contender}: {times[0]:.2f} to {times[1]:.2f} ms"
         target = TARGETS.get((name, work, contender))
-        if target and not limit and (work == STEP or size >= GIB):
+        if target and (work == STEP or size >= GIB):
             self.results.judge(label, times[0] / times[1], ">=", target)
         else:
-            note = f"  with NCCL_MAX_CTAS={limit}" if limit else ""
-            self.results.say(f"{label:<72}{times[0] / times[1]:>8.3f}{note}")
+            self.results.say(f"{label:<72}{times[0] / times[1]:>8.3f}")
 
     def time_collective(self, name: str, call: Call, size: int) -> None:
         whole = calls.random_tensor(size // 4096 if self.tiny else size, self.device)
@@ -159,16 +154,15 @@ class Bench:
             del job
             gc.collect()
 
-    def time_machine(self, name: str, settings: dict[str, str]) -> None:
+    def time_machine(self, name: str) -> None:
         machine, tokens = MACHINES[name], TOKENS.get(name, USUAL_TOKENS)
-        with mock.patch.dict(os.environ, settings):
-            with self.results.attempt(f"{name}, collectives"), self.on(machine):
-                for size in SIZES.get(name, USUAL_SIZES):
-                    for call in calls.COLLECTIVES:
-                        self.time_collective(name, call, size)
-            if tokens:
-                with self.results.attempt(f"{name}, {STEP}"), self.on(machine):
-                    self.time_steps(name, tokens)
+        with self.results.attempt(f"{name}, collectives"), self.on(machine):
+            for size in SIZES.get(name, USUAL_SIZES):
+                for call in calls.COLLECTIVES:
+                    self.time_collective(name, call, size)
+        if tokens:
+            with self.results.attempt(f"{name}, {STEP}"), self.on(machine):
+                self.time_steps(name, tokens)
         self.results.save()
 
 
@@ -197,9 +191,7 @@ def main() -> None:
             bench.check_loopback(path)
     results.save()
     for name in arguments.machines:
-        bench.time_machine(name, {})
-        if name in WITH_MORE_CHANNELS:
-            bench.time_machine(name, MORE_CHANNELS)
+        bench.time_machine(name)
     raise SystemExit(results.close())
 
 

@@ -20,7 +20,7 @@ from fp8comm._compat import links
 from published import MIB, Call
 
 BARE_SIZES, SIZE = (32 * MIB, 256 * MIB), 512 * MIB
-ROUNDS = 5
+ROUNDS = 3
 
 
 def microseconds(work: Callable[[], object], device: torch.device) -> float:
@@ -38,9 +38,8 @@ def link_of_our_reductions(device: torch.device) -> Any:  # noqa: ANN401
 
     with mock.patch.object(links, "make_link", make_and_keep):
         calls.ours(Call.REDUCE_SCATTER, calls.random_tensor(MIB, device))()
-    # Gloo serves as its own link.
-    (link,) = made if device.type == "cuda" else [dist.group.WORLD]
-    return link
+    # Two ranks need no link, and Gloo serves as its own.
+    return made[0] if made else dist.group.WORLD
 
 
 def exchange(link: Any, whole: torch.Tensor) -> Callable[[], object]:  # noqa: ANN401

@@ -30,14 +30,13 @@ SpeedUps = dict[str, dict[tuple[str, str], float]]
 
 
 def speed_ups(document: dict[str, Any]) -> SpeedUps:
-    """Those that a user gets without setting a variable."""
     if document["tiny"]:
         raise ValueError("the run only tried the script")
     if document["failures"]:
         raise ValueError(f"the run failed for {'; '.join(document['failures'])}")
     found: SpeedUps = {}
     for row in document["rows"]:
-        if row["max_ctas"] is None and (row["work"] == "FSDP step" or row["size"] == GIB):
+        if row["work"] == "FSDP step" or row["size"] == GIB:
             speed_up = row["bf16_ms"] / row["ms"]
             found.setdefault(row["title"], {})[row["work"], row["contender"]] = speed_up
     if not found:

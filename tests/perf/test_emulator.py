@@ -170,9 +170,9 @@ def test_pytorch_and_the_plugin_get_an_echo_on_cuda():
     subprocess.run([sys.executable, "-c", ON_THE_GPU], env=env, check=True, timeout=120)
 
 
-def row(work, size, ms, **changes):
-    times = {"bf16_ms": 30, "ms": ms, "contender": "fp8comm", "max_ctas": None}
-    return {"title": "A machine", "work": work, "size": size} | times | changes
+def row(work, size, ms):
+    times = {"bf16_ms": 30, "ms": ms, "contender": "fp8comm"}
+    return {"title": "A machine", "work": work, "size": size} | times
 
 
 @pytest.fixture
@@ -181,7 +181,6 @@ def plot(tmp_path, monkeypatch):
         rows = [
             row("all-gather", GIB, 20),
             row("all-gather", 64 * MIB, 60),
-            row("all-gather", GIB, 10, max_ctas="32"),
             row("FSDP step", 2048, 12),
         ]
         path = tmp_path / "machines.json"
@@ -194,10 +193,10 @@ def plot(tmp_path, monkeypatch):
     return run
 
 
-def test_the_plot_has_the_speed_ups_with_defaults_and_says_that_they_are_emulated(plot):
+def test_the_plot_has_the_speed_ups_of_1_gib_and_of_steps_and_says_that_they_are_emulated(plot):
     picture = plot()
     assert all(text in picture for text in (">1.50", ">2.50", "Emulated", "A machine"))
-    assert not any(text in picture for text in (">0.50", ">3.00"))
+    assert ">0.50" not in picture
 
 
 @pytest.mark.parametrize(
