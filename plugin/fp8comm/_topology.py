@@ -14,11 +14,9 @@ import torch.distributed as dist
 from fp8comm import _groups
 from fp8comm._compat.process_groups import runs_on_nccl
 
-# What the casts' launches add to a collective, whatever its size.
-_ADDED_SECONDS = 20e-6
-# In bytes a second. Where a link may be slower, the fastest of its kind is assumed: NVLink, or else
-# PCIe 5 and a network of 400 Gb/s.
-_NVLINK, _OTHER_LINKS = 350e9, 50e9
+_MB = 10**6
+# Beyond so many nodes, an all-reduce's message to each of them costs more than NCCL's tree does.
+_FEW_NODES = 16
 
 
 class Gpu(NamedTuple):
@@ -32,12 +30,23 @@ class Gpu(NamedTuple):
         return self.capability in ((7, 0), (8, 0), (9, 0)) or self.capability[0] == 10
 
 
-def least_saving_among(gpus: Sequence[Gpu]) -> int:
+def least_saving_among(gpus: Sequence[Gpu], all_reduces: bool) -> int:
+    """The figures for NVLink are about where perf/emulator breaks even with bf16.
+
+    Where a link may be slower, the fastest of its kind is assumed.
+    """
     if len({gpu.identity for gpu in gpus}) < len(gpus):
         # Processes on one GPU take turns of milliseconds, in which a launch costs nothing.
         return 0
-    on_nvlink = all(gpu.node == gpus[0].node and gpu.may_have_nvlink for gpu in gpus)
-    return round(_ADDED_SECONDS * (_NVLINK if on_nvlink else _OTHER_LINKS))
+    nodes = len({gpu.node for gpu in gpus})
+    uses_nvlink = nodes < len(gpus) and all(gpu.may_have_nvlink for gpu in gpus)
+    if uses_nvlink and nodes == 1:
+        # NCCL's all-reduce has the switch sum for it.
+        return (120 if all_reduces else 25) * _MB
+    if all_reduces and nodes > _FEW_NODES:
+        return nodes * (25 * _MB if uses_nvlink else _MB // 4)
+    # What PCIe 5 or 400 Gb/s moves in the 20 microseconds of the casts' launches.
+    return _MB
 
 
 def _gpus_of(group: dist.ProcessGroup, device: torch.device) -> list[Gpu]:
@@ -51,10 +60,12 @@ def _gpus_of(group: dist.ProcessGroup, device: torch.device) -> list[Gpu]:
     return [Gpu(node, identity, (major, minor)) for node, (identity, major, minor) in named]
 
 
-_least_savings: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
+_least_savings: WeakKeyDictionary[dist.ProcessGroup, dict[bool, int]] = WeakKeyDictionary()
 
 
-def least_saving(group: dist.ProcessGroup, device: torch.device) -> int:
+def least_saving(
+    group: dist.ProcessGroup, device: torch.device, *, all_reduces: bool = False
+) -> int:
     """In the bytes that a rank sends. Collective the first time, if the group runs on NCCL.
 
     Other backends pass through the host, where a call takes far longer than a launch.
@@ -62,8 +73,9 @@ def least_saving(group: dist.ProcessGroup, device: torch.device) -> int:
     if group.size() == 1 or not runs_on_nccl(group, device):
         return 0
     if group not in _least_savings:
-        _least_savings[group] = least_saving_among(_gpus_of(group, device))
-    return _least_savings[group]
+        gpus = _gpus_of(group, device)
+        _least_savings[group] = {kind: least_saving_among(gpus, kind) for kind in (False, True)}
+    return _least_savings[group][all_reduces]
 
 
 def connect_links(group: dist.ProcessGroup, device: torch.device) -> None:

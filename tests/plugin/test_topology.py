@@ -17,19 +17,25 @@ from samples import counted, fallbacks
 H100, B200, L40S, RTX_PRO = (9, 0), (10, 0), (8, 9), (12, 0)
 
 
+def cluster(nodes, gpus_a_node, capability):
+    return [Gpu(n // gpus_a_node, n, capability) for n in range(nodes * gpus_a_node)]
+
+
 @pytest.mark.parametrize(
     ("gpus", "megabytes"),
     [
-        ([Gpu(0, 1, H100), Gpu(0, 2, H100)], 7),
-        ([Gpu(0, 1, B200), Gpu(0, 2, B200)], 7),
-        ([Gpu(0, 1, H100), Gpu(1, 2, H100)], 1),
-        ([Gpu(0, 1, H100), Gpu(0, 2, L40S)], 1),
-        ([Gpu(0, 1, RTX_PRO), Gpu(0, 2, RTX_PRO)], 1),
-        ([Gpu(0, 1, H100), Gpu(0, 1, H100)], 0),
+        (cluster(1, 2, H100), [25, 120]),
+        (cluster(1, 8, B200), [25, 120]),
+        (cluster(1, 8, RTX_PRO), [1, 1]),
+        ([Gpu(0, 1, H100), Gpu(0, 2, L40S)], [1, 1]),
+        (cluster(16, 8, H100), [1, 1]),
+        (cluster(128, 8, H100), [1, 3200]),
+        (cluster(128, 1, H100), [1, 32]),
+        ([Gpu(0, 1, H100), Gpu(0, 1, H100)], [0, 0]),
     ],
 )
 def test_the_manuals_table(gpus, megabytes):
-    assert least_saving_among(gpus) == megabytes * 10**6
+    assert [least_saving_among(gpus, kind) / 10**6 for kind in (False, True)] == megabytes
 
 
 @pytest.mark.ranks(2)

@@ -41,7 +41,7 @@ class Replica:
             return 0
         cap = _DEFAULT_BUCKET_BYTES if self.wrapper is None else self.wrapper.bucket_bytes_cap
         buckets = min(len(trained), math.ceil(sum(p.nbytes for p in trained) / max(cap, 1)))
-        return buckets * _topology.least_saving(self.group, trained[0].device)
+        return buckets * _topology.least_saving(self.group, trained[0].device, all_reduces=True)
 
 
 def _candidates(holders: Holders) -> dict[torch.Tensor, Candidate]:
