@@ -5,12 +5,13 @@
 #   unshard          host time, GPU time and launches of an unshard; --cprofile adds a profile
 #   matmuls          forward and backward of a block with keep_fp8, its casts and its errors
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
+#   hsdp             time of a wire-bound HSDP step of 2 replicas
 #   loss             ten training runs of a minute or more each; only if named
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #   fine-tune        the saved weights of a short fine-tune, on the CPU; only if named
 #
 # --tiny only tries the scripts, on the CPU.
-usual=(unshard matmuls step-2 step-4)
+usual=(unshard matmuls step-2 step-4 hsdp)
 others=(loss pretrained fine-tune)
 switches=(--cprofile)
 source "$(dirname "$0")/../runner.sh"
@@ -30,6 +31,7 @@ run() {
     matmuls) within 400 "$here/matmuls.py" "$2.json" ;;
     step-2) on_ranks 200 2 step.py "$2.json" ;;
     step-4) on_ranks 200 4 step.py "$2.json" --depths 0 ;;
+    hsdp) on_ranks 200 2 step.py "$2.json" --replicate ;;
     loss) losses "$2" ;;
     pretrained) on_ranks 3600 2 pretrained_kl.py "$2.json" ;;
     fine-tune) on_ranks 3600 2 fine_tune.py "$2.json" ;;

@@ -117,7 +117,7 @@ def units_of(
             group,
             list(islice(members, len(group.parameters))),
             _topology.least_saving(shards, group.device) if shards else 0,
-            _topology.least_saving(replicas, group.device) if replicas else 0,
+            _topology.least_saving(replicas, group.device, all_reduces=True) if replicas else 0,
         )
 
     return [unit(group) for group in groups]
