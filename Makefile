@@ -54,9 +54,10 @@ ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
 
+# Among several GPUs, "auto" would leave so small a model to PyTorch.
 demo: plugin
 	$(TWO_RANKS) plugin/examples/gather_checkpoint.py --synthetic
-	$(TWO_RANKS) plugin/examples/train_fsdp.py --steps 10
+	$(TWO_RANKS) plugin/examples/train_fsdp.py --steps 10 --recipe block
 
 test: builds test-cpp test-python
 

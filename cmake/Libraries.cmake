@@ -78,6 +78,7 @@ fp8comm_library(
   src/ops/cast.cpp
   src/ops/concat.cpp
   src/ops/fill.cpp
+  src/ops/operands.cpp
   src/plan/all_to_all.cpp
   src/plan/builder.cpp
   src/plan/call_spec.cpp
@@ -104,8 +105,7 @@ fp8comm_library(
   src/transport/peer/segment.cpp
   src/transport/peer/signal_pad.cpp
   src/transport/threads.cpp
-  src/transport/transport.cpp
-  src/ops/operands.cpp)
+  src/transport/transport.cpp)
 if(FP8COMM_HAS_CUDA)
   target_sources(
     fp8comm_core

@@ -54,8 +54,9 @@ if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   export CUDA_VISIBLE_DEVICES=${gpus%%,*}
   unset NCCL_NCHANNELS_PER_NET_PEER NCCL_P2P_NET_CHUNKSIZE
   for ranks in 2 4; do
-    large "gather-$ranks-ranks-defaults" $ranks -n 8
-    large "sums-$ranks-ranks-defaults" $ranks --collective reduce_scatter,all_reduce -n 3
+    large "gather-$ranks-ranks" $ranks -n 8
+    large "sums-$ranks-ranks" $ranks --collective reduce_scatter,all_reduce -n 4
+    large "sums-fp32-$ranks-ranks" $ranks --collective reduce_scatter -d float -n 4
   done
   capability=$(nvidia-smi -i "$CUDA_VISIBLE_DEVICES" --query-gpu=compute_cap --format=csv,noheader)
   if [[ ${capability%.*} -ge 9 ]]; then
@@ -64,13 +65,6 @@ if [[ -e $bin/fp8comm-bench-costs ]] && nvidia-smi -L >/dev/null 2>&1; then
   else
     echo "NCCL sums FP8 only from compute capability 9.0, so its error is left out."
   fi
-  export NCCL_NCHANNELS_PER_NET_PEER=4 NCCL_P2P_NET_CHUNKSIZE=524288
-  for ranks in 2 4; do
-    large "gather-$ranks-ranks-tuned" $ranks -n 12
-    large "sums-$ranks-ranks-tuned" $ranks --collective reduce_scatter,all_reduce -n 4 \
-      --against-all-to-all
-    large "sums-fp32-$ranks-ranks-tuned" $ranks --collective reduce_scatter -d float -n 4
-  done
   sweep sweep 2 --transport nccl -b 4K -e 64M -f 4 -n 12
   "$root/perf/fsdp/bench.sh" "$results" "$python" || failed+=(fsdp)
   "$root/perf/clients/bench.sh" "$results" "$python" || failed+=(clients)

@@ -1,6 +1,7 @@
 #include "src/plan/builder.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "src/plan/gather_layout.hpp"
 #include "src/runtime/hash.hpp"

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import importlib
 import multiprocessing
 import os
 import signal
@@ -49,6 +50,8 @@ def _connect(rank, store_path, bound):
     if bound and gpu is None:
         # PyTorch splits only a bound group, and 2.11 binds none to the CPU.
         dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    # Among several GPUs, "auto" would leave the tests' small models to PyTorch.
+    importlib.import_module("fp8comm._topology").least_saving_among = lambda *_: 0
 
 
 @functools.cache

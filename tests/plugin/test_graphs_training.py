@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 import fp8comm
 import wrappings
 from clients import local
-from fp8comm import _topology
 from fsdp_models import Net, initialized, line
 from fsdp_pair import BF16, SGD
 from graphs import DDP_WARM_UP, captured, on_a_side_stream
@@ -75,9 +74,7 @@ class Run:
     def __init__(self, wrap, group, device, settings, **arguments):
         """arguments: further ones for the model's forward."""
         self.model, self.rank, self.arguments = wrap(group, device), group.rank(), arguments
-        # Among several GPUs, "auto" would leave so small a model to PyTorch.
-        with mock.patch.object(_topology, "least_saving", return_value=0):
-            fp8comm.enable(self.model, **settings)
+        fp8comm.enable(self.model, **settings)
         self.optimizer = SGD(self.model.parameters(), lr=2**-10)
         self.batch = wrappings.batch(group, device)
         self.warm_up = 1 if isinstance(self.model, FSDPModule) else DDP_WARM_UP
