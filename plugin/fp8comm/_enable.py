@@ -133,6 +133,13 @@ def enable(
     Call it after wrapping and between steps, alike on every rank. It replaces what an earlier call
     or FP8COMM_ENABLE set.
 
+    A pattern matches any name of a tied parameter, and the names from before peft's get_peft_model.
+    One that matches no parameter that is sent is an error. With a list of stages it is a warning,
+    if other ranks hold other stages.
+
+    Under TORCH_DEVICE_BACKEND_AUTOLOAD=0, FP8COMM_ENABLE waits for `import fp8comm`. With the
+    variable set, a DDP hook that is registered after the first forward is an error.
+
     model: a module, or a list of this rank's pipeline stages or of their modules.
     weights, grads, exempt, include, keep_fp8: as in fsdp.enable. Only FSDP2 and HSDP send weights.
     """

@@ -19,6 +19,10 @@ def exact(model: nn.Module) -> Iterator[None]:
 
     It may stand between a forward and its backward, but not around only one of them. What an
     `enable` inside it asks for holds once it has ended.
+
+    Outside it, a sharded module's own attributes hold rounded weights from a forward until its
+    backward, after unshard(), and where `reshard_after_forward=False` keeps them. Otherwise a unit
+    that rounds, even the root, is resharded after a forward that no backward will follow.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"exact: model is a {type(model).__name__}; it takes an nn.Module")

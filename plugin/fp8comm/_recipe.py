@@ -35,6 +35,11 @@ class Recipe:
     stochastic: round to either neighbour, with probability by distance, so that errors average
         out over calls.
     seed: with the state of PyTorch's generator, it fixes the draws of `stochastic`.
+
+    The draws for a model's gradients follow a count of reductions instead of the generator if the
+    model has no tensor-parallel DTensor and its data parallelism leaves out some of the job's
+    ranks, which may hold copies of a weight. A resumed run then has other draws. So has its first
+    step under DDP, whose buckets are not yet in their final order.
     """
 
     scaling: str = "block"

@@ -28,7 +28,8 @@ def _of_group(group: dist.ProcessGroup) -> _C.Stats:
 def stats(group: dist.ProcessGroup | None = None) -> Stats:
     """This rank's totals on `group`, or on every group that this process has had.
 
-    They count fp8comm's own collectives, and those of backend "fp8" that carry FP8.
+    They count fp8comm's own collectives, and those of backend "fp8" that carry FP8. On PyTorch 2.16
+    they miss a dist.broadcast on the CPU or before sm90, which PyTorch hands over as uint8.
 
     They include the gather or reduction of a unit that fsdp.enable leaves to PyTorch since nothing
     in it is rounded.

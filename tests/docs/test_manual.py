@@ -1,4 +1,9 @@
-"""The manual's samples run, and what it names exists. samples.cpp runs the C++ blocks."""
+"""The manual's samples run, and what it names exists. samples.cpp runs the C++ blocks.
+
+Blocks run on two ranks of the host. A new one gets the names that it takes for granted from
+run_python.py or samples.cpp. One that cannot run says why, in a comment `not run: REASON` on the
+line above it.
+"""
 
 import os
 import re

@@ -139,6 +139,9 @@ def scaled(weight: torch.Tensor) -> ScaledTensor:
 
     They are valid while the unit is unsharded. So an autograd.Function saves the weight, and calls
     this again in backward. Of a DTensor it gives this rank's part.
+
+    A weight that is not in FP8, as within exact(), is a ValueError. A write to a kept weight or to
+    a view of it, and its data_ptr(), raise a RuntimeError.
     """
     local = local_of(weight)
     if not isinstance(local, KeptWeight):

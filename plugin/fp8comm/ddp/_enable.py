@@ -130,6 +130,8 @@ def enable(
     Accumulating without no_sync costs a copy of the sum until its bucket is done, and in every
     backward a small all-reduce in which the ranks compare their sums' norms.
 
+    The log leaves out sparse gradients, and each bucket's own header and padding.
+
     DDP cannot remove a hook, so after grads=None it stays, and reduces as DDP does. replicate()
     builds its DDP in the first forward, so most errors come there. A pattern that matches only what
     DDP ignores is an error.

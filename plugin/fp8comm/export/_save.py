@@ -87,6 +87,18 @@ def save(
     earlier export, or the whole new one. The same holds after a kill, with one exception. While a
     changed config is being put in place there is no config.json, so nothing loads, and the next
     save begins by restoring the earlier export.
+
+    The index says under `metadata.wide` why a weight keeps its dtype:
+    - embedding, exempt, pinned, table, dtype, small: as in training;
+    - router: it is the router of a mixture of experts;
+    - tied: it has several names;
+    - not_linear: it is of another module than nn.Linear, such as GPT-2's Conv1D;
+    - partial_tiles: a side is no multiple of 128;
+    - loader: transformers could not load it in FP8;
+    - shared: it is joined or listed with a wide one.
+
+    For the few architectures of which transformers can load no FP8 checkpoint, it writes a plain
+    one.
     """
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"{_OPERATION}: folder is {folder!r}; it takes a path")

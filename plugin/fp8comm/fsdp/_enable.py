@@ -112,6 +112,14 @@ def enable(
     - the choice is "auto", and `keep_fp8` keeps another weight of its unit;
     - `reshard_after_forward` is an integer, which is refused with `enable_fsdp_float8_all_gather`.
 
+    These setters of FSDPModule act as follows with FP8:
+    - set_gradient_divide_factor: the fp32 sum is divided by the factor, on any backend.
+    - set_custom_all_reduce: it replaces fp8comm's, and gets unquantized gradients. compress()
+      covers its calls, except in a unit with an `exempt` or `pinned` gradient.
+    - set_all_reduce_hook: the hook gets the decoded sum, in the reduce dtype.
+    - set_unshard_in_current_stream(True): the collective runs on the current stream too, so a
+      prefetch overlaps no compute.
+
     weights, grads: "auto", a recipe, or None to give that direction back to PyTorch.
     exempt: fnmatchcase patterns for the names, within `model`, of parameters to send unquantized.
     include: patterns for parameters to round although they would stay exact. `exempt` wins.
