@@ -128,7 +128,6 @@ else
   limit=120
   filter='Ranks/Peer.*peer_nccl:-*Stall*'
   sizes=(-b 64K -e 16M -f 16 -n 4)
-  export NCCL_NCHANNELS_PER_NET_PEER=4 NCCL_P2P_NET_CHUNKSIZE=524288
 fi
 
 run_tests

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-# These would speed up point-to-point traffic over loopback. Users do not set them, and nor do we.
+# These change the speed of sends, so benchmarks report them. Users do not set them, and nor do we.
 NCCL_TUNING = ("NCCL_NCHANNELS_PER_NET_PEER", "NCCL_P2P_NET_CHUNKSIZE")
 # NCCL refuses two ranks of one host on a GPU. As hosts of their own, they talk over loopback.
 _SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
