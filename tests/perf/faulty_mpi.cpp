@@ -41,6 +41,18 @@ std::size_t bytes_of(int count, MPI_Datatype type) {
   return static_cast<std::size_t>(count) * width;
 }
 
+bool spoils_messages(std::size_t bytes) {
+  return bytes >= kLeastBytes && (has_fault("flip-sent") || has_fault("negate-sent"));
+}
+
+void spoil(std::byte* message, std::size_t bytes) {
+  if (has_fault("flip-sent")) {
+    message[bytes / 2] ^= std::byte{1};
+  } else {
+    for (std::size_t i = 0; i < 16; ++i) message[bytes / 2 + i] ^= std::byte{0x80};
+  }
+}
+
 }  // namespace
 
 extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount, MPI_Datatype sendtype,
@@ -56,22 +68,23 @@ extern "C" int MPI_Iallgatherv(const void* sendbuf, int sendcount, MPI_Datatype 
     // The middle of rank 0's part is a code, whatever header and scales lie around it.
     static_cast<std::byte*>(recvbuf)[bytes_of(recvcounts[0], recvtype) / 2] ^= std::byte{1};
   }
+  // Two ranks swap the slices of a reduction by a gather.
+  if (const std::size_t bytes = bytes_of(recvcounts[0], recvtype); spoils_messages(bytes)) {
+    PMPI_Wait(request, MPI_STATUS_IGNORE);
+    spoil(static_cast<std::byte*>(recvbuf), bytes);
+  }
   return status;
 }
 
 extern "C" int MPI_Isend(const void* buf, int count, MPI_Datatype datatype, int dest, int tag,
                          MPI_Comm comm, MPI_Request* request) {
   const std::size_t bytes = bytes_of(count, datatype);
-  if (bytes >= kLeastBytes && (has_fault("flip-sent") || has_fault("negate-sent"))) {
+  if (spoils_messages(bytes)) {
     // The buffer may be the caller's input, and a copy must outlive the send.
     static std::list<std::vector<std::byte>> copies;
     const auto* first = static_cast<const std::byte*>(buf);
     auto& copy = copies.emplace_back(first, first + bytes);
-    if (has_fault("flip-sent")) {
-      copy[bytes / 2] ^= std::byte{1};
-    } else {
-      for (std::size_t i = 0; i < 16; ++i) copy[bytes / 2 + i] ^= std::byte{0x80};
-    }
+    spoil(copy.data(), bytes);
     buf = copy.data();
   }
   return PMPI_Isend(buf, count, datatype, dest, tag, comm, request);
