@@ -13,10 +13,14 @@ import torch.distributed as dist
 
 from fp8comm import _groups
 from fp8comm._compat.process_groups import runs_on_nccl
+from fp8comm._compat.tracing import disable_dispatch_modes
+from fp8comm._compress import paused
 
 _MB = 10**6
 # Beyond so many nodes, an all-reduce's message to each of them costs more than NCCL's tree does.
 _FEW_NODES = 16
+# No links ask more of a gather or a reduce-scatter.
+NVLINK_SAVING = 25 * _MB
 
 
 class Gpu(NamedTuple):
@@ -42,7 +46,7 @@ def least_saving_among(gpus: Sequence[Gpu], all_reduces: bool) -> int:
     uses_nvlink = nodes < len(gpus) and all(gpu.may_have_nvlink for gpu in gpus)
     if uses_nvlink and nodes == 1:
         # NCCL's all-reduce has the switch sum for it.
-        return (120 if all_reduces else 25) * _MB
+        return 120 * _MB if all_reduces else NVLINK_SAVING
     if all_reduces and nodes > _FEW_NODES:
         return nodes * (25 * _MB if uses_nvlink else _MB // 4)
     # What PCIe 5 or 400 Gb/s moves in the 20 microseconds of the casts' launches.
@@ -73,7 +77,9 @@ def least_saving(
     if group.size() == 1 or not runs_on_nccl(group, device):
         return 0
     if group not in _least_savings:
-        gpus = _gpus_of(group, device)
+        # The ranks need real tensors, also in a dry run under FakeTensorMode.
+        with disable_dispatch_modes(), paused():
+            gpus = _gpus_of(group, device)
         _least_savings[group] = {kind: least_saving_among(gpus, kind) for kind in (False, True)}
     return _least_savings[group][all_reduces]
 
@@ -81,4 +87,5 @@ def least_saving(
 def connect_links(group: dist.ProcessGroup, device: torch.device) -> None:
     """Collective. Has NCCL take its time and memory for reductions now, and not in a backward."""
     if runs_on_nccl(group, device):
-        _groups.communicator(group).connect_links(device)
+        with disable_dispatch_modes():
+            _groups.communicator(group).connect_links(device)

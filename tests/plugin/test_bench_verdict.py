@@ -8,7 +8,7 @@ from fp8comm._bench.cases import Case
 from fp8comm._bench.results import Call, Environment, Results, Row
 from fp8comm._bench.verdict import Forecast, Setting, pays_from, seconds_at
 
-SIZE = 2_000_000
+SIZE = 200_000_000
 # Milliseconds at SIZE, of gathers and of reduce-scatters.
 SLOW_LINK = ({"bf16": 10, "e2m5": 5, "fp6": 5}, {"bf16": 12, "block": 8, "fp4": 8})
 FAST_LINK = ({"bf16": 10, "e2m5": 14, "fp6": 15}, {"bf16": 12, "block": 13, "fp4": 16})
@@ -24,7 +24,7 @@ def timings(link, peer=False):
 
 def forecast(curves, tokens=1000, overlaps=True):
     """A thousand tokens take 1 ms forward and 2 ms backward."""
-    return Forecast(curves, SIZE // 2, tokens, 2e12, overlaps)
+    return Forecast(curves, SIZE // 2, tokens, 2e14, overlaps)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,14 @@ def test_where_matmuls_hide_the_link_it_does_not_pay():
     text = report.verdict(forecast(timings(SLOW_LINK), tokens=32_000))
     assert "FP8 does not pay here" in text
     assert text.endswith("It would pay at 8,000 token(s).")
+
+
+def test_a_unit_that_auto_may_leave_wide_gets_named_recipes():
+    text = report.verdict(Forecast(timings(SLOW_LINK), 10_000_000, 1000, 2e14, True))
+    assert text.endswith(
+        "for this unit:\n"
+        '  fp8comm.enable(model, weights=fp8comm.Recipe("block", "e2m5"), grads="block")'
+    )
 
 
 def test_a_direction_that_loses_is_left_to_pytorch():

@@ -1,10 +1,14 @@
 """Under "auto", a message that is too small to pay on its links travels wide."""
 
+import uuid
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -12,6 +16,7 @@ import fp8comm
 from fp8comm import _topology
 from fp8comm._topology import Gpu, least_saving_among
 from fsdp_models import grid
+from logs import logged
 from samples import counted, fallbacks
 
 H100, B200, L40S, RTX_PRO = (9, 0), (10, 0), (8, 9), (12, 0)
@@ -84,3 +89,45 @@ def test_each_unit_must_pay(group, mesh, collectives):
     assert outcome(200 << 10) == (True, 0)
     assert outcome(600 << 10) == (False, 2 * collectives)
     assert outcome(1 << 30, weights="block", grads="block") == (True, 0)
+
+
+@pytest.mark.ranks(2)
+def test_a_dry_run_learns_the_real_gpus(group):
+    h100 = SimpleNamespace(uuid=uuid.UUID(int=group.rank()), major=9, minor=0)
+    with (
+        mock.patch.object(_topology, "runs_on_nccl", return_value=True),
+        mock.patch.object(_topology, "_least_savings", {}),
+        mock.patch.object(_topology, "least_saving_among") as among,
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=h100),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        _topology.least_saving(group, torch.device("cpu"))
+    assert [gpu[1:] for gpu in among.call_args.args[0]] == [(0, H100), (1, H100)]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("bucket_cap_mb", "pays"), [(1, True), (0.25, False)])
+def test_the_log_knows_the_buckets_of_replicate(group, bucket_cap_mb, pays):
+    model = replicate(two_matrices(), process_group=group, bucket_cap_mb=bucket_cap_mb)
+    with logged() as messages:
+        compresses, _ = step_with(370 << 10, group, model)
+    assert compresses == pays
+    if group.rank() == 0:
+        assert ("nothing will be compressed" not in messages[0]) == pays
+
+
+@pytest.mark.ranks(4)
+def test_only_what_is_reduced_in_fp8_gets_links(group):
+    mesh = grid("cpu", 2, 2)
+
+    def linked(least_saving, trains=True, **recipes):
+        model = fully_shard(two_matrices().requires_grad_(trains), mesh=mesh)
+        with (
+            mock.patch.object(_topology, "least_saving", return_value=least_saving),
+            mock.patch.object(_topology, "connect_links") as connect,
+        ):
+            fp8comm.enable(model, **recipes)
+        return [call.args[0] for call in connect.call_args_list]
+
+    assert linked(0) == linked(1 << 30, grads="block") == mesh.get_all_groups()
+    assert linked(1 << 30) == linked(0, trains=False) == []

@@ -128,21 +128,23 @@ def _pays_from(curves: Mapping[Case, Curve]) -> list[str]:
     return lines
 
 
-def _usage(setting: Setting) -> list[str]:
-    """The two ways to get that setting."""
+def _usage(setting: Setting, forecast: Forecast) -> list[str]:
+    """The ways to get that setting."""
     chosen = {"weights": (setting.weights, AUTO_WEIGHTS), "grads": (setting.grads, AUTO_GRADS)}
     changed = {
         name: None if recipe == BF16 else recipe
         for name, (recipe, auto) in chosen.items()
-        if recipe != auto
+        if recipe != auto or forecast.may_be_left_wide
     }
     variable = ",".join(f"{name}={recipe or 'none'}" for name, recipe in changed.items()) or "1"
     arguments = "".join(f", {name}={recipe!r}" for name, recipe in changed.items())
     peer = "FP8COMM_TRANSPORT=peer " if setting.peer else ""
-    return [
-        f"  {peer}FP8COMM_ENABLE={variable} torchrun ...",
-        f"  or{f' {peer}and' if peer else ''} fp8comm.enable(model{arguments})".replace("'", '"'),
-    ]
+    call = f"{f'{peer}and ' if peer else ''}fp8comm.enable(model{arguments})".replace("'", '"')
+    if AUTO_WEIGHTS in changed.values():
+        # That recipe has no name, so the variable cannot ask for it.
+        spelled = f'fp8comm.Recipe("{RECIPES[AUTO_WEIGHTS].scaling}", "{AUTO_WEIGHTS}")'
+        return ["  " + call.replace(f'"{AUTO_WEIGHTS}"', spelled)]
+    return [f"  {peer}FP8COMM_ENABLE={variable} torchrun ...", f"  or {call}"]
 
 
 def _forecast_table(forecast: Forecast, settings: Sequence[Setting]) -> list[str]:
@@ -175,7 +177,7 @@ def verdict(forecast: Forecast) -> str:
 
     if advice != Setting():
         lines.append(f"Verdict: FP8 pays here. Expect {forecast.gain(advice):.2f}x for this unit:")
-        lines += _usage(advice)
+        lines += _usage(advice, forecast)
     else:
         lines.append("Verdict: FP8 does not pay here, for this unit. Leave it off.")
         halved = (forecast.tokens >> n for n in range(1, forecast.tokens.bit_length()))
@@ -185,7 +187,7 @@ def verdict(forecast: Forecast) -> str:
     if narrower is not None:
         gain = forecast.gain(narrower)
         lines.append(f"Fewer bits would give {gain:.2f}x, with more rounding, so watch the loss:")
-        lines += _usage(narrower)
+        lines += _usage(narrower, forecast)
     return "\n".join(lines)
 
 

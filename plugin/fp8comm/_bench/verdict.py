@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fp8comm._bench.cases import BF16, GATHER, SCATTER, Case
 from fp8comm._bench.results import Curve
+from fp8comm._topology import NVLINK_SAVING
 
 # A smaller gain is within the noise of the timings, and is not worth any rounding.
 WORTHWHILE = 1.05
@@ -67,6 +68,14 @@ class Forecast:
     def matmul_seconds(self) -> float:
         """Of forward and backward, which takes two thirds."""
         return 6 * self.parameters * self.tokens / self.matmul_rate
+
+    @property
+    def may_be_left_wide(self) -> bool:
+        """Whether "auto" may take it for too small to pay, whatever was measured.
+
+        Even between two ranks, a rank saves over a third of a byte for each parameter.
+        """
+        return self.overlaps and self.parameters < 3 * NVLINK_SAVING
 
     def covers(self, setting: Setting) -> bool:
         return all(case in self.curves for case in setting.cases())

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8comm._groups import resolve
 
 _MODULE = "torch.distributed._composable.replicate"
+_DEFAULT_BUCKET_MB = 25
 
 
 def is_ddp_replicated(module: nn.Module) -> bool:
@@ -35,6 +36,15 @@ class Replicated:
         return resolve(
             "ddp.enable", options.get("process_group") if mesh is None else mesh.get_group()
         )
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The cap of the wrapper's largest bucket."""
+        if self.wrapper is not None:
+            return self.wrapper.bucket_bytes_cap
+        options = self._state._init_kwargs
+        caps = options.get("bucket_cap_mb_list") or [options.get("bucket_cap_mb")]
+        return int(max(_DEFAULT_BUCKET_MB if cap is None else cap for cap in caps) * 2**20)
 
     @property
     def queued_hook_name(self) -> str | None:

@@ -8,10 +8,12 @@ from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Unlike torch.compiler.disable, this decorator imports Dynamo only at the function's first call.
 disable_dynamo = _disable_dynamo
 disable_functorch = _DisableFuncTorch
+disable_dispatch_modes = _disable_current_modes
 
 
 def is_dynamo_loaded() -> bool:

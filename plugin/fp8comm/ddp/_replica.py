@@ -18,8 +18,6 @@ from fp8comm._policy import Candidate
 
 Holders = dict[torch.Tensor, list[tuple[nn.Module, str]]]
 
-_DEFAULT_BUCKET_BYTES = 25 << 20
-
 
 @dataclass(frozen=True, eq=False)
 class Replica:
@@ -39,7 +37,8 @@ class Replica:
         trained = [parameter for parameter in self.candidates if parameter.requires_grad]
         if not trained:
             return 0
-        cap = _DEFAULT_BUCKET_BYTES if self.wrapper is None else self.wrapper.bucket_bytes_cap
+        wrapper = self.wrapper
+        cap = Replicated(self.module).bucket_bytes if wrapper is None else wrapper.bucket_bytes_cap
         buckets = min(len(trained), math.ceil(sum(p.nbytes for p in trained) / max(cap, 1)))
         return buckets * _topology.least_saving(self.group, trained[0].device, all_reduces=True)
 

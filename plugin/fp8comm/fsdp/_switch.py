@@ -19,7 +19,7 @@ from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
 from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
-from fp8comm.fsdp import _keep, _setters, _weights
+from fp8comm.fsdp import _gradients, _keep, _replicas, _setters, _weights
 from fp8comm.fsdp._gather import WeightGather
 from fp8comm.fsdp._gradients import GradientScatter
 from fp8comm.fsdp._replicas import ReplicaAllReduce
@@ -41,6 +41,21 @@ class Setting:
     grads: RecipeChoice | None
     # Shared by the model's units. Set if `grads` is stochastic.
     rng: GradientRng | None = None
+
+
+def _connect_links(unit: Unit, choice: RecipeChoice) -> None:
+    """Links take memory, so a reduction that is left to PyTorch gets none."""
+    group, members = unit.group, _gradients.trained_members(unit)
+    if not members:
+        return
+    dtype = _gradients.reduce_dtype(unit)
+    if replicas := group.replica_group:
+        is_custom = group.has_custom_all_reduce
+        route = _replicas.route(unit, members, dtype, replicas.size(), choice, is_custom=is_custom)
+        if not route.is_stock:
+            _topology.connect_links(replicas, group.device)
+    if group.is_sharded and not _gradients.route(unit, dtype, choice).is_stock:
+        _topology.connect_links(group.process_group, group.device)
 
 
 class Hooks:
@@ -67,9 +82,8 @@ class Hooks:
         self._all_reduce: ReplicaAllReduce | None = None
         if setting.grads and (replicas := unit.group.replica_group):
             self._all_reduce = ReplicaAllReduce(unit, replicas, setting.grads, setting.rng)
-            _topology.connect_links(replicas, unit.group.device)
-        if setting.grads and unit.group.is_sharded:
-            _topology.connect_links(unit.group.process_group, unit.group.device)
+        if setting.grads:
+            _connect_links(unit, setting.grads)
 
     @property
     def weights(self) -> list[_weights.Weight]:
