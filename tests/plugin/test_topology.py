@@ -10,6 +10,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
@@ -131,3 +133,18 @@ def test_only_what_is_reduced_in_fp8_gets_links(group):
 
     assert linked(0) == linked(1 << 30, grads="block") == mesh.get_all_groups()
     assert linked(1 << 30) == linked(0, trains=False) == []
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("wrap", ["fully_shard", "replicate"])
+@pytest.mark.parametrize(("rows", "compresses"), [(128, False), (129, True)])
+def test_ranks_with_uneven_tensor_parallel_parts_decide_alike(group, wrap, rows, compresses):
+    mesh, model = grid("cpu", 2, 2), nn.Sequential(nn.Linear(256, rows, bias=False))
+    parallelize_module(model[0], mesh["inner"], ColwiseParallel(output_layouts=Replicate()))
+    if wrap == "fully_shard":
+        fully_shard(model, mesh=mesh["outer"])
+    else:
+        replicate(model, device_mesh=mesh["outer"])
+    # Between what a rank saves on the gradients of 64 rows and of 65.
+    least_saving = 24_700 if wrap == "fully_shard" else 48_900
+    assert step_with(least_saving, None, model, weights=None)[0] == compresses

@@ -21,6 +21,14 @@ def tensor_parallel_groups(parameters: Iterable[torch.Tensor]) -> list[dist.Proc
     return [group for spec in specs if spec is not None for group in spec.mesh.get_all_groups()]
 
 
+def is_split_unevenly(parameter: torch.Tensor) -> bool:
+    """Whether the parts that its tensor-parallel ranks hold differ in shape."""
+    spec = getattr(parameter, "_st_info", None)
+    return spec is not None and any(
+        length % count for length, count in zip(spec.shape, spec.num_shards_map, strict=True)
+    )
+
+
 def check_reducer(wrapper: DistributedDataParallel) -> None:
     """Refuses the settings under which gradients would not reach a hook in buckets."""
     if wrapper._use_python_reducer:

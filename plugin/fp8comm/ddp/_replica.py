@@ -35,7 +35,8 @@ class Replica:
     def least_saving(self) -> int:
         """What a step's all-reduces must save together, of which there is one for each bucket."""
         trained = [parameter for parameter in self.candidates if parameter.requires_grad]
-        if not trained:
+        # Tensor-parallel ranks with other sizes might decide otherwise, and their copies drift.
+        if not trained or any(map(ddp.is_split_unevenly, trained)):
             return 0
         wrapper = self.wrapper
         cap = Replicated(self.module).bucket_bytes if wrapper is None else wrapper.bucket_bytes_cap

@@ -112,6 +112,9 @@ def units_of(
     def unit(group: Group) -> Unit:
         name = ", ".join(paths[module][0] for module in group.modules if module in paths)
         shards, replicas = group.process_group if group.is_sharded else None, group.replica_group
+        # Tensor-parallel ranks with other sizes might decide otherwise, and their copies drift.
+        if any(parameter.is_split_unevenly for parameter in group.parameters):
+            shards = replicas = None
         return Unit(
             name or class_name(model),
             group,
