@@ -10,6 +10,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torch.distributed.fsdp import (
 
 import fp8comm
 import wrappings
+from fp8comm import _topology
 from logs import logged, unquantized
 from samples import assert_all_same, counted
 from wrappings import batch, changed, ddp, fsdp, mixed, replicated, step, without_a_root
@@ -69,6 +71,15 @@ def compiled(wrap, group):
 def after_a_validation(wrap, group):
     model = wrap(group)
     with torch.inference_mode():
+        model(*batch(group))
+    assert_is_enabled(model, wrap, group)
+
+
+def one_rank_may_validate_alone_first(wrap, group):
+    model = wrap(group)
+    # On NCCL this call waits for the other ranks.
+    collective = mock.patch.object(_topology, "connect_links", side_effect=AssertionError)
+    with collective, torch.no_grad():
         model(*batch(group))
     assert_is_enabled(model, wrap, group)
 
@@ -178,6 +189,7 @@ CASES = (
     | _for_each(first_step, fsdp, wrappings.fsdp_replicated, ddp, replicated, without_a_root, mixed)
     | _for_each(compiled, fsdp, ddp, replicated)
     | _for_each(after_a_validation, fsdp, ddp)
+    | _for_each(one_rank_may_validate_alone_first, ddp, replicated)
     | _for_each(an_earlier_call_wins, fsdp, ddp, replicated)
     | _for_each(a_later_call_wins, fsdp, ddp, replicated)
     | _for_each(a_first_forward_within_exact, fsdp, ddp, replicated)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 from torch._C._autograd import _get_sequence_nr
 from torch.distributed import distributed_c10d
@@ -31,6 +32,21 @@ def _before(owner: object, name: str, observer: Callable[[Any], None]) -> None:
     setattr(owner, name, observed)
 
 
+def _initialize_only_with_gradients() -> None:
+    """One rank may evaluate a DDP model alone, where enable would wait for the others.
+
+    DDP's lazy set-up serves only backward, and each forward calls it until it has run.
+    """
+    initialize: Callable[[DistributedDataParallel], None] = DistributedDataParallel._lazy_init
+
+    @functools.wraps(initialize)
+    def with_gradients(wrapper: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            initialize(wrapper)
+
+    DistributedDataParallel._lazy_init = with_gradients  # type: ignore[method-assign]
+
+
 def before_first_forward(observer: Callable[[nn.Module], None]) -> None:
     """Shows it each root of FSDP2 and each DistributedDataParallel, at least once."""
 
@@ -50,6 +66,7 @@ def before_first_forward(observer: Callable[[nn.Module], None]) -> None:
 
     after_import(_FSDP, patch_fsdp)
     _before(DistributedDataParallel, "_lazy_init", observe_wrapper)
+    _initialize_only_with_gradients()
     # Under join, a rank without inputs runs no forward, but takes part in every reduction.
     _before(DistributedDataParallel, "join_hook", observe_wrapper)
 

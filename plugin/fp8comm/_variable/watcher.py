@@ -89,7 +89,7 @@ class Watcher:
         if not self._has_reported and self._ranks.get(os.getpid(), 0) == 0:
             self._has_reported = True
             warn(
-                f"{VARIABLE}: nothing has been compressed, since no model has run under "
+                f"{VARIABLE}: nothing has been compressed, since no model has trained under "
                 "fully_shard, replicate() or DistributedDataParallel"
             )
 
