@@ -115,10 +115,12 @@ __device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, f
 template <bool kRegular, bool kMayBePacked>
 class Totals {
  public:
+  static constexpr int kRuns = kRegular ? 1 : 3;
+
   /// A thread's share of one term, as it came from memory.
   struct Fetched {
     Words<kVector> codes[kVectors];
-    std::uint32_t scale[kVectors];  ///< Of each vector's first run.
+    std::uint32_t scales[kVectors][kRuns];
   };
 
   __device__ __forceinline__ Totals(const SumJob& job, std::int64_t first)
@@ -169,7 +171,10 @@ class Totals {
         const Load loaded = in_device_memory(codes + i);
         memcpy(fetched.codes[v].word + i * sizeof(Load) / 4, &loaded, sizeof loaded);
       }
-      fetched.scale[v] = load_scale(message, runs_[v].group[0]);
+      // Loads return in order, so a scale loaded later would wait for the next term's codes.
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        fetched.scales[v][run] = load_scale(message, runs_[v].group[run]);
     }
   }
 
@@ -194,11 +199,7 @@ class Totals {
       const auto value_of = [&](std::uint32_t stored) {
         return factor * (e8m0_ ? mx_decoding_scale(stored) : float_of(stored));
       };
-      // Other lanes have fetched most later scales into the L1 cache.
-      const auto scale_of = [&](std::uint32_t group) {
-        return value_of(load_scale(message, group));
-      };
-      const float first = value_of(fetched.scale[v]);
+      const float first = value_of(fetched.scales[v][0]);
       auto runs = runs_[v];
       if (!kRegular) runs.ends = recomputed(runs.ends);
       // Testing the bits of a mask takes fewer instructions than comparing.
@@ -206,19 +207,19 @@ class Totals {
       if constexpr (kRegular) {
         add_each([&](float code, int) { return code * first; });
       } else if (runs.end(1) == kVector) {
-        const float second = scale_of(runs.group[1]);
+        const float second = value_of(fetched.scales[v][1]);
         add_each([&](float code, int i) { return code * (after_first >> i & 1 ? second : first); });
       } else if (runs.end(2) == kVector) {
         const std::uint32_t after_second = ~0U << runs.end(1);
-        const float second = scale_of(runs.group[1]);
-        const float third = scale_of(runs.group[2]);
+        const float second = value_of(fetched.scales[v][1]);
+        const float third = value_of(fetched.scales[v][2]);
         add_each([&](float code, int i) {
           return code * (after_second >> i & 1 ? third : after_first >> i & 1 ? second : first);
         });
       } else {
         for (int from = 0, to = 0; from < min(kVector, left_at(v)); from = to) {
           const GroupRun run = group_run_at(job_, at(v) + recomputed(from));
-          const float scale = scale_of(run.group);
+          const float scale = value_of(load_scale(message, run.group));
           to = from + run.length;
           add_each([&](float code, int i) { return i >= from && i < to ? code * scale : -0.0F; });
         }
@@ -452,7 +453,7 @@ class Totals {
   int left_;
   std::size_t codes_;  ///< Where the first vector's codes lie in a message.
   std::size_t scales_;
-  VectorRuns<kRegular ? 1 : 3> runs_[kVectors];
+  VectorRuns<kRuns> runs_[kVectors];
   Vector totals_[kVectors];
   std::uint32_t amax_[kVectors]{};
 };
@@ -507,10 +508,11 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 4)
 #pragma unroll 1
       for (; message != nullptr; ++term) {
         const auto fetched = next;
+        const float factor = terms[term].headroom_factor();
         const std::byte* following = coded(term + 1);
         prefetch_after(term, format_row(kFormat).bits);
         if (following != nullptr) totals.template fetch<kFormat>(following, next);
-        totals.template add<kFormat>(message, fetched, terms[term].headroom_factor());
+        totals.template add<kFormat>(message, fetched, factor);
         message = following;
       }
     });
