@@ -34,7 +34,7 @@ VARIANTS: dict[str, tuple[fp8comm.Recipe | str, str] | None] = {
     KEEP_FP8: ("auto", "auto"),
     # Four bits are too few for weights, so these show how much harm the comparison can detect.
     CONTROLS[0]: ("fp4", "auto"),
-    CONTROLS[1]: (fp8comm.Recipe("tensor", "e2m1"), "auto"),
+    CONTROLS[1]: (fp8comm.Recipe("tensor", "e2m1", pow2=True), "auto"),
 }
 
 
