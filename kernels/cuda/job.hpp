@@ -67,13 +67,12 @@ std::int64_t task_count(const Job& job);
 
 constexpr int kSumThreads = 128;
 constexpr int kSumVector = 16;  ///< The neighbouring elements that a thread takes at once.
-constexpr int kSumTask = 4096;  ///< The elements that a thread block takes.
+constexpr int kSumTask = 4096;  ///< What a thread block takes, with rows padded to whole vectors.
 
 struct SumJob : Job, TermLayout {};
 
-/// Whether its vectors are whole and aligned, have one scale each, and are rounded to nearest, and
-/// its codes lie alike in all messages. Such sums have a kernel of their own, with fewer registers
-/// and a fifth of the code.
+/// Whether its vectors are whole, aligned and rounded to nearest, and its codes lie alike in all
+/// messages. Such sums have a kernel of their own, with fewer registers and less code.
 bool is_regular(const Sum& sum);
 
 }  // namespace fp8comm::detail::cuda

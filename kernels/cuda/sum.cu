@@ -3,8 +3,8 @@
 #include "kernels/cuda/warp_copy.cuh"
 #include "kernels/overflow.hpp"
 
-// The kernel that decodes, adds, and stores or quantizes the result. The terms are dense, so a
-// thread takes vectors of 16 neighbouring elements, wherever the rows end.
+// The kernel that decodes, adds, and stores or quantizes the result. A thread takes vectors of up
+// to 16 neighbours in one row, which therefore share a scale.
 
 namespace fp8comm::detail::cuda {
 namespace {
@@ -22,73 +22,75 @@ __device__ __forceinline__ void prefetch_if(bool wanted, const std::byte* data) 
       "l"(data));
 }
 
-/// Returns its argument, which the compiler then takes for a new value. That keeps it from moving
-/// what depends on the value out of the loop over terms, where each result would hold a register.
-__device__ __forceinline__ std::uint32_t recomputed(std::uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 struct Vector {
   float value[kVector];
 };
 
-/// The elements from some place on that share a scale and a row, up to a vector's worth.
-struct GroupRun {
+/// Where a vector lies in every term.
+struct Place {
+  std::int64_t at;    ///< Among the elements.
+  std::size_t codes;  ///< In bytes from the start of a message.
   std::uint32_t group;
-  int length;
-  bool leaves_row;  ///< A vector from here crosses the end of the row.
+  /// How many elements its row has from here on, up to a task's. Beyond the end it is 0 or less.
+  int left;
 };
 
-__device__ __forceinline__ GroupRun group_run_at(const Job& job, std::uint64_t at) {
-  const Index& extent = job.piece.extent;
-  std::uint64_t column = at;
-  std::uint64_t group = at >> job.group_columns_log;
-  if (job.rows > 1) {
-    const std::uint64_t row = at / extent[kColumnAxis];
-    const std::uint64_t matrix = job.rows > extent[kRowAxis] ? row / extent[kRowAxis] : 0;
-    column -= row * extent[kColumnAxis];
-    group = job.group_of(matrix, row - matrix * extent[kRowAxis], column);
-  }
-  const auto clip = [](std::uint64_t count) {
-    return count < kVector ? static_cast<int>(count) : kVector;
-  };
-  const int in_row = clip(extent[kColumnAxis] - column);
-  const int in_group =
-      clip((((column >> job.group_columns_log) + 1) << job.group_columns_log) - column);
-  return {static_cast<std::uint32_t>(group), min(in_row, in_group), in_row < kVector};
+/// The place of the vector numbered `index`. With `kWhole`, rows hold whole vectors, and `left`
+/// counts on through the later rows.
+template <bool kWhole>
+__device__ __forceinline__ Place place_of(const SumJob& job, std::uint64_t index, int bits) {
+  const std::int64_t columns = job.piece.extent[kColumnAxis];
+  const std::uint64_t matrix_rows = job.piece.extent[kRowAxis];
+  const std::uint64_t row_vectors = (columns + kVector - 1) / kVector;
+  const std::uint64_t row = job.rows > 1 ? index / row_vectors : 0;
+  const std::uint64_t matrix = job.rows > matrix_rows ? row / matrix_rows : 0;
+  const std::int64_t column = (index - row * row_vectors) * kVector;
+  const std::int64_t end = job.rows * columns;
+  const std::int64_t at = kWhole ? index * kVector : row * columns + column;
+  const std::int64_t left = kWhole ? end - at : at < end ? columns - column : 0;
+  const std::size_t codes =
+      kWhole ? index * (kVector / 8) * bits : row * row_bytes(bits, columns) + column / 8 * bits;
+  return {kWhole || at < end ? at : end, job.codes + codes,
+          left > 0
+              ? static_cast<std::uint32_t>(job.group_of(matrix, row - matrix * matrix_rows, column))
+              : 0,
+          left < kSumTask ? static_cast<int>(left) : kSumTask};
 }
 
-/// The first `kRuns` runs of a vector. If it has fewer, the last is repeated. Three cover any whole
-/// vector, unless rows are shorter than that.
-template <int kRuns>
-struct VectorRuns {
-  VectorRuns() = default;
+/// Stores the first `count` elements of each lane's vector, however `to` is aligned. The lanes'
+/// elements follow each other in memory. They pass through shared memory, so that the warp writes
+/// whole sectors.
+template <class Wide>
+__device__ __forceinline__ void store_ragged(const Vector& vector, typename Wide::Storage* to,
+                                             int count) {
+  // In a turn, the warp stores an element for each lane. One more allows for misalignment.
+  constexpr int kTurns = kVector + 1;
+  // The padding puts the vectors of neighbouring lanes in different banks.
+  __shared__ float slots[kSumThreads / kWarp][kTurns * (kWarp + 1)];
+  const auto slot = [](unsigned i) -> float& { return slots[threadIdx.x / kWarp][i + i / kWarp]; };
 
-  /// `count` elements from `at` on exist.
-  __device__ __forceinline__ VectorRuns(const Job& job, std::uint64_t at, int count) : ends(0) {
-    GroupRun run = count > 0 ? group_run_at(job, at) : GroupRun{0, kVector, false};
-    int covered = run.length;
+  // Positions count from the aligned address at or before the first lane's.
+  const auto element = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(to) / sizeof *to);
+  const unsigned first = __shfl_sync(kAllLanes, element, 0);
+  const unsigned start = first % kWarp;
+  const unsigned own = start + element - first;
+  const unsigned length = __shfl_sync(kAllLanes, own + count - start, kWarp - 1);
+  __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      if (i > 0 && covered < min(count, kVector)) {
-        run = run.leaves_row ? group_run_at(job, at + covered)
-                             : GroupRun{run.group + 1, kVector, false};
-        covered = min(covered + run.length, kVector);
-      }
-      group[i] = run.group;
-      ends |= covered << 8 * i;
-    }
+  for (int i = 0; i < kVector; ++i) {
+    if (i < count) slot(own + i) = vector.value[i];
   }
+  __syncwarp();
+  auto* in_first_turn = to - own + lane();
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const auto value = Wide::store(slot(turn * kWarp + lane()));
+    if (turn * kWarp + lane() - start < length)
+      in_device_memory(in_first_turn + turn * kWarp) = value;
+  }
+}
 
-  /// The count of elements in the runs up to this one.
-  [[nodiscard]] __device__ int end(int run) const { return ends >> 8 * run & 0xFF; }
-
-  std::uint32_t group[kRuns];
-  std::uint32_t ends;  ///< A byte for each run, to save registers.
-};
-
-/// Stores each lane's vector, of which the first `count` elements exist. Lanes that wrote their own
+/// Stores each lane's aligned vector. The warp has `count` elements. Lanes that wrote their own
 /// 64 bytes would send each cache line to the L2 cache in four requests.
 __device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, float* to,
                                               int count) {
@@ -115,23 +117,18 @@ __device__ __forceinline__ void store_by_warp(const Words<4 * kVector>& block, f
 template <bool kRegular, bool kMayBePacked>
 class Totals {
  public:
-  static constexpr int kRuns = kRegular ? 1 : 3;
-
-  /// A thread's share of one term, as it came from memory.
+  /// A thread's share of one term, as it came from memory. Misaligned codes take one more word.
   struct Fetched {
-    Words<kVector> codes[kVectors];
-    std::uint32_t scales[kVectors][kRuns];
+    std::uint32_t codes[kVectors][kVector / 4 + (kRegular ? 0 : 1)];
+    std::uint32_t scales[kVectors];
   };
 
+  /// `first` is the number of this thread's first vector.
   __device__ __forceinline__ Totals(const SumJob& job, std::int64_t first)
-      : job_(job), first_(first), e8m0_(has_e8m0_scales(job.piece.scaling)) {
-    const std::int64_t left = job.rows * job.piece.extent[kColumnAxis] - first;
-    left_ = left < kSumTask ? static_cast<int>(left) : kSumTask;
-    codes_ = job.codes + code_offset(0);
-    scales_ = job.scales;
+      : job_(job), e8m0_(has_e8m0_scales(job.piece.scaling)), scales_(job.scales) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      runs_[v] = {job, static_cast<std::uint64_t>(at(v)), left_at(v)};
+      places_[v] = place_of<kRegular>(job, first + v * kSumThreads, bits());
 #pragma unroll
       for (float& value : totals_[v].value) value = -0.0F;
     }
@@ -149,7 +146,7 @@ class Totals {
     for (int v = 0; v < kVectors; ++v) {
       prefetch_if(left_at(v) > 0, codes_in(message, v, bits));
       // Requests for the one scale of a tensor would queue up at a single line.
-      prefetch_if(runs_[v].group[0] != 0, scale_in(message, runs_[v].group[0]));
+      prefetch_if(places_[v].group != 0, scale_in(message, places_[v].group));
     }
   }
 
@@ -159,70 +156,41 @@ class Totals {
   __device__ __forceinline__ void fetch(const std::byte* message, Fetched& fetched) const {
     constexpr int kBits = format_row(kFormat).bits;
     // The widest load to which every vector's codes are aligned.
-    using Load =
-        std::conditional_t<kBits == 8, uint4, std::conditional_t<kBits == 4, uint2, std::uint32_t>>;
+    using Load = std::conditional_t<!kRegular || kBits == 6, std::uint32_t,
+                                    std::conditional_t<kBits == 8, uint4, uint2>>;
+    constexpr int kLoads = kVector * kBits / 8 / sizeof(Load) + (kRegular ? 0 : 1);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (left_at(v) <= 0) continue;
-      // A short last vector runs on into the padding and the scales.
-      const auto* codes = reinterpret_cast<const Load*>(codes_in(message, v, kBits));
+      // A short vector runs on into the next row, or into the padding and the scales.
+      const auto* codes = reinterpret_cast<const Load*>(codes_in(message, v, kBits) - skew(v));
 #pragma unroll
-      for (unsigned i = 0; i < kVector * kBits / 8 / sizeof(Load); ++i) {
+      for (int i = 0; i < kLoads; ++i) {
         const Load loaded = in_device_memory(codes + i);
-        memcpy(fetched.codes[v].word + i * sizeof(Load) / 4, &loaded, sizeof loaded);
+        memcpy(fetched.codes[v] + i * sizeof(Load) / 4, &loaded, sizeof loaded);
       }
-      // Loads return in order, so a scale loaded later would wait for the next term's codes.
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run)
-        fetched.scales[v][run] = load_scale(message, runs_[v].group[run]);
+      fetched.scales[v] = load_scale(message, places_[v].group);
     }
   }
 
   /// Adds a term's codes times their scales and `factor`.
   template <Format kFormat>
-  __device__ __forceinline__ void add(const std::byte* message, const Fetched& fetched,
-                                      float factor) {
+  __device__ __forceinline__ void add(const Fetched& fetched, float factor) {
     constexpr int kBits = format_row(kFormat).bits;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const Words<kVector> codes = is_packed(kFormat) && has_gaps()
-                                       ? gather_codes<kBits>(message + job_.codes, v)
-                                       : fetched.codes[v];
-      const auto add_each = [&](auto term_of) {
+      const std::uint32_t* words = fetched.codes[v];
+      Words<kVector> codes{};
 #pragma unroll
-        for (int i = 0; i < kVector; i += 2) {
-          const float2 both = get_code_pair<kFormat, kBits>(codes, i / 2);
-          totals_[v].value[i] += term_of(both.x, i);
-          totals_[v].value[i + 1] += term_of(both.y, i + 1);
-        }
-      };
-      const auto value_of = [&](std::uint32_t stored) {
-        return factor * (e8m0_ ? mx_decoding_scale(stored) : float_of(stored));
-      };
-      const float first = value_of(fetched.scales[v][0]);
-      auto runs = runs_[v];
-      if (!kRegular) runs.ends = recomputed(runs.ends);
-      // Testing the bits of a mask takes fewer instructions than comparing.
-      const std::uint32_t after_first = ~0U << runs.end(0);
-      if constexpr (kRegular) {
-        add_each([&](float code, int) { return code * first; });
-      } else if (runs.end(1) == kVector) {
-        const float second = value_of(fetched.scales[v][1]);
-        add_each([&](float code, int i) { return code * (after_first >> i & 1 ? second : first); });
-      } else if (runs.end(2) == kVector) {
-        const std::uint32_t after_second = ~0U << runs.end(1);
-        const float second = value_of(fetched.scales[v][1]);
-        const float third = value_of(fetched.scales[v][2]);
-        add_each([&](float code, int i) {
-          return code * (after_second >> i & 1 ? third : after_first >> i & 1 ? second : first);
-        });
-      } else {
-        for (int from = 0, to = 0; from < min(kVector, left_at(v)); from = to) {
-          const GroupRun run = group_run_at(job_, at(v) + recomputed(from));
-          const float scale = value_of(load_scale(message, run.group));
-          to = from + run.length;
-          add_each([&](float code, int i) { return i >= from && i < to ? code * scale : -0.0F; });
-        }
+      for (int i = 0; i < kVector * kBits / 32; ++i)
+        codes.word[i] = kRegular ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * skew(v));
+      const std::uint32_t stored = fetched.scales[v];
+      const float scale = factor * (e8m0_ ? mx_decoding_scale(stored) : float_of(stored));
+#pragma unroll
+      for (int i = 0; i < kVector; i += 2) {
+        const float2 both = get_code_pair<kFormat, kBits>(codes, i / 2);
+        totals_[v].value[i] += both.x * scale;
+        totals_[v].value[i + 1] += both.y * scale;
       }
     }
   }
@@ -230,19 +198,25 @@ class Totals {
   template <class Wide>
   __device__ __forceinline__ void add_wide(const std::byte* values, float factor) {
     using Block = Words<kVector * sizeof(typename Wide::Storage)>;
-    const auto* from = reinterpret_cast<const typename Wide::Storage*>(values) + first_;
+    const auto* from = reinterpret_cast<const typename Wide::Storage*>(values);
     if (!is_whole_and_aligned(from)) {
-      return each([&](float& total, int offset) {
-        if (offset < left_)
-          total = __fmaf_rn(Wide::load(in_device_memory(from + offset)), factor, total);
-      });
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        if (left_at(v) <= 0) continue;
+        // A short vector repeats its last element, so that no load waits behind a branch.
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          const float value = Wide::load(in_device_memory(from + at(v) + min(i, left_at(v) - 1)));
+          totals_[v].value[i] = __fmaf_rn(value, factor, totals_[v].value[i]);
+        }
+      }
+      return;
     }
     Block blocks[kVectors];
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      blocks[v] = left_at(v) > 0
-                      ? in_device_memory(reinterpret_cast<const Block*>(from + v * kStride))
-                      : Block{};
+      blocks[v] =
+          left_at(v) > 0 ? in_device_memory(reinterpret_cast<const Block*>(from + at(v))) : Block{};
     }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -255,10 +229,20 @@ class Totals {
     }
   }
 
+  /// Zeroes what short vectors have added up beyond the ends of their rows.
+  __device__ __forceinline__ void clear_overhang() {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i)
+        totals_[v].value[i] = i < left_at(v) ? totals_[v].value[i] : 0;
+    }
+  }
+
   __device__ __forceinline__ void divide(float divisor) {
-    if ((bits_of(divisor) << 9) != 0) return each([&](float& total, int) { total /= divisor; });
+    if ((bits_of(divisor) << 9) != 0) return each([&](float& total) { total /= divisor; });
     const float inverse = 1 / divisor;  // It is exact, since the divisor is a power of two.
-    each([&](float& total, int) { total *= inverse; });
+    each([&](float& total) { total *= inverse; });
   }
 
   /// Finds the largest magnitude in each vector, for requantize().
@@ -280,7 +264,7 @@ class Totals {
 #pragma unroll
       for (const std::uint32_t amax : amax_) any |= is_out_of_range(job_, float_of(amax));
     } else {
-      each([&](float total, int) { any |= is_out_of_range(job_, total); });
+      each([&](float total) { any |= is_out_of_range(job_, total); });
     }
     if (!any || mismatch) return;
     // A loop cannot index registers, so this rare case works on a copy in local memory.
@@ -290,9 +274,11 @@ class Totals {
     for (int i = 0; i < kCount; ++i) copy[i] = totals_[i / kVector].value[i % kVector];
 #pragma unroll 1
     for (int i = 0; i < kCount; ++i) {
-      const int offset = i / kVector * kStride + i % kVector;
-      if (offset < left_ && is_out_of_range(job_, copy[i]))
-        copy[i] = resolve_overflow(job_, job_.piece, terms, first_ + offset, copy[i]);
+      static_assert(kVectors == 2);
+      const bool in_first = i < kVector;
+      const std::int64_t element = (in_first ? at(0) : at(1)) + i % kVector;
+      if (i % kVector < (in_first ? left_at(0) : left_at(1)) && is_out_of_range(job_, copy[i]))
+        copy[i] = resolve_overflow(job_, job_.piece, terms, element, copy[i]);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) totals_[i / kVector].value[i % kVector] = copy[i];
@@ -302,11 +288,12 @@ class Totals {
   template <class Wide>
   __device__ __forceinline__ void store() {
     using Block = Words<kVector * sizeof(typename Wide::Storage)>;
-    auto* to = reinterpret_cast<typename Wide::Storage*>(job_.piece.strided) + first_;
+    auto* to = reinterpret_cast<typename Wide::Storage*>(job_.piece.strided);
     if (!is_whole_and_aligned(to)) {
-      return each([&](float total, int offset) {
-        if (offset < left_) in_device_memory(to + offset) = Wide::store(total);
-      });
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        store_ragged<Wide>(totals_[v], to + at(v), min(left_at(v), kVector));
+      return;
     }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -316,9 +303,9 @@ class Totals {
         set_pair<Wide>(block, i / 2, {totals_[v].value[i], totals_[v].value[i + 1]});
       }
       if constexpr (kRegular && std::is_same_v<Wide, F32>) {
-        store_by_warp(block, to + v * kStride - lane() * kVector, left_at(v) + lane() * kVector);
+        store_by_warp(block, to + at(v) - lane() * kVector, left_at(v) + lane() * kVector);
       } else if (left_at(v) > 0) {
-        in_device_memory(reinterpret_cast<Block*>(to + v * kStride)) = block;
+        in_device_memory(reinterpret_cast<Block*>(to + at(v))) = block;
       }
     }
   }
@@ -335,7 +322,7 @@ class Totals {
         amax = max(amax, __shfl_xor_sync(kAllLanes, amax, step));
       if (left_at(v) <= 0) continue;
       const float scale =
-          make_scale<kMayBePacked>(piece, amax, runs_[v].group[0], lane() % lanes == 0);
+          make_scale<kMayBePacked>(piece, amax, places_[v].group, lane() % lanes == 0);
 #pragma unroll
       for (float& value : totals_[v].value) value *= scale;
       if (!kRegular && piece.stochastic) {
@@ -356,14 +343,14 @@ class Totals {
  private:
   [[nodiscard]] __device__ int bits() const { return kMayBePacked ? job_.wire_bits : 8; }
 
-  /// Where a vector's codes start, unless has_gaps().
-  [[nodiscard]] __device__ std::int64_t code_offset(int v) const {
-    return kMayBePacked ? at(v) / 8 * bits() : at(v);
-  }
-
   [[nodiscard]] __device__ const std::byte* codes_in(const std::byte* message, int v,
                                                      int bits) const {
-    return message + codes_ + v * (kStride / 8) * bits;
+    return message + (kRegular ? places_[0].codes + v * (kStride / 8) * bits : places_[v].codes);
+  }
+
+  /// How many bytes into a word a vector's codes start.
+  [[nodiscard]] __device__ unsigned skew(int v) const {
+    return kRegular ? 0 : places_[v].codes % 4;
   }
 
   [[nodiscard]] __device__ const std::byte* scale_in(const std::byte* message,
@@ -378,40 +365,11 @@ class Totals {
                  : *reinterpret_cast<const std::uint32_t*>(scale);
   }
 
-  /// Whether unused bits lie between the rows of codes.
-  [[nodiscard]] __device__ bool has_gaps() const {
-    return !kRegular && job_.rows > 1 && !fills_its_bytes(bits(), job_.piece.extent[kColumnAxis]);
-  }
-
-  /// Loads a vector's codes one by one, and packs them without gaps.
-  template <int kBits>
-  [[nodiscard]] __device__ __forceinline__ Words<kVector> gather_codes(const std::byte* codes,
-                                                                       int v) const {
-    const std::int64_t columns = job_.piece.extent[kColumnAxis];
-    const std::int64_t row_step = row_bytes(kBits, columns);
-    const std::int64_t first = first_ + recomputed(v * kStride);
-    const auto count = static_cast<int>(recomputed(left_at(v)));
-    const std::byte* row = codes + first / columns * row_step;
-    std::int64_t column = first % columns;
-    Words<kVector> packed{};
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const std::uint32_t code = i < count ? code_at(row, kBits, column) : 0;
-      const int shift = i * kBits % 32;
-      packed.word[i * kBits / 32] |= code << shift;
-      if (shift + kBits > 32) packed.word[i * kBits / 32 + 1] |= code >> (32 - shift);
-      if (++column < columns) continue;
-      column = 0;
-      row += row_step;
-    }
-    return packed;
-  }
-
-  /// Stores a vector's codes. Where a sum is quantized at once, its rows have no gaps.
+  /// Stores a vector's codes. Where a sum is quantized at once, only its last can be short.
   template <int kBits>
   __device__ __forceinline__ void store_codes(const Words<kVector * kBits / 8>& codes,
                                               int v) const {
-    std::byte* to = &in_device_memory(job_.piece.codes + code_offset(v));
+    std::byte* to = &in_device_memory(job_.piece.codes + at(v) / 8 * kBits);
     const bool whole = kRegular || left_at(v) >= kVector;
     if constexpr (kBits == 8) {
       if (whole) *reinterpret_cast<Words<kVector>*>(to) = codes;
@@ -430,42 +388,46 @@ class Totals {
     }
   }
 
-  [[nodiscard]] __device__ std::int64_t at(int v) const { return first_ + v * kStride; }
-  [[nodiscard]] __device__ int left_at(int v) const { return left_ - v * kStride; }
+  // In a regular sum the first vector's place gives the others, which saves registers.
+  [[nodiscard]] __device__ std::int64_t at(int v) const {
+    return kRegular ? places_[0].at + v * kStride : places_[v].at;
+  }
+  [[nodiscard]] __device__ int left_at(int v) const {
+    return kRegular ? places_[0].left - v * kStride : places_[v].left;
+  }
 
-  /// Whether no vector is cut short, and all are aligned at `wide`.
-  [[nodiscard]] __device__ bool is_whole_and_aligned(const void* wide) const {
-    return kRegular || (left_at(kVectors - 1) >= kVector &&
-                        reinterpret_cast<std::uintptr_t>(wide) % kPacket == 0);
+  /// Whether none of the warp's vectors is cut short, and all are aligned in `wide`.
+  template <class Storage>
+  [[nodiscard]] __device__ bool is_whole_and_aligned(const Storage* wide) const {
+    bool all = true;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v)
+      all &= left_at(v) >= kVector && reinterpret_cast<std::uintptr_t>(wide + at(v)) % kPacket == 0;
+    return kRegular || __all_sync(kAllLanes, all);
   }
 
   template <class Visit>
   __device__ __forceinline__ void each(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kVectors * kVector; ++i) {
-      visit(totals_[i / kVector].value[i % kVector], i / kVector * kStride + i % kVector);
-    }
+    for (int i = 0; i < kVectors * kVector; ++i) visit(totals_[i / kVector].value[i % kVector]);
   }
 
   const SumJob& job_;
-  std::int64_t first_;
   bool e8m0_;
-  int left_;
-  std::size_t codes_;  ///< Where the first vector's codes lie in a message.
   std::size_t scales_;
-  VectorRuns<kRuns> runs_[kVectors];
+  Place places_[kVectors];
   Vector totals_[kVectors];
   std::uint32_t amax_[kVectors]{};
 };
 
 template <bool kRegular, bool kMayBePacked>
-__global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 4)
+__global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 5)
     sum(const __grid_constant__ SumGrid grid) {
   const SumJob& job = fetch_job(grid.jobs);
   const Piece& piece = job.piece;
   const std::span terms(grid.terms.data(), grid.terms.count);
   const std::int64_t task = blockIdx.x - job.first_task;
-  Totals<kRegular, kMayBePacked> totals(job, task * kSumTask + threadIdx.x * kVector);
+  Totals<kRegular, kMayBePacked> totals(job, task * (kSumTask / kVector) + threadIdx.x);
   const bool scaled = piece.has_scales();
   // Null for a term that is not quantized.
   const auto coded = [&](unsigned term) -> const std::byte* {
@@ -512,7 +474,7 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 4)
         const std::byte* following = coded(term + 1);
         prefetch_after(term, format_row(kFormat).bits);
         if (following != nullptr) totals.template fetch<kFormat>(following, next);
-        totals.template add<kFormat>(message, fetched, factor);
+        totals.template add<kFormat>(fetched, factor);
         message = following;
       }
     });
@@ -521,6 +483,7 @@ __global__ void __launch_bounds__(kSumThreads, kRegular ? 6 : 4)
   const float divisor = grid.divisor * piece.headroom_factor();
   if (mismatch || divisor != 1) totals.divide(mismatch ? float_of(kNanBits) : divisor);
   if (grid.accumulates) add_wide(piece.element, piece.strided, 1);
+  if (!kRegular) totals.clear_overhang();
   const bool requantizes = piece.codes != nullptr && scaled;
   totals.resolve_overflows({terms, grid.op, grid.divisor, grid.accumulates}, requantizes, mismatch);
   __syncwarp();

@@ -30,8 +30,9 @@ class GraphRngOffset {
   std::optional<Workspace> memory_;
 };
 
-void launch_reduction(const void* kernel, std::span<const Sum> sums, const Terms& terms,
-                      const Frame& frame, Stream stream) {
+/// The kernel takes each row in runs of `vector` elements.
+void launch_reduction(const void* kernel, std::int64_t vector, std::span<const Sum> sums,
+                      const Terms& terms, const Frame& frame, Stream stream) {
   std::int64_t tasks = 0;
   std::vector<SumJob> jobs;
   jobs.reserve(sums.size());
@@ -40,7 +41,8 @@ void launch_reduction(const void* kernel, std::span<const Sum> sums, const Terms
                     "a part of a reduction has over 2^32 scales; use a smaller chunk_bytes");
     jobs.push_back({make_job(Kernel::unpack, sum.result), sum});
     jobs.back().first_task = static_cast<std::uint32_t>(tasks);
-    tasks += ceil_div<std::int64_t>(volume(sum.result.extent), kSumTask);
+    const std::int64_t columns = round_up(sum.result.extent[kColumnAxis], vector);
+    tasks += ceil_div<std::int64_t>(row_count(sum.result.extent) * columns, kSumTask);
   }
   if (tasks == 0) return;
   SumGrid grid{frame, terms.op, terms.divisor, terms.accumulates};
@@ -86,13 +88,13 @@ void launch(std::span<Sum> sums, const Terms& terms, const Frame& frame, Stream 
   // One odd vector among a layer's matrices must not send them all to the slower kernel.
   const auto irregular = std::ranges::partition(sums, is_regular);
   const bool packed = std::ranges::any_of(sums, has_packed_codes, &Sum::result);
-  launch_reduction(sum_kernel(true, packed), {sums.begin(), irregular.begin()}, terms, frame,
-                   stream);
-  launch_reduction(sum_kernel(false, packed), irregular, terms, frame, stream);
+  launch_reduction(sum_kernel(true, packed), kSumVector, {sums.begin(), irregular.begin()}, terms,
+                   frame, stream);
+  launch_reduction(sum_kernel(false, packed), kSumVector, irregular, terms, frame, stream);
 }
 
 void launch(std::span<const Sum> plain_sums, const Terms& terms, Stream stream) {
-  launch_reduction(plain_reduce_kernel(), plain_sums, terms, {}, stream);
+  launch_reduction(plain_reduce_kernel(), 1, plain_sums, terms, {}, stream);
 }
 
 void launch(const PeerStatus& status, std::span<const OutputRegion> outputs, Stream stream) {
