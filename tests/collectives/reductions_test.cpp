@@ -95,6 +95,26 @@ TEST_P(Reductions, NarrowRowsThatEndAnywhereInAByte) {
   });
 }
 
+TEST_P(Reductions, RaggedRowsOfEachDtypeThatSpanThreadBlocks) {
+  each_rank([](Communicator& communicator, Stream stream) {
+    Sampler sampler(0);
+    std::vector<ReduceCase> cases;
+    for (const auto& [rows, columns] : {std::pair{600, 1}, {301, 17}, {41, 255}, {3, 4099}}) {
+      for (const DType dtype : kWideTypes) {
+        const Shape shape{rows * communicator.size(), columns};
+        const Recipe recipe{kScalings[1 + cases.size() % 4],
+                            cases.size() % 5 == 4 ? DType::e2m3 : DType::e4m3fn};
+        ReduceCase c = reduce_case(communicator, shape, recipe,
+                                   [&](int) { return sampler.values(numel(shape), dtype); });
+        c.input = c.output = dtype;
+        c.sizes.assign(communicator.size(), rows);
+        cases.push_back(c);
+      }
+    }
+    check_reductions(cases, Kind::scatter, avg, communicator, stream);
+  });
+}
+
 TEST_P(Reductions, ANodesSumMayExceedEveryScale) {
   if (GetParam().size() != 8) GTEST_SKIP() << "it takes a node of seven ranks beside another";
   each_new_rank({.ranks_per_node = 7}, [](Communicator& communicator, Stream stream) {
