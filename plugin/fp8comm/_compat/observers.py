@@ -32,16 +32,18 @@ def _before(owner: object, name: str, observer: Callable[[Any], None]) -> None:
     setattr(owner, name, observed)
 
 
-def _initialize_only_with_gradients() -> None:
-    """One rank may evaluate a DDP model alone, where enable would wait for the others.
+def _before_first_training(observer: Callable[[DistributedDataParallel], None]) -> None:
+    """Puts DDP's lazy set-up off until a forward with gradients, and shows `observer` that wrapper.
 
-    DDP's lazy set-up serves only backward, and each forward calls it until it has run.
+    One rank may evaluate a model alone, where enable would wait for the others. The set-up serves
+    only backward, and each forward calls it until it has run.
     """
     initialize: Callable[[DistributedDataParallel], None] = DistributedDataParallel._lazy_init
 
     @functools.wraps(initialize)
     def with_gradients(wrapper: DistributedDataParallel) -> None:
         if torch.is_grad_enabled():
+            observer(wrapper)
             initialize(wrapper)
 
     DistributedDataParallel._lazy_init = with_gradients  # type: ignore[method-assign]
@@ -65,8 +67,7 @@ def before_first_forward(observer: Callable[[nn.Module], None]) -> None:
         _before(state_class, "_lazy_init", observe_state)
 
     after_import(_FSDP, patch_fsdp)
-    _before(DistributedDataParallel, "_lazy_init", observe_wrapper)
-    _initialize_only_with_gradients()
+    _before_first_training(observe_wrapper)
     # Under join, a rank without inputs runs no forward, but takes part in every reduction.
     _before(DistributedDataParallel, "join_hook", observe_wrapper)
 
