@@ -81,7 +81,8 @@ class Gain(nn.Module):
 
 def sharded(group, device):
     model = fully_shard(Gain(device), mesh=DeviceMesh.from_group(group, device))
-    fp8comm.fsdp.enable(model)
+    # Among several GPUs, "auto" would leave so small a model to PyTorch.
+    fp8comm.fsdp.enable(model, weights="block", grads="block")
     return model
 
 
@@ -103,7 +104,7 @@ def fsdp_backward(group, device):
 
 def ddp_backward(group, device):
     model = DistributedDataParallel(Gain(device), process_group=group)
-    fp8comm.ddp.enable(model)
+    fp8comm.ddp.enable(model, grads="block")
     loss = model(2.0)
 
     def call():
