@@ -48,6 +48,8 @@ class Section:
     # How many of the quantized tensors keep_fp8 keeps, by their recipe.
     kept: Counter[Recipe] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    # Why PyTorch carries what could be quantized, and what the user can do about it.
+    advice: str = ""
 
     def add_bytes(self, sent_bytes: int, stock_bytes: int) -> None:
         self.sent_bytes += sent_bytes
@@ -88,6 +90,8 @@ def _headline(sections: Sequence[Section]) -> str:
         why = "no recipe is given"
     elif any(section.names[""] or ONE_RANK in section.names for section in asked):
         why = "what could be is spread over only one rank"
+    elif advice := next((section.advice for section in asked if section.advice), ""):
+        why = advice
     else:
         why = "every tensor stays exact, for the reasons below"
     if any(section.kept.total() for section in asked):
@@ -96,7 +100,13 @@ def _headline(sections: Sequence[Section]) -> str:
 
 
 def report(subject: str, sections: Sequence[Section]) -> list[str]:
-    return [f"{subject}: {_headline(sections)}", *(x for s in sections for x in s.lines())]
+    headline = _headline(sections)
+    lines = [f"{subject}: {headline}"]
+    for section in sections:
+        lines += section.lines()
+        if section.advice not in headline:
+            lines.append(f"    {section.advice}")
+    return lines
 
 
 def log(lines: Callable[[], list[str]]) -> None:

@@ -14,7 +14,7 @@ import torch
 from fp8comm import _C
 from fp8comm._recipe import Recipe, as_recipe, native
 
-NO_GAIN, ONE_RANK = "no_gain", "one_rank"
+NO_GAIN, ONE_RANK, TP_COPIES = "no_gain", "one_rank", "tp_copies"
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,15 @@ def routed(payload: Payload, ranks: int, choice: RecipeChoice, traffic: Traffic)
     return payload._replace(reason=NO_GAIN, keep_fp8=False)
 
 
+class Terms(NamedTuple):
+    """What a group of ranks asks of a collective before it quantizes."""
+
+    # The bytes that it must save under "auto": see _topology.least_saving().
+    least_saving: int = 0
+    # Why no gradient may be rounded under any recipe, for the log, or "": see _copies.py.
+    objection: str = ""
+
+
 class Route(NamedTuple):
     """How the tensors of one collective travel."""
 
@@ -145,6 +154,8 @@ class Route(NamedTuple):
     stock_bytes: int
     # Whether PyTorch's own collective carries them.
     is_stock: bool
+    # If so only because that is too little, the bytes that quantizing would save.
+    forgone_bytes: int = 0
 
 
 def route(
@@ -153,18 +164,21 @@ def route(
     choice: RecipeChoice,
     traffic: Traffic,
     stock_bytes: int,
-    least_saving: int = 0,
+    terms: Terms,
 ) -> Route:
     """Chooses fp8comm's collective or PyTorch's, for payloads that routed() has returned.
 
     Headers and padding can outweigh what a few quantized tensors save, and the casts' launches what
-    a small message does: see _topology.least_saving().
+    a small message does.
     """
+    if terms.objection:
+        reasons = [TP_COPIES if payload.is_quantized else payload.reason for payload in payloads]
+        return Route(reasons, stock_bytes, stock_bytes, True)
     sent_bytes = traffic(tuple(payloads), ranks, choice)
     # A module that multiplies in FP8 would launch casts of its own.
-    margin = 0 if any(payload.keep_fp8 for payload in payloads) else least_saving
+    margin = 0 if any(payload.keep_fp8 for payload in payloads) else terms.least_saving
     if not choice.is_auto or sent_bytes + margin < stock_bytes:
         return Route([payload.reason for payload in payloads], sent_bytes, stock_bytes, False)
     why = NO_GAIN if ranks > 1 else ONE_RANK
     reasons = [why if payload.is_quantized else payload.reason for payload in payloads]
-    return Route(reasons, stock_bytes, stock_bytes, True)
+    return Route(reasons, stock_bytes, stock_bytes, True, max(0, stock_bytes - sent_bytes))

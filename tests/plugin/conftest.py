@@ -27,6 +27,7 @@ ONCE = {
     "test_package.py",
     "test_soak.py",
     "test_torch_suite.py",
+    "test_tp_copies.py",
     "test_variable.py",
 }
 

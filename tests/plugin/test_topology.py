@@ -1,17 +1,17 @@
 """Under "auto", a message that is too small to pay on its links travels wide."""
 
+import re
 import uuid
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
@@ -136,15 +136,40 @@ def test_only_what_is_reduced_in_fp8_gets_links(group):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("wrap", ["fully_shard", "replicate"])
-@pytest.mark.parametrize(("rows", "compresses"), [(128, False), (129, True)])
-def test_ranks_with_uneven_tensor_parallel_parts_decide_alike(group, wrap, rows, compresses):
-    mesh, model = grid("cpu", 2, 2), nn.Sequential(nn.Linear(256, rows, bias=False))
-    parallelize_module(model[0], mesh["inner"], ColwiseParallel(output_layouts=Replicate()))
-    if wrap == "fully_shard":
-        fully_shard(model, mesh=mesh["outer"])
-    else:
-        replicate(model, device_mesh=mesh["outer"])
-    # Between what a rank saves on the gradients of 64 rows and of 65.
-    least_saving = 24_700 if wrap == "fully_shard" else 48_900
-    assert step_with(least_saving, None, model, weights=None)[0] == compresses
+def test_named_recipes_do_not_ask_what_pays(group):
+    model = fully_shard(two_matrices(), mesh=grid("cpu", 2, 2))
+    with mock.patch.object(_topology, "least_saving", return_value=0) as asked:
+        fp8comm.enable(model, weights="block", grads="fp4")
+        assert asked.call_count == 0
+        fp8comm.enable(model, grads=None)
+        assert [call.args[0] for call in asked.call_args_list] == [grid("cpu", 2, 2).get_group(1)]
+
+
+def headline_with(least_saving, model):
+    """Rank 0's, on every rank."""
+    with mock.patch.object(_topology, "least_saving", return_value=least_saving), logged() as log:
+        fp8comm.enable(model)
+    shared = [log[0].splitlines()[0] if log else None]
+    dist.broadcast_object_list(shared, 0)
+    return shared[0]
+
+
+@pytest.mark.ranks(4)
+def test_the_log_says_which_buckets_would_pay(group):
+    def headline(least_saving, **options):
+        model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16)))
+        return headline_with(least_saving, DistributedDataParallel(model, **options))
+
+    # A rank would save 75 MB, in three buckets of DDP's default size.
+    told = headline(30_000_000)
+    assert "nothing will be compressed, since buckets of 25 MB are too small to pay" in told
+    needed = int(re.search(r"bucket_cap_mb=(\d+) or more", told)[1])
+    assert "saved" in headline(30_000_000, bucket_cap_mb=needed)
+    assert "too small" in headline(30_000_000, bucket_cap_mb=needed - 1)
+    assert 'even in one bucket; grads="block"' in headline(120_000_000)
+
+
+@pytest.mark.ranks(4)
+def test_the_log_says_that_units_are_too_small(group):
+    told = headline_with(1 << 30, fully_shard(two_matrices(), mesh=grid("cpu", 2, 2)))
+    assert re.search('nothing will be compressed, since .* too small to pay .* "block"', told)

@@ -1,13 +1,14 @@
 """The private state of DistributedDataParallel."""
 
-from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket as GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8comm._compat import parts
 from fp8comm._compat.autograd import current_backward
+from fp8comm._compat.dtensor import local_of
 
 
 def ignored_parameters(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
@@ -15,18 +16,16 @@ def ignored_parameters(wrapper: DistributedDataParallel) -> set[torch.Tensor]:
     return {parameter for name, parameter in wrapper.module.named_parameters() if name in names}
 
 
-def tensor_parallel_groups(parameters: Iterable[torch.Tensor]) -> list[dist.ProcessGroup]:
-    """DDP turns a DTensor parameter into its local part, which remembers the mesh."""
-    specs = (getattr(parameter, "_st_info", None) for parameter in parameters)
-    return [group for spec in specs if spec is not None for group in spec.mesh.get_all_groups()]
+def part_of(parameter: torch.Tensor) -> parts.Part:
+    """DDP turns a DTensor parameter into its local part, which remembers the spec."""
+    return parts.part_of(parameter.shape, getattr(parameter, "_st_info", None))
 
 
-def is_split_unevenly(parameter: torch.Tensor) -> bool:
-    """Whether the parts that its tensor-parallel ranks hold differ in shape."""
-    spec = getattr(parameter, "_st_info", None)
-    return spec is not None and any(
-        length % count for length, count in zip(spec.shape, spec.num_shards_map, strict=True)
-    )
+def localized(parameter: torch.Tensor) -> torch.Tensor:
+    """A stand-in for what replicate() will hand to its wrapper."""
+    local: Any = local_of(parameter).detach().requires_grad_(parameter.requires_grad)
+    local._st_info = getattr(parameter, "_spec", None) or getattr(parameter, "_st_info", None)
+    return cast(torch.Tensor, local)
 
 
 def check_reducer(wrapper: DistributedDataParallel) -> None:

@@ -33,5 +33,10 @@ def runs_on_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
     return name == "fp8" or name.startswith("nccl")
 
 
+def global_ranks(group: dist.ProcessGroup) -> list[int]:
+    """Empty for a group that was made without torch.distributed's functions."""
+    return list(c10d._world.pg_group_ranks.get(group, ()))
+
+
 def any_group_is_ours() -> bool:
     return any(backend_of(group) is not None for group in c10d._world.pg_map)

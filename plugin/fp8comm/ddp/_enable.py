@@ -38,8 +38,7 @@ def _plans(
         own = {
             parameter: verdicts[candidate] for parameter, candidate in replica.candidates.items()
         }
-        least_saving = replica.least_saving() if choice and choice.is_auto else 0
-        return Plan(choice, own, replica.sparse, replica.group.size(), least_saving)
+        return Plan(choice, own, replica, replica.terms(choice))
 
     return {replica: plan(replica) for replica in replicas}
 

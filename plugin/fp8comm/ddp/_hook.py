@@ -88,13 +88,18 @@ class Hook:
         rounded = {p: g for p, g, i in zip(parameters, gradients, items, strict=True) if i.recipe}
         accumulation = self._accumulations[buffer.device]
         earlier = accumulation.prepare(bucket.index(), rounded)
-        places = positions([self._numbers[parameter] for parameter in parameters], group.size())
+        numbers = [self._numbers[parameter] for parameter in parameters]
+        places = positions(numbers, group.size(), always=self.plan.has_uneven_peers)
         # Empty tensors fill the gaps.
         shaped = [buffer[:0]] * (max(places) + 1)
         recipes: list[_C.Recipe | None] = [None] * len(shaped)
         for place, gradient, item in zip(places, gradients, items, strict=True):
             shaped[place] = gradient if item.shape is None else gradient.view(item.shape)
             recipes[place] = item.recipe
+        if self.plan.has_uneven_peers and not rounded:
+            # A peer may have these beside a quantized tensor, which makes them be summed in fp32.
+            shaped.append(buffer[:0])
+            recipes.append(self.plan.recipe)
         rng = self.plan.rng
         with self._beside_backward(buffer):
             with accumulation.without(earlier, group):

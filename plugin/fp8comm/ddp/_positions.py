@@ -11,9 +11,12 @@ from collections.abc import Sequence
 _MOST_RANKS = 64
 
 
-def positions(numbers: Sequence[int], ranks: int) -> list[int]:
-    """The lowest distinct positions that equal `numbers` modulo `ranks`."""
-    if ranks > _MOST_RANKS:
+def positions(numbers: Sequence[int], ranks: int, *, always: bool) -> list[int]:
+    """The lowest distinct positions that equal `numbers` modulo `ranks`.
+
+    always: even among many ranks, which otherwise get the tensors in their order.
+    """
+    if ranks > _MOST_RANKS and not always:
         return list(range(len(numbers)))
     free, found = list(range(ranks)), []
     for number in numbers:

@@ -1,6 +1,5 @@
 """The parts of a model that DDP averages: its wrappers, and modules given to replicate()."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,13 +9,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8comm import _topology
+from fp8comm import _copies, _topology
 from fp8comm._compat import ddp
-from fp8comm._compat.dtensor import local_of
 from fp8comm._compat.replicate import Replicated, is_ddp_replicated
 from fp8comm._policy import Candidate
+from fp8comm._routing import RecipeChoice, Terms
 
 Holders = dict[torch.Tensor, list[tuple[nn.Module, str]]]
+
+_UNLIKE_DRAWS = (
+    "tensor-parallel peers with uneven parts fill different buckets, and would draw different "
+    "random numbers for their copies of a weight; use a recipe that is not stochastic"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,20 +36,33 @@ class Replica:
     # DDP expects sparse gradients of these alone, and gives each a bucket of its own.
     sparse: frozenset[torch.Tensor] = frozenset()
 
-    def least_saving(self) -> int:
-        """What a step's all-reduces must save together, of which there is one for each bucket."""
-        trained = [parameter for parameter in self.candidates if parameter.requires_grad]
-        # Tensor-parallel ranks with other sizes might decide otherwise, and their copies drift.
-        if not trained or any(map(ddp.is_split_unevenly, trained)):
-            return 0
+    @property
+    def bucket_bytes(self) -> int:
         wrapper = self.wrapper
-        cap = Replicated(self.module).bucket_bytes if wrapper is None else wrapper.bucket_bytes_cap
-        buckets = min(len(trained), math.ceil(sum(p.nbytes for p in trained) / max(cap, 1)))
-        return buckets * _topology.least_saving(self.group, trained[0].device, all_reduces=True)
+        return Replicated(self.module).bucket_bytes if wrapper is None else wrapper.bucket_bytes_cap
+
+    def terms(self, choice: RecipeChoice | None) -> Terms:
+        """For one bucket. Collective, also among tensor-parallel peers."""
+        trained = [parameter for parameter in self.candidates if parameter.requires_grad]
+        if choice is None or not trained:
+            return Terms()
+        group, device, parts = self.group, trained[0].device, list(map(ddp.part_of, trained))
+        least = _topology.least_saving(group, device, all_reduces=True) if choice.is_auto else 0
+        if not any(part.is_copy for part in parts):
+            return Terms(least)
+        if choice.recipe.stochastic and any(part.is_uneven for part in parts):
+            return Terms(objection=_UNLIKE_DRAWS)
+        peers = _copies.peers_of(map(ddp.part_of, self.candidates))
+        return _copies.agreed_terms(
+            group, device, least, peers, reduces=True, may_have_peers=_copies.leaves_gaps(group)
+        )
 
 
 def _candidates(holders: Holders) -> dict[torch.Tensor, Candidate]:
-    return {p: Candidate(holders[p], p.shape, p.dtype, p.requires_grad) for p in holders}
+    return {
+        p: Candidate(holders[p], ddp.part_of(p).whole_shape, p.dtype, p.requires_grad)
+        for p in holders
+    }
 
 
 def _of_wrapper(wrapper: DistributedDataParallel) -> Replica:
@@ -68,10 +85,7 @@ def _of_replicated(module: nn.Module) -> Replica:
         path, _, name = full_name.rpartition(".")
         holders[parameter].append((module.get_submodule(path), name))
     if replicated.wrapper is None:
-        # The wrapper will get the local part of a tensor-parallel weight.
-        holders = {
-            local_of(p).detach().requires_grad_(p.requires_grad): holders[p] for p in holders
-        }
+        holders = {ddp.localized(p): holders[p] for p in holders}
     class_name = type(module).__name__.removeprefix("DDP")
     return Replica(module, class_name, replicated.wrapper, replicated.group, _candidates(holders))
 

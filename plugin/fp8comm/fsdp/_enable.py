@@ -3,13 +3,16 @@ from collections.abc import Callable, Iterable
 from torch import nn
 
 from fp8comm._arguments import check_device
+from fp8comm._copies import peers_of
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import log
 from fp8comm._recipe import Recipe
 from fp8comm._routing import RecipeChoice, as_choice
 from fp8comm.fsdp._keep import check_recipe
 from fp8comm.fsdp._report import report
-from fp8comm.fsdp._switch import Hooks, HookSwitch, Setting
+from fp8comm.fsdp._setting import Setting
+from fp8comm.fsdp._switch import Hooks, HookSwitch
+from fp8comm.fsdp._terms import with_terms
 from fp8comm.fsdp._unit import Unit, units_of
 
 
@@ -23,9 +26,9 @@ def _checked_hooks(setting: Setting) -> Hooks:
 
 
 def _gradient_rng(units: list[Unit]) -> GradientRng:
-    parameters = (member.parameter for unit in units for member in unit.members)
+    parts = (member.parameter.part for unit in units for member in unit.members)
     return GradientRng(
-        (group for parameter in parameters for group in parameter.model_parallel_groups()),
+        peers_of(parts),
         max(
             u.ranks * (u.group.replica_group.size() if u.group.replica_group else 1) for u in units
         ),
@@ -63,12 +66,15 @@ def prepare(
 ) -> Callable[[], None]:
     """Makes every check. The function that it returns makes the change, and logs it."""
     rng = _gradient_rng(units) if grads and grads.recipe.stochastic else None
-    checked = [_checked_hooks(Setting(unit, weights, grads, rng)) for unit in units]
+    settings = [Setting(unit, weights, grads, rng) for unit in with_terms(units, weights, grads)]
+    checked = list(map(_checked_hooks, settings))
+    for setting in settings:
+        setting.connect_links()
 
     def apply() -> None:
-        for unit, hooks in zip(units, checked, strict=True):
-            HookSwitch.of(unit).set(hooks)
-        log(lambda: report(model, units, weights, grads))
+        for hooks in checked:
+            HookSwitch.of(hooks.setting.unit).set(hooks)
+        log(lambda: report(model, settings))
 
     return apply
 

@@ -56,7 +56,7 @@ class WeightGather:
         recipe = self._choice.kept if weight.payload.keep_fp8 else self._choice.recipe
         if recipe.scaling != "tensor":
             return []
-        return list(map(_groups.communicator, weight.member.parameter.model_parallel_groups()))
+        return list(map(_groups.communicator, weight.member.parameter.part.peers))
 
     def _stage(self, shards: list[torch.Tensor], stream: torch.Stream | None) -> list[torch.Tensor]:
         """Copies the shards to the device, on `stream`, so the copies need not outlive start()."""

@@ -38,12 +38,13 @@ def _payload(unit: Unit, member: Member, dtype: torch.dtype, choice: RecipeChoic
 
 def route(unit: Unit, dtype: torch.dtype, choice: RecipeChoice) -> Route:
     """How the gradients of the trained members travel."""
+    unit = unit.largest
     payloads = [_payload(unit, member, dtype, choice) for member in trained_members(unit)]
     stock_bytes = unit.stock_bytes(unit.ranks * shard_bytes(unit, dtype))
     if dtype not in WIDE:
         return Route([payload.reason for payload in payloads], stock_bytes, stock_bytes, True)
     return _routing.route(
-        payloads, unit.ranks, choice, _routing.reduce_scatter_bytes, stock_bytes, unit.least_saving
+        payloads, unit.ranks, choice, _routing.reduce_scatter_bytes, stock_bytes, unit.shard_terms
     )
 
 
@@ -92,7 +93,8 @@ class GradientScatter:
             self._make_plan(group, x.dtype)
         if self._plan is None:
             sent = (self._payloads[i] for i in present)
-            count_fallbacks(group, [_routing.NO_GAIN if p.is_quantized else p.reason for p in sent])
+            why = _routing.TP_COPIES if self._unit.shard_terms.objection else _routing.NO_GAIN
+            count_fallbacks(group, [why if p.is_quantized else p.reason for p in sent])
             _groups.communicator(group).count_unquantized(output.nbytes, True)
             return False
         with self._rng.reduction(x.device) if self._rng else nullcontext():

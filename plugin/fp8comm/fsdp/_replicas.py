@@ -4,7 +4,7 @@ FSDP2 hands over only what no replica has shared yet, and adds the result to `.g
 a sum that was already all-reduced is never rounded again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,24 +36,25 @@ def _payload(member: Member, dtype: torch.dtype, replicas: int, choice: RecipeCh
 
 def route(
     unit: Unit,
-    members: Sequence[Member],
+    present: Iterable[int],
     dtype: torch.dtype,
     replicas: int,
     choice: RecipeChoice,
     *,
     is_custom: bool = False,
 ) -> Route:
-    """How the shards of their gradients travel.
+    """How the shards of the gradients of the members numbered in `present` travel.
 
     is_custom: whether the user has set an all-reduce, which then carries them all.
     """
+    members = [unit.largest.members[i] for i in present]
     payloads = [_payload(member, dtype, replicas, choice) for member in members]
     stock = stock_bytes(members, dtype, replicas)
     if is_custom or not any(payload.is_quantized for payload in payloads):
         reasons = ["custom_all_reduce" if p.is_quantized else p.reason for p in payloads]
         return Route(reasons, stock, stock, True)
     return _routing.route(
-        payloads, replicas, choice, _routing.all_reduce_bytes, stock, unit.least_replica_saving
+        payloads, replicas, choice, _routing.all_reduce_bytes, stock, unit.replica_terms
     )
 
 
@@ -82,7 +83,7 @@ class ReplicaAllReduce:
         # A tensor's place in the list decides who sums which part. Empty ones keep theirs, so that
         # the ranks of a tensor-parallel group round their copies of a weight alike.
         members = [self._unit.members[i] for i in present]
-        found = route(self._unit, members, dtype, self._replicas.size(), self._choice)
+        found = route(self._unit, present, dtype, self._replicas.size(), self._choice)
         shapes = [member.parameter.padded_shard_shape for member in members]
         sizes = [shape.numel() for shape in shapes]
         recipes = [
@@ -118,9 +119,8 @@ class ReplicaAllReduce:
     @cached_property
     def _custom_reasons(self) -> list[str]:
         unit, replicas = self._unit, self._replicas.size()
-        return route(
-            unit, unit.members, reduce_dtype(unit), replicas, self._choice, is_custom=True
-        ).reasons
+        every, dtype = range(len(unit.members)), reduce_dtype(unit)
+        return route(unit, every, dtype, replicas, self._choice, is_custom=True).reasons
 
     def count_custom(self, present: list[int]) -> None:
         # compress keeps count of the calls that it covers.

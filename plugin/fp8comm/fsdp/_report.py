@@ -8,9 +8,22 @@ from torch import nn
 from fp8comm import _log
 from fp8comm._compat.fsdp.group import roots_of
 from fp8comm._policy import SUBCLASS
-from fp8comm._routing import ONE_RANK, RecipeChoice, ring_bytes
+from fp8comm._routing import ONE_RANK, TP_COPIES, RecipeChoice, Route, Terms, ring_bytes
 from fp8comm.fsdp import _gradients, _keep, _replicas, _weights
+from fp8comm.fsdp._setting import Setting
 from fp8comm.fsdp._unit import Unit, class_name
+
+_TOO_SMALL = (
+    "units are too small to pay on these links; "
+    'make them larger, or else a named recipe such as "block" compresses them anyway'
+)
+
+
+def _advise(section: _log.Section, route: Route, terms: Terms) -> None:
+    if TP_COPIES in route.reasons:
+        section.advice = terms.objection
+    elif route.forgone_bytes and not section.advice:
+        section.advice = _TOO_SMALL
 
 
 def _notes_on_kept(units: Sequence[Unit], choice: RecipeChoice) -> list[str]:
@@ -35,6 +48,7 @@ def _weight_section(
         if choice:
             weights = _weights.weights_of(unit, choice)
             route = _weights.route(unit, weights, choice)
+            _advise(section, route, unit.shard_terms)
             sent_bytes = route.sent_bytes
             reasons = {w.member.name: why for w, why in zip(weights, route.reasons, strict=True)}
             section.add_tensors(((name, reasons.get(name, SUBCLASS)) for name in names), unit.ranks)
@@ -57,53 +71,50 @@ def _weight_section(
     return section
 
 
-def _gradient_section(units: Sequence[Unit], choice: RecipeChoice | None) -> _log.Section:
-    section = _log.Section("grads", choice)
-    for unit in units:
-        dtype = _gradients.reduce_dtype(unit)
+def _gradient_section(settings: Sequence[Setting]) -> _log.Section:
+    section = _log.Section("grads", settings[0].grads)
+    for setting in settings:
+        unit = setting.unit
         sent_bytes = stock_bytes = unit.stock_bytes(
-            unit.ranks * _gradients.shard_bytes(unit, dtype)
+            unit.ranks * _gradients.shard_bytes(unit, _gradients.reduce_dtype(unit))
         )
-        if choice:
-            route = _gradients.route(unit, dtype, choice)
+        if route := setting.scatter_route:
             sent_bytes = route.sent_bytes
             # A rank does not round its own gradients.
             reasons = [why or (ONE_RANK if unit.ranks == 1 else "") for why in route.reasons]
             named = zip(_gradients.trained_members(unit), reasons, strict=True)
             section.add_tensors(((m.name, why) for m, why in named if not m.is_empty), unit.ranks)
+            _advise(section, route, unit.shard_terms)
         section.add_bytes(sent_bytes, stock_bytes)
     return section
 
 
-def _all_reduce_section(units: Sequence[Unit], choice: RecipeChoice | None) -> _log.Section:
-    section = _log.Section("grads among replicas", choice)
-    for unit in units:
+def _all_reduce_section(settings: Sequence[Setting]) -> _log.Section:
+    section = _log.Section("grads among replicas", settings[0].grads)
+    for setting in settings:
+        unit = setting.unit
         if unit.group.replica_group is None:
             continue
         dtype, replicas = _gradients.reduce_dtype(unit), unit.group.replica_group.size()
         members = _gradients.trained_members(unit)
         sent_bytes = stock_bytes = _replicas.stock_bytes(members, dtype, replicas)
-        if choice:
-            is_custom = unit.group.has_custom_all_reduce
-            route = _replicas.route(unit, members, dtype, replicas, choice, is_custom=is_custom)
+        if route := setting.all_reduce_route:
             sent_bytes = route.sent_bytes
             named = zip(members, route.reasons, strict=True)
             section.add_tensors(((m.name, why) for m, why in named if not m.is_empty), replicas)
+            _advise(section, route, unit.replica_terms)
         section.add_bytes(sent_bytes, stock_bytes)
     return section
 
 
-def report(
-    model: nn.Module,
-    units: Sequence[Unit],
-    weights: RecipeChoice | None,
-    grads: RecipeChoice | None,
-) -> list[str]:
-    sections = [_weight_section(model, units, weights)]
+def report(model: nn.Module, settings: Sequence[Setting]) -> list[str]:
+    """`settings` are those of one call of enable."""
+    units = [setting.unit for setting in settings]
+    sections = [_weight_section(model, units, settings[0].weights)]
     # The gradients of a unit whose replicas have one rank each travel only in the all-reduce.
-    if scattered := [unit for unit in units if unit.ranks > 1 or not unit.group.replica_group]:
-        sections.append(_gradient_section(scattered, grads))
+    if scattered := [s for s in settings if s.unit.ranks > 1 or not s.unit.group.replica_group]:
+        sections.append(_gradient_section(scattered))
     if any(unit.group.replica_group for unit in units):
-        sections.append(_all_reduce_section(units, grads))
+        sections.append(_all_reduce_section(settings))
     subject = f"fp8comm.fsdp: {class_name(model)}, {_log.count(len(units), 'unit')}"
     return _log.report(subject, sections)

@@ -5,24 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import _groups, _topology
+from fp8comm import _groups
 from fp8comm._compat.fsdp.gather_hook import GatherHook, StockGatherHook
 from fp8comm._compat.fsdp.group import Group
 from fp8comm._compat.fsdp.scatter_hook import ScatterHook, StockScatterHook
-from fp8comm._gradient_rng import GradientRng
 from fp8comm._policy import EXEMPT, SUBCLASS
-from fp8comm._routing import RecipeChoice
 from fp8comm._stats import count_fallbacks
-from fp8comm.fsdp import _gradients, _keep, _replicas, _setters, _weights
+from fp8comm.fsdp import _keep, _setters, _weights
 from fp8comm.fsdp._gather import WeightGather
 from fp8comm.fsdp._gradients import GradientScatter
 from fp8comm.fsdp._replicas import ReplicaAllReduce
+from fp8comm.fsdp._setting import Setting
 from fp8comm.fsdp._unit import Unit
 
 # Each lives as long as its FSDP2 group. The keys keep them in the same order on every rank.
@@ -30,32 +28,6 @@ _switches: WeakValueDictionary[int, HookSwitch] = WeakValueDictionary()
 _numbers = itertools.count()
 # The modules of each open block of fp8comm.exact, and the suspensions that end with it.
 _exact_blocks: list[tuple[Collection[nn.Module], ExitStack]] = []
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What a call of enable asked for one unit."""
-
-    unit: Unit
-    weights: RecipeChoice | None
-    grads: RecipeChoice | None
-    # Shared by the model's units. Set if `grads` is stochastic.
-    rng: GradientRng | None = None
-
-
-def _connect_links(unit: Unit, choice: RecipeChoice) -> None:
-    """Links take memory, so a reduction that is left to PyTorch gets none."""
-    group, members = unit.group, _gradients.trained_members(unit)
-    if not members:
-        return
-    dtype = _gradients.reduce_dtype(unit)
-    if replicas := group.replica_group:
-        is_custom = group.has_custom_all_reduce
-        route = _replicas.route(unit, members, dtype, replicas.size(), choice, is_custom=is_custom)
-        if not route.is_stock:
-            _topology.connect_links(replicas, group.device)
-    if group.is_sharded and not _gradients.route(unit, dtype, choice).is_stock:
-        _topology.connect_links(group.process_group, group.device)
 
 
 class Hooks:
@@ -82,8 +54,6 @@ class Hooks:
         self._all_reduce: ReplicaAllReduce | None = None
         if setting.grads and (replicas := unit.group.replica_group):
             self._all_reduce = ReplicaAllReduce(unit, replicas, setting.grads, setting.rng)
-        if setting.grads:
-            _connect_links(unit, setting.grads)
 
     @property
     def weights(self) -> list[_weights.Weight]:

@@ -1,16 +1,21 @@
 """The units of a model: FSDP2's parameter groups, with each parameter's name and exemptions."""
 
+from __future__ import annotations
+
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Literal
 
+import torch.distributed as dist
 from torch import nn
 
-from fp8comm import _names, _policy, _topology
+from fp8comm import _copies, _names, _policy
 from fp8comm._compat.fsdp.group import Group, groups_of, is_replicated
 from fp8comm._compat.fsdp.parameter import Parameter
-from fp8comm._routing import ring_bytes
+from fp8comm._routing import Terms, ring_bytes
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,22 @@ class Unit:
     name: str
     group: Group
     members: list[Member]
-    # The bytes that a collective must save under "auto": among the shards, and among the replicas.
-    least_saving: int
-    least_replica_saving: int
+    # The groups of its tensor-parallel peers, also if only other units' parameters tell of them.
+    peers: tuple[dist.ProcessGroup, ...]
+    # Among the shards and among the replicas. _terms.py sets them.
+    shard_terms: Terms = field(default_factory=Terms)
+    replica_terms: Terms = field(default_factory=Terms)
+
+    @cached_property
+    def largest(self) -> Unit:
+        """As the peer with the largest parts holds it. Routes follow that, so all peers' agree."""
+        members = [
+            replace(m, parameter=m.parameter.as_largest_part(self.ranks))
+            if m.parameter.is_split_unevenly
+            else m
+            for m in self.members
+        ]
+        return replace(self, members=members)
 
     @property
     def ranks(self) -> int:
@@ -75,6 +93,16 @@ def _earlier_roles(group: Group) -> list[_policy.Role]:
     return [member.verdict.role for member in group.attachment.unit.members]
 
 
+def _peers(groups: list[Group]) -> dict[Group, tuple[dist.ProcessGroup, ...]]:
+    """Units on the same ranks have the same peers. An earlier call may have seen more units."""
+    known: dict[object, list[dist.ProcessGroup]] = defaultdict(list)
+    for group in groups:
+        peers = known[tuple(group.data_parallel_groups)]
+        peers += group.attachment.unit.peers if group.attachment else ()
+        peers += _copies.peers_of(parameter.part for parameter in group.parameters)
+    return {g: tuple(dict.fromkeys(known[tuple(g.data_parallel_groups)])) for g in groups}
+
+
 def units_of(
     model: nn.Module,
     exempt: Iterable[str],
@@ -108,19 +136,11 @@ def units_of(
             verdicts, (p for group in groups for p in group.parameters), aliases, strict=True
         )
     )
+    peers = _peers(groups)
 
     def unit(group: Group) -> Unit:
         name = ", ".join(paths[module][0] for module in group.modules if module in paths)
-        shards, replicas = group.process_group if group.is_sharded else None, group.replica_group
-        # Tensor-parallel ranks with other sizes might decide otherwise, and their copies drift.
-        if any(parameter.is_split_unevenly for parameter in group.parameters):
-            shards = replicas = None
-        return Unit(
-            name or class_name(model),
-            group,
-            list(islice(members, len(group.parameters))),
-            _topology.least_saving(shards, group.device) if shards else 0,
-            _topology.least_saving(replicas, group.device, all_reduces=True) if replicas else 0,
-        )
+        own = list(islice(members, len(group.parameters)))
+        return Unit(name or class_name(model), group, own, peers[group])
 
     return [unit(group) for group in groups]

@@ -88,14 +88,16 @@ def whole_bytes(unit: Unit) -> int:
 
 
 def route(unit: Unit, weights: list[Weight], choice: RecipeChoice) -> Route:
+    if any(weight.member.parameter.is_split_unevenly for weight in weights):
+        unit, weights = unit.largest, weights_of(unit.largest, choice)
     payloads = [weight.payload for weight in weights]
     stock_bytes = unit.stock_bytes(whole_bytes(unit))
     if any(weight.is_kept for weight in weights):
         # It is fp8comm's gather that hands them over, even where it saves no bytes.
         choice = replace(_keep.choice_for(unit, choice), is_auto=False)
-    found = _routing.route(
-        payloads, unit.ranks, choice, _routing.gather_bytes, stock_bytes, unit.least_saving
-    )
+    # No layout of nodes changes a bit of a gather.
+    terms = unit.shard_terms._replace(objection="")
+    found = _routing.route(payloads, unit.ranks, choice, _routing.gather_bytes, stock_bytes, terms)
     return found if weights else found._replace(is_stock=True)
 
 

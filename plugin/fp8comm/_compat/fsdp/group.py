@@ -67,6 +67,12 @@ class Group:
         return group
 
     @property
+    def data_parallel_groups(self) -> list[dist.ProcessGroup]:
+        """That of the shards and that of the replicas, where they have several ranks."""
+        shards = [self.process_group] if self.ranks > 1 else []
+        return shards + ([self.replica_group] if self.replica_group else [])
+
+    @property
     def shard(self) -> int:
         return self.process_group.rank() if self.is_sharded else 0
 

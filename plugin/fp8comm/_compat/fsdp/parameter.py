@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import increment_version
 
 from fp8comm._compat.dtensor import local_of
 from fp8comm._compat.fsdp.versions import first_attribute, require_attributes
+from fp8comm._compat.parts import Part, part_of
 from fp8comm._compat.torchao import is_wrapped
 
 _PARAMETER_NAMES = """
@@ -103,24 +103,26 @@ class Parameter:
         """Whether it stays a DTensor when unsharded, as under tensor or expert parallelism."""
         return bool(self.inner.is_dtensor)
 
+    @cached_property
+    def part(self) -> Part:
+        inner = self.inner
+        if not self.is_dtensor:
+            return part_of(self.shape, None)
+        spec = first_attribute(inner, "_unsharded_dtensor_spec", "_tp_spec")
+        return part_of(self.shape, spec, getattr(inner, "_dp_dim_indices", ()))
+
     @property
     def is_split_unevenly(self) -> bool:
         """Whether the wholes of its model-parallel ranks differ in shape."""
-        if not self.is_dtensor:
-            return False
-        counts = self._unsharded_spec().num_shards_map
-        return any(length % count for length, count in zip(self.global_shape, counts, strict=True))
+        return self.part.is_uneven
 
-    def _unsharded_spec(self) -> Any:  # noqa: ANN401
-        return first_attribute(self.inner, "_unsharded_dtensor_spec", "_tp_spec")
-
-    def model_parallel_groups(self) -> list[dist.ProcessGroup]:
-        if not self.is_dtensor:
-            return []
-        mesh = self._unsharded_spec().mesh
-        data_parallel = getattr(self.inner, "_dp_dim_indices", ())
-        dims = (dim for dim in range(mesh.ndim) if dim not in data_parallel)
-        return [mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1]
+    def as_largest_part(self, ranks: int) -> Parameter:
+        """A view with the shapes that it has on its first peer, among `ranks` that shard it."""
+        view, padded = copy.copy(self), list(self.part.largest_shape)
+        padded[self.dim] = -(-padded[self.dim] // ranks)
+        view.shape, view.padded_shard_shape = self.part.largest_shape, torch.Size(padded)
+        view.padded_shard_numel = view.padded_shard_shape.numel()
+        return view
 
     @property
     def unsharded_tensors(self) -> list[torch.Tensor]:
