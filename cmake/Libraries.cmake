@@ -99,6 +99,7 @@ fp8comm_library(
   src/runtime/workspace.cpp
   src/transport/call.cpp
   src/transport/mailbox.cpp
+  src/transport/nccl_subgroups.cpp
   src/transport/peer/connect.cpp
   src/transport/peer/link.cpp
   src/transport/peer/peer_watchdog.cpp

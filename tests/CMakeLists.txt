@@ -17,6 +17,7 @@ add_executable(
   collectives/reduce_check.cpp
   collectives/reductions_test.cpp
   collectives/streams_test.cpp
+  collectives/subgroups_test.cpp
   faults/arguments_test.cpp
   faults/injected_test.cpp
   faults/soak_test.cpp

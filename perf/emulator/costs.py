@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from published import KIB, Call
 
@@ -58,6 +58,7 @@ class Machine:
 
     title: str
     fabrics: tuple[Fabric, ...]
+    capability: tuple[int, int] = (9, 0)
 
     def __post_init__(self) -> None:
         if len({fabric.ranks for fabric in self.fabrics}) < len(self.fabrics):
@@ -76,12 +77,14 @@ class Machine:
 
 @dataclass(frozen=True)
 class Communicator:
-    """The last three are fields of ncclConfig_t, which are negative if unset."""
+    """The counts of channels are fields of ncclConfig_t, which are negative if unset."""
 
     ranks: int
     least_channels: int = -1
     most_channels: int = -1
     channels_a_net_peer: int = -1
+    # Whether it has some ranks of one node, but not all.
+    is_part_of_node: bool = False
 
     def channels(self, usual: int) -> int:
         wanted = max(usual, self.least_channels)
@@ -126,8 +129,13 @@ def collective_cost(machine: Machine, comm: Communicator, call: Call, size: int)
 def exchange_cost(machine: Machine, comm: Communicator, sent: Sequence[int]) -> Cost:
     """Of a group of sends and receives. `sent` has the bytes for each rank, or -1 for no message.
 
-    It pays the latency of a message to every rank, however many of them are empty.
+    It pays the latency of a message to every rank, however many of them are empty. In a part of a
+    node, that is the latency of the whole node's all-to-all with messages as long as its longest.
     """
+    if comm.is_part_of_node:
+        node = Communicator(machine.whole.ranks_a_node, comm.least_channels, comm.most_channels)
+        even = exchange_cost(machine, node, [max(sent)] * node.ranks)
+        return replace(exchange_cost(machine, node, sent), latency=even.latency)
     fabric = machine.fabric_of(comm.ranks)
     curve, near = fabric.curves[Call.ALL_TO_ALL], fabric.ranks_a_node
     parts = [0, *(max(part, 0) for part in sent[1:])]

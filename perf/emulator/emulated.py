@@ -11,11 +11,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import calls
 import emulation
+import fp8comm
 import report
 import step
 import table_checks
@@ -30,6 +33,7 @@ STEP = "FSDP step"
 # No step runs on 80 GPUs, whose shards would be uneven, or on 1,024.
 TOKENS = {"h100-8": 8192, "h100-80": 0, "h100-1024": 0}
 USUAL_TOKENS = 2048
+WITH_DDP = ("h100-8", "h100-1024")
 SIZES = {"h100-1024": (GIB, 4 * GIB)}
 USUAL_SIZES = (64 * MIB, GIB)
 # By machine, work and contender, for sizes from 1 GiB.
@@ -154,12 +158,38 @@ class Bench:
             del job
             gc.collect()
 
+    def time_ddp(self, name: str, size: int) -> None:
+        """What "auto" makes of one bucket of `size` bytes. The model computes next to nothing."""
+        rows = (size // 4096 if self.tiny else size) // (2 * calls.COLUMNS)
+        batch = torch.randn(16, calls.COLUMNS, dtype=torch.bfloat16, device=self.device)
+
+        def timed(enables: bool) -> float:
+            linear = nn.Linear(calls.COLUMNS, rows, False, self.device, batch.dtype)
+            model = DistributedDataParallel(linear, init_sync=False, gradient_as_bucket_view=True)
+            if enables:
+                fp8comm.ddp.enable(model)
+
+            def run() -> None:
+                model.zero_grad()
+                model(batch).sum().backward()
+
+            run()  # The next one lays out the buckets anew.
+            return self.milliseconds(run)
+
+        stock, before = timed(False), fp8comm.stats(dist.group.WORLD)
+        self.add_row(name, "DDP step", size, BARE.name, (stock, timed(True)))
+        if fp8comm.stats(dist.group.WORLD)["fallbacks"] != before["fallbacks"]:
+            self.results.say("  That bucket was too small to pay, and travelled wide.")
+
     def time_machine(self, name: str) -> None:
         machine, tokens = MACHINES[name], TOKENS.get(name, USUAL_TOKENS)
         with self.results.attempt(f"{name}, collectives"), self.on(machine):
             for size in SIZES.get(name, USUAL_SIZES):
                 for call in calls.COLLECTIVES:
                     self.time_collective(name, call, size)
+        if name in WITH_DDP:
+            with self.results.attempt(f"{name}, DDP"), self.on(machine):
+                self.time_ddp(name, GIB)
         if tokens:
             with self.results.attempt(f"{name}, {STEP}"), self.on(machine):
                 self.time_steps(name, tokens)

@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 import costs
+from fp8comm import _topology
+from fp8comm._compat import links
 from fp8comm._compat.process_groups import HashStore
 from machines import MACHINES
 from published import KIB, Call
@@ -30,9 +32,29 @@ def is_preloaded() -> bool:
     return hasattr(ctypes.CDLL(None), "fp8comm_emulate")
 
 
-def answer(machine: costs.Machine, request: Sequence[int], launch_us: float) -> list[int]:
+class Links:
+    """Notes which of fp8comm's links lie within a node, since NCCL is told only of their sizes."""
+
+    def __init__(self, ranks_a_node: int) -> None:
+        self._ranks_a_node, self._make = ranks_a_node, links.make_link
+        # By a communicator's ranks, and its least and most channels.
+        self.parts_of_node: dict[tuple[int, ...], bool] = {}
+
+    def make(self, store: Any, rank: int, members: list[int], *others: Any) -> Any:  # noqa: ANN401
+        link: Any = self._make(store, rank, members, *others)
+        key = (len(members), link.options.config.min_ctas, link.options.config.max_ctas)
+        is_part = max(len(members), *members) < self._ranks_a_node
+        if self.parts_of_node.setdefault(key, is_part) != is_part:
+            raise ValueError(f"two links of {len(members)} ranks cannot be told apart")
+        return link
+
+
+def answer(
+    machine: costs.Machine, request: Sequence[int], launch_us: float, is_part_of_node: bool = False
+) -> list[int]:
     """The fields of wire.hpp's Cost, for a request of nccl_api.cpp."""
     call, comm, sizes = Call(request[0]), costs.Communicator(*request[1:5]), request[5:]
+    comm = replace(comm, is_part_of_node=is_part_of_node)
     # In NCCL the variable wins over a communicator's own setting.
     comm = replace(comm, most_channels=int(os.environ.get("NCCL_MAX_CTAS", comm.most_channels)))
     if call is Call.ALL_TO_ALL:
@@ -46,21 +68,31 @@ def answer(machine: costs.Machine, request: Sequence[int], launch_us: float) -> 
 
 @contextmanager
 def _default_group(machine: costs.Machine, ranks: int, launch_us: float) -> Iterator[None]:
+    near = machine.fabric_of(ranks).ranks_a_node
+    made = Links(near)
+    # An echo would say that all ranks share one GPU, where "auto" compresses everything.
+    gpus = [_topology.Gpu(rank // near, rank, machine.capability) for rank in range(ranks)]
+
     def fill(request: Any, length: int, cost: Any) -> None:  # noqa: ANN401
+        is_part = made.parts_of_node.get(tuple(request[1:4]), False)
         # ctypes prints an exception, and the call is then refused.
-        for field, value in enumerate(answer(machine, request[:length], launch_us)):
+        for field, value in enumerate(answer(machine, request[:length], launch_us, is_part)):
             cost[field] = value
 
     if not is_preloaded():
         raise RuntimeError("libfp8comm_emulator.so is not in LD_PRELOAD; see docs/predictions.md")
     settings = {
-        "FP8COMM_RANKS_PER_NODE": str(machine.fabric_of(ranks).ranks_a_node),
+        "FP8COMM_RANKS_PER_NODE": str(near),
         # With several roots, PyTorch would wait for the others.
         "TORCH_NCCL_RANKS_PER_ROOT": str(ranks),
     }
     device = torch.device("cuda", torch.cuda.current_device())
     library, function = ctypes.CDLL(None), CostFunction(fill)
-    with mock.patch.dict(os.environ, settings):
+    with (
+        mock.patch.dict(os.environ, settings),
+        mock.patch.object(links, "make_link", made.make),
+        mock.patch.object(_topology, "_gpus_of", return_value=gpus),
+    ):
         store = HashStore()
         dist.init_process_group("nccl", store=store, rank=0, world_size=ranks, device_id=device)
         library.fp8comm_emulate(function)

@@ -18,8 +18,9 @@ def _curves(table: Table) -> dict[Call, Curve]:
     return {call: Curve(points) for call, points in table.items()}
 
 
-def pcie_node(title: str, gpus: int, table: Table) -> Machine:
-    return Machine(title, (Fabric(gpus, gpus, _curves(table), ring_channels=4, send_channels=8),))
+def pcie_node(title: str, gpus: int, table: Table, capability: tuple[int, int] = (8, 9)) -> Machine:
+    fabric = Fabric(gpus, gpus, _curves(table), ring_channels=4, send_channels=8)
+    return Machine(title, (fabric,), capability)
 
 
 def _with_reductions(gather: Curve, all_to_all: Curve) -> dict[Call, Curve]:
@@ -87,7 +88,7 @@ MACHINES = {
         "1,024 H100s, 400 Gb/s each",
         (_grown(_TEN_NODES, 128), _H100_NODE, _grown(_ONE_RANK_EACH, 128)),
     ),
-    "rtx-8": pcie_node("8 RTX PRO 6000s on PCIe", 8, published.RTX_PRO_6000_NODE),
+    "rtx-8": pcie_node("8 RTX PRO 6000s on PCIe", 8, published.RTX_PRO_6000_NODE, (12, 0)),
     "ethernet-32": Machine(
         "4 nodes of 8 H100s, 100 Gb/s each",
         (_on_ethernet(4, GPUS_A_NODE), _H100_NODE, _on_ethernet(4, 1)),

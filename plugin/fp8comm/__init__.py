@@ -41,9 +41,9 @@ When a group is aborted:
   like data.
 - On backend "fp8", later calls raise and say so. The old "nccl" does not tell of an abort, so the
   error there may speak of ranks that differ.
-- The further NCCL communicators that fp8comm makes for a group end with it. For that, the first of
-  them wraps ProcessGroup.abort and shutdown. The same methods of a bare "nccl" backend do not reach
-  them, and nor do suspend or an extension of the group's timeout.
+- The further NCCL communicators that fp8comm makes for a group end with it, are suspended with it,
+  and share extensions of its timeout. For that, the first of them wraps those methods of PyTorch's.
+  The abort and shutdown of a bare "nccl" backend, rather than of its group, do not reach them.
 
 Where PyTorch goes by a backend's name or class, on backend "fp8":
 - Up to 2.13, dist.monitored_barrier() raises. Call group.monitored_barrier(timeout).

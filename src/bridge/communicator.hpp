@@ -9,7 +9,7 @@
 #include "src/collectives/fallback.hpp"
 #include "src/collectives/reduce_ops.hpp"
 #include "src/communicator/make_communicator.hpp"
-#include "src/transport/nccl_channels.hpp"
+#include "src/transport/nccl_subgroups.hpp"
 #include "src/transport/transport.hpp"
 
 // The part of the bridge (see runtime.hpp) that makes a communicator on a framework's own
@@ -23,15 +23,17 @@ using detail::Call;
 using detail::greet;
 using detail::Join;
 using detail::kLevels;
+using detail::kMostSubgroups;
 using detail::Level;
 using detail::LinkRanks;
 using detail::make_communicator;
-using detail::nccl_channels;
-using detail::NcclChannels;
+using detail::nccl_subgroups;
+using detail::NcclSubgroup;
 using detail::node_id;
 using detail::PeerBuffer;
 using detail::resolve;
 using detail::share;
+using detail::transfer_by_subgroups;
 using detail::Transport;
 
 // Whether a tensor travels quantized, and whether it can be reduced as it is.

@@ -20,10 +20,12 @@ std::vector<std::uint64_t> nodes_of(const detail::Transport& transport, const Op
   return nodes;
 }
 
-bool is_captured(Stream stream) {
+std::optional<std::uint64_t> capture_of(Stream stream) {
   const detail::gpu::DeviceGuard guard(stream);
-  return stream.is_cuda() && detail::gpu::is_capturing(stream);
+  return stream.is_cuda() ? detail::gpu::capture_id(stream) : std::nullopt;
 }
+
+bool is_captured(Stream stream) { return capture_of(stream).has_value(); }
 
 /// A stochastic call takes one whether or not this rank has anything to quantize.
 detail::RngKey rng_key_for(const Call& call, const detail::CallSpec& spec) {
@@ -107,7 +109,10 @@ void Communicator::Impl::connect_ahead(Stream stream) {
   const auto* peers = connection(kName, stream);
   std::bitset<detail::kLevels> levels;
   levels[static_cast<std::size_t>(hierarchy_.first_level())] = peers == nullptr || !peers->link;
-  if (hierarchy_.has_two_levels()) levels.set(static_cast<std::size_t>(detail::Level::network));
+  if (hierarchy_.has_two_levels()) {
+    for (const detail::Level level : {detail::Level::network, detail::Level::network_gathers})
+      levels.set(static_cast<std::size_t>(level));
+  }
   run_call({kName, 0, stream}, {}, [&](const Call& call) { connect_links(call, levels); });
 }
 
@@ -147,16 +152,31 @@ Work Communicator::Impl::run_plan(PreparedCall& prepared, Bindings& bindings, St
                       .device_rng_offset = key.on_device.get(),
                       .fault = plan.header ? health_->fault_for(call) : nullptr};
     bindings.frame.header.sequence = static_cast<std::uint32_t>(call.sequence);
-    const detail::Links links{
-        *transport_, plan.peer_bytes > 0 ? peer_links_.find(stream)->link.get() : nullptr,
-        [&](const detail::Stage& stage) { begin_transfer(call, stage.link, stage.traffic); }};
+    const detail::Links links{*transport_,
+                              plan.peer_bytes > 0 ? peer_links_.find(stream)->link.get() : nullptr,
+                              [&](const detail::Stage& stage) {
+                                if (plan.levels.any() && !has_transferred_)
+                                  follow_last_plan(stream);
+                                begin_transfer(call, stage.link, stage.traffic);
+                              }};
     detail::start(plan, bindings, links, call);
     if (finishes) detail::finish(plan, bindings, stream);
     counters_.add_original(spec.original_bytes);
     for (const auto& [reason, tensors] : spec.fallbacks) counters_.add_fallbacks(reason, tensors);
   };
-  return run_call({spec.operation, sequence_ + 1, stream},
-                  {plan.workspace_bytes(), &bindings.workspace, held}, body);
+  Work work = run_call({spec.operation, sequence_ + 1, stream},
+                       {plan.workspace_bytes(), &bindings.workspace, held}, body);
+  const Work::State& state = *work.state_;
+  last_plan_ = {stream, state.captured ? capture_of(stream) : std::nullopt, state.done};
+  return work;
+}
+
+void Communicator::Impl::follow_last_plan(Stream stream) const {
+  const auto& [last_stream, capture, done] = last_plan_;
+  if (!done || !stream.is_cuda() || stream == last_stream || !transport_->queues_transfers())
+    return;
+  // No wait may lead into a graph's capture, or out of it.
+  if (capture == capture_of(stream)) detail::gpu::order_after(stream, done);
 }
 
 Work Communicator::Impl::run(std::string_view operation, Stream stream, const Body& body) {

@@ -83,6 +83,13 @@ class Communicator::Impl {
     std::bitset<detail::kLevels> connected;
   };
 
+  /// The latest collective that ran a plan. On the host it has no event.
+  struct LastPlan {
+    Stream stream;
+    std::optional<std::uint64_t> capture;
+    detail::gpu::Event done;
+  };
+
   LinkState& links_on(Stream stream) { return links_[stream.is_cuda() ? 1 : 0]; }
   const detail::Plan& plan_with(detail::PreparedCall& call, const detail::peer::Link* peer_memory,
                                 bool has_links);
@@ -91,6 +98,9 @@ class Communicator::Impl {
   void connect_links(detail::Call call, std::bitset<detail::kLevels> levels);
   Work run_plan(detail::PreparedCall& prepared, detail::Bindings& bindings, Stream stream,
                 detail::MultiStreamBuffer* held, bool finishes);
+  /// Orders `stream` after the last plan, as one NCCL communicator orders its calls. Transfers on
+  /// two would share the wire, and a reduction would hold up the gather that a step waits for.
+  void follow_last_plan(Stream stream) const;
   /// Numbers a call and, with Options::check, compares it among the ranks.
   void begin_collective(const detail::Call& call, const detail::CallSpec& spec, std::size_t chunks);
   Work run_call(const detail::Call& call, const Memory& memory, const Body& body);
@@ -106,6 +116,7 @@ class Communicator::Impl {
   detail::PeerLinks peer_links_;
   detail::Counters counters_;
   detail::CallCache cache_;
+  LastPlan last_plan_;
   std::uint64_t rng_rank_;
   std::uint64_t sequence_ = 0;
   bool has_transferred_ = false;  ///< In the call under way.

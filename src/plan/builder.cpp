@@ -13,8 +13,6 @@ namespace {
 
 /// Two let one chunk's kernels run beside the other's transfers.
 constexpr std::size_t kTransportDepth = 2;
-/// Three keep the kernels and both levels busy.
-constexpr std::size_t kLevelsDepth = 3;
 
 std::size_t host_bytes_of(const Step& step) {
   const auto bytes = [](const auto& list) { return list.size() * sizeof list.front(); };
@@ -85,19 +83,20 @@ Header header_of(const CallSpec& spec, std::uint64_t options_hash) {
 
 }  // namespace
 
-std::size_t PlanBuilder::pipelined_chunk_bytes(std::span<const TensorSpec> items) const {
+std::size_t PlanBuilder::pipelined_chunk_bytes(std::span<const TensorSpec> items,
+                                               std::size_t depth) const {
   // A smaller one would cost the host more time than it takes on the network.
   constexpr std::size_t kLeastChunk = std::size_t{32} << 20;
-  constexpr std::size_t kMostSlots = 512;
   std::size_t bytes = 0;
   for (const TensorSpec& item : items) bytes += storage_bytes(item.dtype, item.whole);
   // Parts are halved until they fit, so a third makes about four chunks.
   const std::size_t wanted = std::max({bytes / 3, kLeastChunk, topology_.ranks() * kAmpleSlot});
-  // The deeper pipeline takes no more workspace, unless a message to each peer would get too short.
+  // A deeper pipeline takes no more workspace, unless a message to each peer would get too short.
   // Peer memory cannot grow.
-  const std::size_t usual = topology_.chunk_bytes * kTransportDepth / kLevelsDepth;
-  const std::size_t grown = topology_.chunk_bytes / kMostSlots * topology_.ranks();
-  return std::min(wanted, topology_.peer_capacity > 0 ? usual : std::max(usual, grown));
+  const std::size_t usual = topology_.chunk_bytes;
+  const std::size_t grown = usual / 1024 * 3 * topology_.ranks();
+  const std::size_t limit = topology_.peer_capacity > 0 ? usual : std::max(usual, grown);
+  return std::min(wanted, limit * kTransportDepth / depth);
 }
 
 Path PlanBuilder::choose_path(std::size_t bytes, bool has_header, bool has_levels) {
@@ -109,8 +108,8 @@ Path PlanBuilder::choose_path(std::size_t bytes, bool has_header, bool has_level
 }
 
 // Over peer memory alone nothing moves beside the kernels, so there chunks take turns.
-void PlanBuilder::begin_phase(Path path) {
-  plan_.phases.push_back({path.has_levels                ? kLevelsDepth
+void PlanBuilder::begin_phase(Path path, std::size_t levels_depth) {
+  plan_.phases.push_back({path.has_levels                ? levels_depth
                           : path.link == Link::transport ? kTransportDepth
                                                          : 1});
 }

@@ -27,6 +27,11 @@ struct Path {
   bool has_levels = false;  ///< The node's link and the network work on different chunks at once.
 };
 
+/// The chunks in flight on a path with levels: three keep the kernels and both levels busy.
+constexpr std::size_t kLevelsDepth = 3;
+/// An all-reduce crosses each level twice.
+constexpr std::size_t kAllReduceDepth = 4;
+
 /// Appends to a plan. Steps go to the open stage of the open chunk, and a transfer ends that stage.
 class PlanBuilder {
  public:
@@ -42,14 +47,15 @@ class PlanBuilder {
     return topology_.has_links && hierarchy_.has_two_levels();
   }
   /// The size of a chunk on a path with levels: several of them, unless they would be small.
-  [[nodiscard]] std::size_t pipelined_chunk_bytes(std::span<const TensorSpec> items) const;
+  [[nodiscard]] std::size_t pipelined_chunk_bytes(std::span<const TensorSpec> items,
+                                                  std::size_t depth = kLevelsDepth) const;
 
   /// Peer memory if it can hold `bytes`, the most that any rank will write at once. Nothing there
   /// compares the sizes of messages, so one without a header keeps to the transport.
   Path choose_path(std::size_t bytes, bool has_header = true, bool has_levels = false);
 
   /// Its chunks will take `path`, which decides how many of them can be in flight.
-  void begin_phase(Path path = {});
+  void begin_phase(Path path = {}, std::size_t levels_depth = kLevelsDepth);
   void begin_chunk(std::size_t number);
 
   /// Makes a buffer of the workspace at least so large, and returns its start.

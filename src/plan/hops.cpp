@@ -11,7 +11,7 @@ Hop relayed_hop(PlanBuilder& plan, Link link, const ChunkLayout& chunk, Address 
   const Hierarchy& hierarchy = plan.hierarchy();
   const int rank = plan.topology().rank;
   const std::vector<int>& node = hierarchy.node_of(rank);
-  Hop hop{.level = Level::network, .outbox_bytes = chunk.bytes[rank]};
+  Hop hop{.level = Level::network_gathers, .outbox_bytes = chunk.bytes[rank]};
   hop.inboxes.resize(chunk.bytes.size());
   std::vector<transfer::Sends::Message> blocks(node.size());
   transfer::Sends across;

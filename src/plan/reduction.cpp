@@ -272,14 +272,15 @@ void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const 
   // Plain tensors keep to one level, since a second would round them twice.
   const Hierarchy hierarchy(topology.nodes, rule.has_header);
   const bool has_levels = plan.has_levels() && rule.has_header;
+  const std::size_t depth = rule.shares_results ? kAllReduceDepth : kLevelsDepth;
   const std::size_t chunk_bytes =
-      has_levels ? plan.pipelined_chunk_bytes(items) : topology.chunk_bytes;
+      has_levels ? plan.pipelined_chunk_bytes(items, depth) : topology.chunk_bytes;
   const std::vector<ChunkLayout> chunks =
       lay_out_slices(items, topology.ranks(), chunk_bytes / topology.ranks(), rule.has_header);
   if (chunks.empty()) return;
   const Path path = plan.choose_path(most_at_once(chunks, true), rule.has_header, has_levels);
 
-  plan.begin_phase(path);
+  plan.begin_phase(path, depth);
   for (std::size_t number = 0; number < chunks.size(); ++number) {
     plan.begin_chunk(number);
     ChunkPlanner(plan, items, rule, hierarchy, path, chunks[number]).plan();

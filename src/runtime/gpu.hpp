@@ -58,10 +58,9 @@ void synchronize(Stream stream);
 /// with the default stream.
 std::shared_ptr<void> make_stream();
 
-bool is_capturing(Stream stream);
-
 /// Unset unless the stream is capturing. No two captures of a process have the same.
 std::optional<std::uint64_t> capture_id(Stream stream);
+inline bool is_capturing(Stream stream) { return capture_id(stream).has_value(); }
 
 /// Within its scope, this thread's queries and allocations break no graph capture, whichever thread
 /// is capturing. A device must be current.

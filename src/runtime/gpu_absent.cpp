@@ -28,7 +28,6 @@ bool is_done(const Event&) { throw_no_cuda(); }
 void order_after(Stream, const Event&) { throw_no_cuda(); }
 void synchronize(Stream) { throw_no_cuda(); }
 std::shared_ptr<void> make_stream() { throw_no_cuda(); }
-bool is_capturing(Stream) { throw_no_cuda(); }
 std::optional<std::uint64_t> capture_id(Stream) { throw_no_cuda(); }
 void copy(void*, const void*, std::size_t, Stream) { throw_no_cuda(); }
 void copy_from_peer(void*, const void*, int, std::size_t, Stream) { throw_no_cuda(); }

@@ -16,9 +16,10 @@
 
 namespace fp8comm::detail {
 
-/// Which link carries a transfer: the group's own, that of the node, or that among the nodes.
-enum class Level : std::uint8_t { group, node, network };
-constexpr std::size_t kLevels = 3;
+/// Which link carries a transfer: the group's own, that of the node, or one of two among the nodes.
+/// On two levels gathers have their own, so that an all-reduce's halves hide each other's latency.
+enum class Level : std::uint8_t { group, node, network, network_gathers };
+constexpr std::size_t kLevels = 4;
 
 /// The library call on whose behalf a transfer runs.
 struct Call {

@@ -1,6 +1,7 @@
 #include "src/transport/nccl.hpp"
 
 #include <array>
+#include <functional>
 #include <future>
 #include <map>
 #include <mutex>
@@ -12,13 +13,14 @@
 #include "src/runtime/cuda/check.hpp"
 #include "src/runtime/gpu.hpp"
 #include "src/runtime/require.hpp"
-#include "src/transport/nccl_channels.hpp"
+#include "src/transport/nccl_subgroups.hpp"
 #include "src/transport/watchdog.hpp"
 
 namespace fp8comm::detail {
 namespace {
 
 const Call kCreation{"creating an NCCL communicator"};
+constexpr std::size_t kMostComms = kLevels * kMostSubgroups;
 
 const std::map<DType, ncclDataType_t> kTypes = {
     {DType::f64, ncclFloat64}, {DType::f32, ncclFloat32}, {DType::bf16, ncclBfloat16},
@@ -43,8 +45,8 @@ void check_nccl(ncclResult_t result, const Call& call) {
 void tear_down(ncclResult_t (*end)(ncclComm_t), std::span<const ncclComm_t> comms, int device,
                std::chrono::milliseconds limit) noexcept {
   const auto deadline = std::chrono::steady_clock::now() + limit;
-  std::array<std::future<ncclResult_t>, kLevels> ended;
-  std::array<std::thread, kLevels> threads;
+  std::array<std::future<ncclResult_t>, kMostComms> ended;
+  std::array<std::thread, kMostComms> threads;
   for (std::size_t i = 0; i < comms.size(); ++i) {
     if (comms[i] == nullptr) continue;
     try {
@@ -62,18 +64,17 @@ void tear_down(ncclResult_t (*end)(ncclComm_t), std::span<const ncclComm_t> comm
       end(comms[i]);  // There is no thread to be had.
     }
   }
-  for (std::size_t i = 0; i < kLevels; ++i) {
+  for (std::size_t i = 0; i < kMostComms; ++i) {
     if (!threads[i].joinable()) continue;
     const bool has_ended = ended[i].wait_until(deadline) == std::future_status::ready;
     has_ended ? threads[i].join() : threads[i].detach();
   }
 }
 
-/// The NCCL communicator of the group, or of one of its links.
-struct NcclLink {
+/// The NCCL communicator of the group, or of a subgroup of one of its links.
+struct NcclComm {
   ncclComm_t comm = nullptr;
   bool is_borrowed = false;
-  LinkRanks ranks;  ///< Empty for the group.
   std::shared_ptr<void> side_stream;
 };
 
@@ -92,11 +93,10 @@ class NcclTransport final : public Transport {
     drain();
     try {
       const gpu::DeviceGuard guard(Stream::cuda(device_));
-      for (const Level level : {Level::node, Level::network, Level::group}) {
-        const Call call{.operation = "destroying an NCCL communicator", .level = level};
-        const NcclLink& link = link_of(call);
-        if (link.comm != nullptr && !link.is_borrowed)
-          issue(call, [&] { return ncclCommFinalize(link.comm); });
+      for (std::size_t i = kMostComms; i-- > 0;) {
+        const NcclComm& on = comms_[i];
+        if (on.comm != nullptr && !on.is_borrowed)
+          issue({"destroying an NCCL communicator"}, on, [&] { return ncclCommFinalize(on.comm); });
       }
       tear_down(ncclCommDestroy, take_owned(), device_, timeout_);
     } catch (...) {
@@ -105,14 +105,14 @@ class NcclTransport final : public Transport {
   }
 
   void create(const ncclUniqueId& id, int rank, int size, std::uint64_t node) {
-    initialize(kCreation, id, rank, size, NCCL_CONFIG_INITIALIZER);
+    initialize(kCreation, comms_.front(), id, rank, size, NCCL_CONFIG_INITIALIZER);
     gather_nodes(node);
   }
 
   void borrow(ncclComm_t comm) {
     {
       const std::scoped_lock lock(inside_nccl_);
-      links_.front() = {comm, true};
+      comms_.front() = {comm, true};
     }
     gather_nodes(node_id());
   }
@@ -128,7 +128,7 @@ class NcclTransport final : public Transport {
   }
 
   [[nodiscard]] bool queues_transfers() const override { return true; }
-  [[nodiscard]] Stream own_stream() const override { return side_stream(links_.front()); }
+  [[nodiscard]] Stream own_stream() const override { return side_stream(comms_.front()); }
 
   void check() const override { watchdog_.check(); }
   void drain() noexcept override { watchdog_.drain(); }
@@ -161,31 +161,32 @@ class NcclTransport final : public Transport {
   Join transfer(const Call& call, std::span<const PeerBuffer> sends,
                 std::span<const PeerBuffer> receives) override {
     if (sends.empty() && receives.empty()) return {};
-    const NcclLink& link = link_of(call);
-    return enqueue(call, call.overlap, [&](cudaStream_t stream) {
-      return grouped(sends.size() + receives.size(), [&](std::size_t i) {
-        const auto [data, bytes, peer] = i < sends.size() ? sends[i] : receives[i - sends.size()];
-        const int place = call.level == Level::group ? peer : link.ranks.place_of(peer);
-        return i < sends.size() ? ncclSend(data, bytes, ncclUint8, place, link.comm, stream)
-                                : ncclRecv(data, bytes, ncclUint8, place, link.comm, stream);
-      });
-    });
+    if (call.level == Level::group) return send_and_receive(0, call, sends, receives);
+    return transfer_by_subgroups(subgroups_of(call), call, sends, receives,
+                                 std::bind_front(&NcclTransport::send_and_receive, this));
   }
 
   void connect_link(const Call& call, const LinkRanks& ranks) override {
-    const auto id = share_id({call.operation, call.sequence, call.stream}, ranks.members);
-    if (ranks.peers.empty()) return;
-    const NcclChannels channels = nccl_channels(call.level, ranks.members.size());
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.minCTAs = channels.least;
-    config.maxCTAs = channels.most;
+    const auto& subgroups = subgroups_of(call) = nccl_subgroups(call.level, ranks, rank_);
+    // The first member of a subgroup makes its id.
+    std::array<ncclUniqueId, kMostSubgroups> own_ids{};
+    for (std::size_t i = 0; i < subgroups.size(); ++i) {
+      if (subgroups[i].ranks.members.front() == rank_) own_ids[i] = make_nccl_id();
+    }
+    const auto ids = share(*this, {call.operation, call.sequence, call.stream}, own_ids);
+    for (std::size_t i = 0; i < subgroups.size(); ++i) {
+      const auto& [among, channels] = subgroups[i];
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.minCTAs = channels.least;
+      config.maxCTAs = channels.most;
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 0)
-    config.nChannelsPerNetPeer = channels.per_net_peer;
+      config.nChannelsPerNetPeer = channels.per_net_peer;
 #endif
-    initialize(call, id, ranks.place_of(rank_), static_cast<int>(ranks.members.size()), config);
-    link_of(call).ranks = ranks;
-    link_of(call).side_stream = gpu::make_stream();
-    greet(*this, call, ranks.peers);
+      initialize(call, comm_of(call, i), ids[among.members.front()][i], among.place_of(rank_),
+                 static_cast<int>(among.members.size()), config);
+      comm_of(call, i).side_stream = gpu::make_stream();
+    }
+    if (!subgroups.empty()) greet(*this, call, ranks.peers);
   }
 
   [[nodiscard]] bool reduces(DType dtype, ReduceOp op) const override {
@@ -210,10 +211,11 @@ class NcclTransport final : public Transport {
   // nor aborted.
   std::unique_ptr<Transport> split(const Call& call, std::span<const int> members,
                                    std::uint64_t node) override {
-    const ncclUniqueId id = share_id(call, members);
+    const int maker = members.empty() ? -1 : members.front();
+    const auto ids = share(*this, call, maker == rank_ ? make_nccl_id() : ncclUniqueId{});
     if (members.empty()) return nullptr;
     auto child = std::make_unique<NcclTransport>(device_, timeout_);
-    child->create(id, rank_among(members), static_cast<int>(members.size()), node);
+    child->create(ids[maker], rank_among(members), static_cast<int>(members.size()), node);
     return child;
   }
 
@@ -224,23 +226,35 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  [[nodiscard]] ncclComm_t group() const { return links_.front().comm; }
-  NcclLink& link_of(const Call& call) { return links_[static_cast<std::size_t>(call.level)]; }
-  [[nodiscard]] Stream side_stream(const NcclLink& link) const {
-    return Stream::cuda(device_, link.side_stream.get());
+  [[nodiscard]] ncclComm_t group() const { return comms_.front().comm; }
+  std::vector<NcclSubgroup>& subgroups_of(const Call& call) {
+    return subgroups_[static_cast<std::size_t>(call.level)];
+  }
+  NcclComm& comm_of(const Call& call, std::size_t subgroup) {
+    return comms_[static_cast<std::size_t>(call.level) * kMostSubgroups + subgroup];
+  }
+  [[nodiscard]] Stream side_stream(const NcclComm& on) const {
+    return Stream::cuda(device_, on.side_stream.get());
   }
 
-  /// Collective over the group. The first of `members`, if there are any, makes it.
-  ncclUniqueId share_id(const Call& call, std::span<const int> members) {
-    const int maker = members.empty() ? -1 : members.front();
-    return share(*this, call, maker == rank_ ? make_nccl_id() : ncclUniqueId{})[std::max(maker, 0)];
+  Join send_and_receive(std::size_t subgroup, const Call& call, std::span<const PeerBuffer> sends,
+                        std::span<const PeerBuffer> receives) {
+    const NcclComm& on = comm_of(call, subgroup);
+    return enqueue_on(on, call, call.overlap, [&](cudaStream_t stream) {
+      return grouped(sends.size() + receives.size(), [&](std::size_t i) {
+        const auto [data, bytes, peer] = i < sends.size() ? sends[i] : receives[i - sends.size()];
+        const int place =
+            call.level == Level::group ? peer : subgroups_of(call)[subgroup].ranks.place_of(peer);
+        return i < sends.size() ? ncclSend(data, bytes, ncclUint8, place, on.comm, stream)
+                                : ncclRecv(data, bytes, ncclUint8, place, on.comm, stream);
+      });
+    });
   }
 
-  void initialize(const Call& call, const ncclUniqueId& id, int rank, int size,
+  void initialize(const Call& call, NcclComm& made, const ncclUniqueId& id, int rank, int size,
                   ncclConfig_t config) {
     config.blocking = 0;  // Only then can the communicator be aborted safely.
-    issue(call,
-          [&] { return ncclCommInitRankConfig(&link_of(call).comm, size, id, rank, &config); });
+    issue(call, made, [&] { return ncclCommInitRankConfig(&made.comm, size, id, rank, &config); });
   }
 
   /// Learns the ranks' nodes, which also makes NCCL connect them.
@@ -248,7 +262,7 @@ class NcclTransport final : public Transport {
     int size = 0;
     check_nccl(ncclCommCount(group(), &size), kCreation);
     check_nccl(ncclCommUserRank(group(), &rank_), kCreation);
-    links_.front().side_stream = gpu::make_stream();
+    comms_.front().side_stream = gpu::make_stream();
     nodes_.resize(size);
     nodes_ = share(*this, {kCreation.operation, 0, own_stream()}, node);
   }
@@ -264,13 +278,18 @@ class NcclTransport final : public Transport {
 
   template <class Transfer>
   Join enqueue(const Call& call, bool overlap, Transfer transfer) {
+    return enqueue_on(comms_.front(), call, overlap, transfer);
+  }
+
+  template <class Transfer>
+  Join enqueue_on(const NcclComm& on, const Call& call, bool overlap, Transfer transfer) {
     // A non-blocking NCCL launches from a thread of its own, where cudaStreamPerThread names
     // another stream.
     const bool on_side_stream = overlap || gpu::native(call.stream) == cudaStreamPerThread;
-    const Stream stream = on_side_stream ? side_stream(link_of(call)) : call.stream;
+    const Stream stream = on_side_stream ? side_stream(on) : call.stream;
     gpu::Event start = gpu::record(call.stream);
     if (on_side_stream) gpu::order_after(stream, start);
-    issue(call, [&] { return transfer(gpu::native(stream)); }, start);
+    issue(call, on, [&] { return transfer(gpu::native(stream)); }, start);
     gpu::Event end = gpu::record(stream);
     watchdog_.watch(call, std::move(start), end);
     if (on_side_stream && !overlap) gpu::order_after(call.stream, end);
@@ -281,7 +300,7 @@ class NcclTransport final : public Transport {
   /// Makes an NCCL call, and polls until NCCL has put its work on the stream. That may wait for
   /// what is queued ahead, so the clock runs only from `start`.
   template <class Make>
-  void issue(const Call& call, Make make, const gpu::Event& start = nullptr) {
+  void issue(const Call& call, const NcclComm& on, Make make, const gpu::Event& start = nullptr) {
     Backoff backoff;
     try {
       const std::scoped_lock lock(inside_nccl_);
@@ -293,7 +312,7 @@ class NcclTransport final : public Transport {
           backoff = {};
         if (backoff.waited() > timeout_) throw timed_out(call, backoff.waited());
         backoff.pause();
-        check_nccl(ncclCommGetAsyncError(link_of(call).comm, &state), call);
+        check_nccl(ncclCommGetAsyncError(on.comm, &state), call);
       }
       check_nccl(state, call);
     } catch (...) {
@@ -305,21 +324,24 @@ class NcclTransport final : public Transport {
   /// A borrowed communicator is left alone: its owner may be using it, or have aborted it.
   void probe(const Call& call) {
     const std::unique_lock lock(inside_nccl_, std::try_to_lock);
-    const NcclLink& link = link_of(call);
-    if (!lock.owns_lock() || link.is_borrowed || link.comm == nullptr) return;
-    ncclResult_t state = ncclSuccess;
-    check_nccl(ncclCommGetAsyncError(link.comm, &state), call);
-    check_nccl(state, call);
+    if (!lock.owns_lock()) return;
+    for (std::size_t subgroup = 0; subgroup < kMostSubgroups; ++subgroup) {
+      const NcclComm& on = comm_of(call, subgroup);
+      if (on.is_borrowed || on.comm == nullptr) continue;
+      ncclResult_t state = ncclSuccess;
+      check_nccl(ncclCommGetAsyncError(on.comm, &state), call);
+      check_nccl(state, call);
+    }
   }
 
   /// Takes the NCCL communicators away. One is null if it is borrowed, or was taken already.
-  std::array<ncclComm_t, kLevels> take_owned() {
+  std::array<ncclComm_t, kMostComms> take_owned() {
     const std::scoped_lock lock(inside_nccl_);
-    std::array<ncclComm_t, kLevels> comms{};
-    for (std::size_t i = 0; i < kLevels; ++i) {
-      if (!links_[i].is_borrowed) comms[i] = std::exchange(links_[i].comm, nullptr);
+    std::array<ncclComm_t, kMostComms> taken{};
+    for (std::size_t i = 0; i < kMostComms; ++i) {
+      if (!comms_[i].is_borrowed) taken[i] = std::exchange(comms_[i].comm, nullptr);
     }
-    return comms;
+    return taken;
   }
 
   void abort() { tear_down(ncclCommAbort, take_owned(), device_, std::chrono::seconds(4)); }
@@ -327,7 +349,8 @@ class NcclTransport final : public Transport {
   int device_;
   std::chrono::milliseconds timeout_;
   std::mutex inside_nccl_;
-  std::array<NcclLink, kLevels> links_;  ///< By level.
+  std::array<NcclComm, kMostComms> comms_;  ///< By level and subgroup. The first is the group's.
+  std::array<std::vector<NcclSubgroup>, kLevels> subgroups_;
   int rank_ = 0;
   std::vector<std::uint64_t> nodes_;
   Watchdog watchdog_;  // Last, since its thread uses the rest.

@@ -83,7 +83,8 @@ int Transport::rank_among(std::span<const int> members) const {
 }
 
 void greet(Transport& transport, const Call& call, std::span<const int> peers) {
-  constexpr std::size_t kBytes = 16;
+  // Enough to reach a peer through each of the subgroups that share its messages.
+  constexpr std::size_t kBytes = 256;
   Workspace buffer(*default_allocator(), (1 + peers.size()) * kBytes, call.stream);
   zero_bytes(buffer.data(), kBytes, call.stream);
   std::vector<PeerBuffer> sends;

@@ -22,9 +22,7 @@ void check_random_lists(Communicator& communicator, Stream stream) {
   for (int seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
     Sampler sampler(seed * 100 + communicator.size());
-    std::vector<GatherCase> cases(1 + sampler.below(4));
-    for (GatherCase& one : cases) one = random_case(sampler, communicator.size(), 70'000);
-    check_gathers(cases, communicator, stream);
+    check_random_gathers(sampler, communicator, stream);
   }
 }
 

@@ -142,4 +142,10 @@ GatherCase random_case(Sampler& sampler, int ranks, std::int64_t most_elements) 
   return c;
 }
 
+void check_random_gathers(Sampler& sampler, Communicator& communicator, Stream stream) {
+  std::vector<GatherCase> cases(1 + sampler.below(4));
+  for (GatherCase& one : cases) one = random_case(sampler, communicator.size(), 70'000);
+  check_gathers(cases, communicator, stream);
+}
+
 }  // namespace fp8comm::test

@@ -66,4 +66,7 @@ GatherCase pattern_case(const Shape& shape, const Communicator& communicator, Re
 
 GatherCase random_case(Sampler& sampler, int ranks, std::int64_t most_elements);
 
+/// Gathers up to four random cases in one call, and compares with the oracle.
+void check_random_gathers(Sampler& sampler, Communicator& communicator, Stream stream);
+
 }  // namespace fp8comm::test

@@ -24,9 +24,7 @@ class Levels : public OnEachFabric {
     for (int seed = 0; seed < 6; ++seed) {
       SCOPED_TRACE(seed);
       Sampler sampler(seed * 100 + communicator.size());
-      std::vector<GatherCase> gathers(1 + sampler.below(3));
-      for (GatherCase& c : gathers) c = random_case(sampler, communicator.size(), 70'000);
-      check_gathers(gathers, communicator, stream);
+      check_random_gathers(sampler, communicator, stream);
 
       const auto kind = static_cast<Kind>(seed % 3);
       const ReduceCase sum = random_reduce_case(sampler, kind, communicator.size(), 50'000);

@@ -5,7 +5,6 @@
 #include "fp8comm/threads.hpp"
 #include "src/communicator/call_cache.hpp"
 #include "src/plan/planners.hpp"
-#include "src/transport/nccl_channels.hpp"
 #include "tests/support/samples.hpp"
 
 namespace fp8comm::test {
@@ -192,12 +191,22 @@ TEST(LocalPlan, ALinkHasJustThePeersThatItsMessagesNeed) {
   }
 }
 
-TEST(LocalPlan, NcclsMemoryForBothLinksIsBounded) {
-  for (std::size_t node = 2; node <= 72; ++node) {
-    const int within = detail::nccl_channels(detail::Level::node, node).most;
-    const int across = detail::nccl_channels(detail::Level::network, 128).most;
-    EXPECT_LE(12 * within * (node - 1) + 4 * across, 1408) << node << " ranks a node";
+TEST(LocalPlan, AnAllReducesHalvesCrossTheNetworkOnALinkEachInBoundedWorkspace) {
+  constexpr std::size_t kChunk = 256 << 20;
+  CallSpec call;
+  add_evenly(call, {1, 1, 5 * 1024, 100 * 1024}, detail::kRowAxis, 80, Scaling::block);
+  const auto all_reduce = [&](auto& built) {
+    detail::plan_reduction(built, call.items, {.shares_results = true});
+  };
+  const Plan plan = plan_of(call, 80, kChunk, all_reduce, true);
+  using enum detail::Level;
+  std::vector<detail::Level> levels;
+  for (const detail::Stage& stage : plan.phases.at(0).chunks.at(0).stages) {
+    if (stage.link != detail::Link::none) levels.push_back(stage.level);
   }
+  EXPECT_EQ(levels, (std::vector{node, network, network_gathers, node}));
+  EXPECT_EQ(plan.chunks_in_flight, 4);
+  EXPECT_LE(plan.workspace_bytes(), 6 * kChunk);
 }
 
 TEST(LocalCallCache, ACallIsPreparedOnceUntilManyOthersDisplaceIt) {

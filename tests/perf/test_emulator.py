@@ -52,6 +52,16 @@ def test_eight_channels_do_not_fill_nvlink():
     assert few.on_node_link == pytest.approx(1490)
 
 
+def test_three_parts_of_a_node_at_once_cost_what_the_whole_nodes_all_to_all_does():
+    machine, message = MACHINES["ethernet-32"], 24 * MIB
+    whole = exchange_cost(machine, Communicator(8), [0] + [message] * 7)
+    four = Communicator(4, 8, 8, is_part_of_node=True)
+    part = exchange_cost(machine, four, [0, message // 3, message, message])
+    assert (part.channels, part.on_network, part.latency) == (8, 0, whole.latency)
+    assert 3 * part.on_node_link == pytest.approx(whole.on_node_link)
+    assert part.on_channels == pytest.approx(7 * message / 24 / 20_600)
+
+
 def test_nccls_variable_wins_over_a_communicators_limit(monkeypatch):
     request = [Call.ALL_TO_ALL, 8, 8, 8, -1, -1, *[64 * MIB] * 7]
     monkeypatch.delenv("NCCL_MAX_CTAS", raising=False)
@@ -159,6 +169,8 @@ with emulation.running(machines.MACHINES["ethernet-32"]):
     shard = torch.randn(64, 256, device="cuda")
     expected = fp8comm.quantize(shard).dequantize(torch.float32).repeat(32, 1)
     assert torch.equal(fp8comm.all_gather(shard), expected)
+    ones = torch.ones(32 * 64, 256, device="cuda")
+    assert torch.allclose(fp8comm.all_reduce(ones), torch.tensor(32.0, device="cuda"))
 """
 
 

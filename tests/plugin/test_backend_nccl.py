@@ -6,6 +6,7 @@ import os
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import fp8comm
 from fake_gpus import SIZE, Machine, devices_with_context, gpu_of, nccl_calls
-from fp8comm._compat.links import make_link
+from fp8comm import _C
+from fp8comm._compat.links import NativeBackend, make_link
 from samples import E4M3
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs PyTorch with NCCL")
@@ -74,15 +76,20 @@ def test_with_a_device_id_it_makes_the_calls_that_nccl_makes(machine, make_group
     assert machine.run(bound_job, "fp8", make_groups) == expected
 
 
-def link_job(rank):
+def init_with_link(rank, given):
     torch.cuda.set_device(rank.gpu)
-    given = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    given.config.max_ctas = 16
     rank.init("nccl", device_id=rank.gpu, pg_options=given)
     members = [rank.number % 2, rank.number % 2 + 2]
     store = dist.PrefixStore(str(members), dist.distributed_c10d._get_default_store())
     link = make_link(store, rank.number // 2, members, "link", given, rank.gpu, 8, 32, 4)
     link.allreduce([rank.tensor(3)])
+    return link
+
+
+def link_job(rank):
+    given = dist.ProcessGroupNCCL.Options()
+    given.config.max_ctas = 16
+    link = init_with_link(rank, given)
     options, config = link.options, link.options.config
     # nChannelsPerNetPeer, by the offset that nccl.h gives it.
     per_net_peer = ctypes.c_int.from_address(config.unsafe_get_ptr() + 72).value
@@ -98,6 +105,32 @@ def test_a_link_connects_its_members_alone_and_keeps_to_its_groups_options(machi
         assert calls == [f"init {rank // 2}/2 on {gpu}", f"all_reduce 3 on {gpu}"]
         assert asked == (True, 8, 16, 4)
         assert groups_least < 0, "the group's own options are left alone"
+
+
+def following_job(rank, suspends):
+    link = init_with_link(rank, dist.ProcessGroupNCCL.Options())
+    owner, watched = dist.group.WORLD._get_backend(rank.gpu), mock.Mock(wraps=link)
+    # The extension lists only links that it has made itself, which it cannot on these GPUs.
+    with mock.patch.object(_C, "nccl_links_of", lambda of: [watched] if of is owner else []):
+        if suspends:
+            owner.suspend()
+            owner.resume()
+        else:
+            dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=7))
+    link.shutdown()
+    dist.destroy_process_group()
+    calls = [call.split(" on ")[0] for call in nccl_calls() if call.startswith(("susp", "resume"))]
+    return calls, [call.args for call in watched._add_ephemeral_timeout.call_args_list]
+
+
+def test_a_link_shares_an_extension_of_its_groups_timeout(machine):
+    assert machine.run(following_job, False) == [([], [(timedelta(seconds=7),)])] * SIZE
+
+
+@pytest.mark.skipif(not hasattr(NativeBackend, "suspend"), reason="this PyTorch cannot suspend")
+def test_a_link_is_suspended_with_its_group(machine):
+    calls = ["suspend 2", "suspend 4", "resume 2", "resume 4"]
+    assert machine.run(following_job, True) == [(calls, [])] * SIZE
 
 
 def unbound_job(rank, backend, has_local_rank):

@@ -1,10 +1,12 @@
 """Groups of several nodes, and the NCCL backends of their links."""
 
+import os
 import pickle
 import threading
 import time
 from datetime import timedelta
 from functools import reduce
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
+import programs
 from fp8comm._compat import links
 from fsdp_models import Net, line
 from fsdp_pair import Pair
@@ -87,7 +90,7 @@ def test_a_group_written_in_python_still_ends(method):
             self.ended += 1
             super().shutdown()
 
-    links._end_links_with_their_groups()
+    links._make_links_follow_their_groups()
     getattr(Inherits(0, 1), method)()
     getattr(extended := Extends(0, 1), method)()
     assert extended.ended == 1
@@ -150,7 +153,15 @@ def test_a_plain_nccl_group_makes_each_link_once(group, gpu):
             with afresh(plain, FP8COMM_RANKS_PER_NODE="2"):
                 check_gather_and_sums(plain, gpu, 2)
         name, made = plain.group_name, links_of(plain)
-    assert made == [f"{name}/network/{rank % 2}", f"{name}/node/{rank // 2 * 2}"]
+    places = f"network/{rank % 2}", f"network_gathers/{rank % 2}", f"node/{rank // 2 * 2}"
+    assert made == [f"{name}/{place}" for place in places]
+
+
+def test_eight_ranks_share_their_nodes_link_among_subgroups(gpu, tmp_path):
+    program = Path(__file__).with_name("eight_ranks.py")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    launch = [*programs.TORCHRUN[:-1], "--nproc-per-node=8", program]
+    programs.run(*launch, enable=None, cwd=tmp_path, CUDA_VISIBLE_DEVICES=visible)
 
 
 @pytest.mark.ranks(4)

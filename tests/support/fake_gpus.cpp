@@ -198,6 +198,12 @@ int ncclCommGetAsyncError(void* /*comm*/, int* error) { return *error = kSuccess
 int ncclCommFinalize() { return kSuccess; }
 int ncclCommDestroy(const Communicator* comm) { return end("destroy", comm); }
 int ncclCommAbort(const Communicator* comm) { return end("abort", comm); }
+int ncclCommSuspend(const Communicator* comm) {
+  return note("suspend " + std::to_string(comm->size), comm->device);
+}
+int ncclCommResume(const Communicator* comm) {
+  return note("resume " + std::to_string(comm->size), comm->device);
+}
 
 int ncclGroupStart() { return note("group start", current_device()); }
 int ncclGroupEnd() { return note("group end", current_device()); }

@@ -161,8 +161,14 @@ class Backend final : public c10d::Backend {
   float endTimeEstimate() override { return primary()->endTimeEstimate(); }
 #endif
 #ifdef FP8COMM_C10D_HAS_suspend
-  void suspend() override { primary()->suspend(); }
-  void resume() override { primary()->resume(); }
+  void suspend() override {
+    primary()->suspend();
+    for (const BackendPtr& link : nccl_links_of(primary())) link->suspend();
+  }
+  void resume() override {
+    primary()->resume();
+    for (const BackendPtr& link : nccl_links_of(primary())) link->resume();
+  }
   std::unordered_map<std::string, std::uint64_t> getMemoryStats() override {
     return primary()->getMemoryStats();
   }

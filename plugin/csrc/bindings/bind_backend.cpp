@@ -59,6 +59,7 @@ void bind_backend(py::module_& module) {
   module.def("make_backend", &make_backend, WithoutGil());
   module.def("convert_backend_to", &convert_to);
   module.def("end_nccl_links", &end_nccl_links, WithoutGil());
+  module.def("nccl_links_of", &nccl_links_of, WithoutGil());
 
   module.def("pause_compression", &pause_compression);
   module.def("is_compressed", [](const Backend& backend, std::string_view collective) {

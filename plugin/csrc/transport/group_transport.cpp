@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <functional>
 #include <random>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <utility>
@@ -67,22 +68,20 @@ class Buffers {
   std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;
 };
 
-/// The ranks that a transfer goes among: those of the group, or of one of its links.
+/// A link that has NCCL backends of its own. It has none if this rank is its only member.
 struct Link {
-  bridge::LinkRanks ranks;
-  /// Of a link that has an NCCL backend of its own, unless this rank is its only member.
-  GroupPtr group;
-  c10d::Backend* backend = nullptr;
-
-  [[nodiscard]] std::vector<std::int64_t> sizes_between(
-      std::span<const std::size_t> offsets) const {
-    std::vector<std::int64_t> sizes;
-    sizes.reserve(ranks.members.size());
-    for (const int member : ranks.members)
-      sizes.push_back(static_cast<std::int64_t>(offsets[member + 1] - offsets[member]));
-    return sizes;
-  }
+  std::vector<bridge::NcclSubgroup> subgroups;
+  std::vector<GroupPtr> groups;  ///< By subgroup.
 };
+
+std::vector<std::int64_t> sizes_between(std::span<const std::size_t> offsets,
+                                        const bridge::LinkRanks& ranks) {
+  std::vector<std::int64_t> sizes;
+  sizes.reserve(ranks.members.size());
+  for (const int member : ranks.members)
+    sizes.push_back(static_cast<std::int64_t>(offsets[member + 1] - offsets[member]));
+  return sizes;
+}
 
 /// Sets the core's sends on Gloo apart from the caller's own.
 constexpr int kSendTag = 0x66703863;
@@ -225,7 +224,7 @@ class GroupTransport final : public bridge::Transport {
         nodes_(std::move(nodes)),
         aborted_(std::move(aborted)),
         watched_(side_ ? if_watched(side_) : watched_backend(group_())) {
-    for (int member = 0; member < size(); ++member) whole_.ranks.members.push_back(member);
+    for (int member = 0; member < size(); ++member) whole_.members.push_back(member);
   }
 
   int rank() const override { return rank_; }
@@ -271,17 +270,22 @@ class GroupTransport final : public bridge::Transport {
     const c10::impl::ExcludeDispatchKeyGuard without_modes(c10::python_ks);
     std::random_device source;
     const std::uint64_t own_key = std::uint64_t{source()} << 32 | source();
-    const std::uint64_t key = bridge::share(*this, {call.operation, call.sequence, call.stream},
-                                            own_key)[ranks.members.front()];
+    const std::vector keys =
+        bridge::share(*this, {call.operation, call.sequence, call.stream}, own_key);
     check();  // An aborted gather leaves no key.
     const auto level = static_cast<std::size_t>(call.level);
-    Link& link = nccl_links_[level].emplace(Link{ranks});
-    if (ranks.peers.empty()) return;
-    link.group = as_own_traffic(
-        call, [&] { return nccl_link(side_for(at::kCUDA), call, ranks, store_, key); });
-    link.backend = link.group->getBackend(at::kCUDA).get();
-    watched_links_[level] = link.backend;
-    bridge::greet(*this, call, ranks.peers);
+    Link& link = nccl_links_[level];
+    link = {bridge::nccl_subgroups(call.level, ranks, rank_)};
+    for (std::size_t index = 0; index < link.subgroups.size(); ++index) {
+      const bridge::NcclSubgroup& subgroup = link.subgroups[index];
+      link.groups.push_back(as_own_traffic(call, [&] {
+        return nccl_link(side_for(at::kCUDA), call, subgroup, index, store_,
+                         keys[subgroup.ranks.members.front()]);
+      }));
+      watched_links_[level * bridge::kMostSubgroups + index] =
+          link.groups.back()->getBackend(at::kCUDA).get();
+    }
+    if (!link.groups.empty()) bridge::greet(*this, call, ranks.peers);
   }
 
   Join all_gather(const Call& call, const std::byte* send, std::byte* receive,
@@ -334,18 +338,20 @@ class GroupTransport final : public bridge::Transport {
 
   // On the group, a rank with nothing to send or receive calls too: c10d matches collectives by
   // their order. On a link of NCCL's, whose all-to-all is only sends, a rank with empty parts makes
-  // just the other sends.
+  // just the other sends, and so does one whose link has several subgroups.
   Join all_to_all(const Call& call, const std::byte* send,
                   std::span<const std::size_t> send_offsets, std::byte* receive,
                   std::span<const std::size_t> receive_offsets) override {
-    const Link& link = link_of(call);
-    std::vector input_sizes = link.sizes_between(send_offsets);
-    std::vector output_sizes = link.sizes_between(receive_offsets);
-    const auto is_full = [](const auto& sizes) {
-      return sizes.size() > 1 && std::ranges::count(sizes, 0) == 1;
-    };
-    if (&link != &whole_ && !(is_full(input_sizes) && is_full(output_sizes)))
+    const auto as_sends = [&] {
       return Transport::all_to_all(call, send, send_offsets, receive, receive_offsets);
+    };
+    const Link* link = link_of(call);
+    if (link != nullptr && link->subgroups.size() != 1) return as_sends();
+    const bridge::LinkRanks& ranks = link != nullptr ? link->subgroups.front().ranks : whole_;
+    std::vector input_sizes = sizes_between(send_offsets, ranks);
+    std::vector output_sizes = sizes_between(receive_offsets, ranks);
+    const auto is_full = [](const auto& sizes) { return std::ranges::count(sizes, 0) == 1; };
+    if (link != nullptr && !(is_full(input_sizes) && is_full(output_sizes))) return as_sends();
     Buffers buffers = buffers_for(call);
     at::Tensor input =
         buffers.input(send + send_offsets.front(), send_offsets.back() - send_offsets.front());
@@ -366,20 +372,17 @@ class GroupTransport final : public bridge::Transport {
   // Only links make it, with at most one buffer to each peer and one from it.
   Join transfer(const Call& call, PeerBuffers sends, PeerBuffers receives) override {
     if (sends.empty() && receives.empty()) return {};
-    const Link& link = link_of(call);
-    const std::size_t others = link.ranks.members.size() - 1;
-    if (link.group && sends.size() == others && receives.size() == others)
-      return exchange_with_all(call, link.ranks, sends, receives);
-    // NCCL's backend records its stream on the tensors of a send, as Gloo does on all CUDA tensors.
-    Buffers buffers(call.stream, call.stream.is_cuda());
-    c10d::Backend& backend = link.group ? timed(link) : *side_for(at::kCPU);
-    const auto start = [&] {
-      return send_and_receive(backend, link.ranks, buffers, sends, receives);
-    };
-    const WorkPtr work =
-        as_own_traffic(call, [&] { return link.group ? coalesced(backend, start) : start(); });
+    if (const Link* link = link_of(call)) {
+      return bridge::transfer_by_subgroups(
+          link->subgroups, call, sends, receives,
+          std::bind_front(&GroupTransport::transfer_in_subgroup, this));
+    }
+    Buffers buffers(call.stream, false);
+    c10d::Backend& gloo = *side_for(at::kCPU);
+    const WorkPtr work = as_own_traffic(
+        call, [&] { return send_and_receive(gloo, whole_, buffers, sends, receives); });
     // By themselves, Gloo's sends keep the timeout that the group had when it connected.
-    return join_for(call, work, buffers, link.group ? kNoTimeout : timeout_of(backend));
+    return join_for(call, work, buffers, timeout_of(gloo));
   }
 
   Join broadcast(const Call& call, std::byte* buffer, std::size_t bytes, int root) override {
@@ -402,25 +405,27 @@ class GroupTransport final : public bridge::Transport {
   }
 
   template <typename Start>
-  WorkPtr issue(const Call& call, Start start) const {
+  WorkPtr issue(const Call& call, Start start, std::size_t subgroup = 0) const {
     return as_own_traffic(call, [&] {
-      const Link& link = link_of(call);
-      if (!link.group) return on_target(start);
-      c10d::Backend& backend = timed(link);
-      return group_() ? start(*link.group) : start(backend);
+      const Link* link = link_of(call);
+      if (link == nullptr) return on_target(start);
+      c10d::Backend& backend = timed(*link->groups[subgroup]);
+      return group_() ? start(*link->groups[subgroup]) : start(backend);
     });
   }
 
-  const Link& link_of(const Call& call) const {
-    const std::optional<Link>& link = nccl_links_[static_cast<std::size_t>(call.level)];
-    return call.stream.is_cuda() && link ? *link : whole_;
+  /// Null where the group itself carries the call.
+  const Link* link_of(const Call& call) const {
+    if (!call.stream.is_cuda() || call.level == bridge::Level::group) return nullptr;
+    return &nccl_links_[static_cast<std::size_t>(call.level)];
   }
 
-  /// The link's backend, with the timeout that the group has now.
-  c10d::Backend& timed(const Link& link) const {
+  /// A subgroup's backend, with the timeout that the group has now.
+  c10d::Backend& timed(c10d::ProcessGroup& subgroup) const {
+    c10d::Backend& backend = *subgroup.getBackend(at::kCUDA);
     const std::chrono::milliseconds timeout = timeout_of(cuda_backend());
-    if (timeout != timeout_of(*link.backend)) link.backend->setTimeout(timeout);
-    return *link.backend;
+    if (timeout != timeout_of(backend)) backend.setTimeout(timeout);
+    return backend;
   }
 
   BackendPtr side_for(at::DeviceType device) const {
@@ -452,9 +457,25 @@ class GroupTransport final : public bridge::Transport {
     return works;
   }
 
+  Join transfer_in_subgroup(std::size_t index, const Call& call, PeerBuffers sends,
+                            PeerBuffers receives) {
+    const Link& link = *link_of(call);
+    const bridge::LinkRanks& ranks = link.subgroups[index].ranks;
+    const std::size_t others = ranks.members.size() - 1;
+    if (sends.size() == others && receives.size() == others)
+      return exchange_with_all(index, call, sends, receives);
+    // NCCL's backend records its stream on the tensors of a send, as Gloo does on all CUDA tensors.
+    Buffers buffers(call.stream, true);
+    c10d::Backend& backend = timed(*link.groups[index]);
+    const auto start = [&] { return send_and_receive(backend, ranks, buffers, sends, receives); };
+    const WorkPtr work = as_own_traffic(call, [&] { return coalesced(backend, start); });
+    return join_for(call, work, buffers);
+  }
+
   /// One call of c10d costs the host far less than a send to each peer.
-  Join exchange_with_all(const Call& call, const bridge::LinkRanks& ranks, PeerBuffers sends,
+  Join exchange_with_all(std::size_t index, const Call& call, PeerBuffers sends,
                          PeerBuffers receives) {
+    const bridge::LinkRanks& ranks = link_of(call)->subgroups[index].ranks;
     const auto by_member = [&](PeerBuffers list) {
       Tensors tensors(ranks.members.size());
       tensors[ranks.place_of(rank_)] = borrow(list.front().data, 0, at::kByte, call.stream);
@@ -467,7 +488,7 @@ class GroupTransport final : public bridge::Transport {
     c10d::AllToAllOptions options;
     options.asyncOp = call.overlap || needs_wait(call);
     const auto start = [&](auto& target) { return target.alltoall(outputs, inputs, options); };
-    return join_for(call, issue(call, start), buffers_for(call));
+    return join_for(call, issue(call, start, index), buffers_for(call));
   }
 
   WorkPtr gather_list(const Call& call, const Tensors& parts) {
@@ -490,10 +511,11 @@ class GroupTransport final : public bridge::Transport {
   std::vector<std::uint64_t> nodes_;
   AbortFlag aborted_;
   BackendPtr watched_;
-  Link whole_;
+  bridge::LinkRanks whole_;
   // By level, from their first use.
-  std::array<std::optional<Link>, bridge::kLevels> nccl_links_;
-  std::array<std::atomic<c10d::Backend*>, bridge::kLevels> watched_links_{};
+  std::array<Link, bridge::kLevels> nccl_links_;
+  std::array<std::atomic<c10d::Backend*>, bridge::kLevels * bridge::kMostSubgroups>
+      watched_links_{};
   bool waits_block_ = nccl_waits_block();
 };
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
+#include <array>
 #include <future>
 #include <list>
 #include <mutex>
@@ -13,6 +14,9 @@
 
 namespace fp8comm::plugin {
 namespace {
+
+constexpr std::array<const char*, bridge::kLevels> kLevelNames = {"group", "node", "network",
+                                                                  "network_gathers"};
 
 struct OwnedLink {
   c10::weak_intrusive_ptr<c10d::Backend> owner;
@@ -50,9 +54,9 @@ void abort_together(const std::vector<BackendPtr>& backends) {
 }
 
 BackendPtr make_link_backend(const BackendPtr& owner, const bridge::Call& call,
-                             const bridge::LinkRanks& ranks, const StorePtr& store,
+                             const bridge::NcclSubgroup& subgroup, const StorePtr& store,
                              const std::string& name) {
-  const bridge::NcclChannels channels = bridge::nccl_channels(call.level, ranks.members.size());
+  const auto& [ranks, channels] = subgroup;
   const auto options = owner->getBackendOptions();
   const std::vector<std::uint64_t>& of_owner = options->global_ranks_in_group;
   std::vector<std::uint64_t> global_ranks;
@@ -73,7 +77,9 @@ BackendPtr make_link_backend(const BackendPtr& owner, const bridge::Call& call,
 }  // namespace
 
 GroupPtr nccl_link(const BackendPtr& owner, const bridge::Call& call,
-                   const bridge::LinkRanks& ranks, const StorePtr& store, std::uint64_t key) {
+                   const bridge::NcclSubgroup& subgroup, std::size_t index, const StorePtr& store,
+                   std::uint64_t key) {
+  const bridge::LinkRanks& ranks = subgroup.ranks;
   abort_together(take_links(nullptr));
   {
     const std::scoped_lock lock(links_mutex);
@@ -85,12 +91,13 @@ GroupPtr nccl_link(const BackendPtr& owner, const bridge::Call& call,
   // Up to PyTorch 2.13, a group that was split off may have another prefix on each rank.
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   const StorePtr meeting = c10::make_intrusive<c10d::PrefixStore>(
-      c10::str("fp8comm/link/", key),
+      c10::str("fp8comm/link/", key, "/", index),
       prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store);
-  const std::string name =
-      c10::str(owner->getGroupUid(), call.level == bridge::Level::node ? "/node/" : "/network/",
+  std::string name =
+      c10::str(owner->getGroupUid(), "/", kLevelNames.at(static_cast<std::size_t>(call.level)), "/",
                ranks.members.front());
-  const BackendPtr backend = make_link_backend(owner, call, ranks, meeting, name);
+  if (index > 0) name += c10::str("/", index);
+  const BackendPtr backend = make_link_backend(owner, call, subgroup, meeting, name);
 
   auto group =
       c10::make_intrusive<c10d::ProcessGroup>(meeting, backend->getRank(), backend->getSize());

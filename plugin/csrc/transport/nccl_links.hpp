@@ -15,10 +15,11 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-/// A group that has only the link's backend. Collective among the members the first time, when they
-/// meet in `store` under `key`, which they share and which no other link has.
+/// A group that has only the backend of a link's subgroup at `index`. Collective among the members
+/// the first time, when they meet in `store` under `key`, which they share and no other link has.
 GroupPtr nccl_link(const BackendPtr& owner, const bridge::Call& call,
-                   const bridge::LinkRanks& ranks, const StorePtr& store, std::uint64_t key);
+                   const bridge::NcclSubgroup& subgroup, std::size_t index, const StorePtr& store,
+                   std::uint64_t key);
 
 /// The backends of the links that `owner` has so far.
 std::vector<BackendPtr> nccl_links_of(const BackendPtr& owner);

@@ -206,12 +206,6 @@ std::shared_ptr<void> make_stream() {
   return {stream, OnDevice<cudaStream_t>{cudaStreamDestroy}};
 }
 
-bool is_capturing(Stream stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(native(stream), &status), "cudaStreamIsCapturing");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 std::optional<std::uint64_t> capture_id(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
