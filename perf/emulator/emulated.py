@@ -160,7 +160,7 @@ class Bench:
 
     def time_ddp(self, name: str, size: int) -> None:
         """What "auto" makes of one bucket of `size` bytes. The model computes next to nothing."""
-        rows = (size // 4096 if self.tiny else size) // (2 * calls.COLUMNS)
+        rows = size // (2 * calls.COLUMNS)
         batch = torch.randn(16, calls.COLUMNS, dtype=torch.bfloat16, device=self.device)
 
         def timed(enables: bool) -> float:
@@ -176,9 +176,8 @@ class Bench:
             run()  # The next one lays out the buckets anew.
             return self.milliseconds(run)
 
-        stock, before = timed(False), fp8comm.stats(dist.group.WORLD)
-        self.add_row(name, "DDP step", size, BARE.name, (stock, timed(True)))
-        if fp8comm.stats(dist.group.WORLD)["fallbacks"] != before["fallbacks"]:
+        self.add_row(name, "DDP step", size, BARE.name, (timed(False), timed(True)))
+        if "no_gain" in fp8comm.stats(dist.group.WORLD)["fallbacks"]:
             self.results.say("  That bucket was too small to pay, and travelled wide.")
 
     def time_machine(self, name: str) -> None:
@@ -187,7 +186,8 @@ class Bench:
             for size in SIZES.get(name, USUAL_SIZES):
                 for call in calls.COLLECTIVES:
                     self.time_collective(name, call, size)
-        if name in WITH_DDP:
+        # DDP cannot run on the fake group.
+        if name in WITH_DDP and not self.tiny:
             with self.results.attempt(f"{name}, DDP"), self.on(machine):
                 self.time_ddp(name, GIB)
         if tokens:

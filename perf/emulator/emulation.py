@@ -9,7 +9,6 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -53,10 +52,10 @@ def answer(
     machine: costs.Machine, request: Sequence[int], launch_us: float, is_part_of_node: bool = False
 ) -> list[int]:
     """The fields of wire.hpp's Cost, for a request of nccl_api.cpp."""
-    call, comm, sizes = Call(request[0]), costs.Communicator(*request[1:5]), request[5:]
-    comm = replace(comm, is_part_of_node=is_part_of_node)
+    call, (ranks, least, most, a_net_peer), sizes = Call(request[0]), request[1:5], request[5:]
     # In NCCL the variable wins over a communicator's own setting.
-    comm = replace(comm, most_channels=int(os.environ.get("NCCL_MAX_CTAS", comm.most_channels)))
+    most = int(os.environ.get("NCCL_MAX_CTAS", most))
+    comm = costs.Communicator(ranks, least, most, a_net_peer, is_part_of_node)
     if call is Call.ALL_TO_ALL:
         cost = costs.exchange_cost(machine, comm, sizes)
     else:
