@@ -31,11 +31,34 @@ struct TwoWayCast {
   std::int64_t columns = 0;  ///< A multiple of kBlock.
   BlockOperand upright;
   BlockOperand transposed;
+  /// If it is not null, it gets a hash of each tile's wide values.
+  std::uint64_t* fingerprints = nullptr;
+  /// Whether all the outputs are those of an earlier cast. Then a tile is cast again only if its
+  /// fingerprint has changed.
+  bool is_refresh = false;
 
   [[nodiscard]] FP8COMM_HOST_DEVICE std::int64_t padded_rows() const {
     return round_up(rows, kBlock);
   }
 };
+
+/// A bijection in which each bit of the result depends on every bit of `value`: SplitMix64.
+FP8COMM_HOST_DEVICE std::uint64_t scrambled(std::uint64_t value) {
+  value = (value + 1) * 0x9E3779B97F4A7C15U;
+  value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9U;
+  value = (value ^ value >> 27) * 0x94D049BB133111EBU;
+  return value ^ value >> 31;
+}
+
+/// What the pair of words at `position` adds to a fingerprint. The sum is UMAC's hash NH, which
+/// misses at most one change in 2^32.
+FP8COMM_HOST_DEVICE std::uint64_t fingerprint_term(std::uint32_t first, std::uint32_t second,
+                                                   std::uint64_t position) {
+  const std::uint64_t key = scrambled(position);
+  first += static_cast<std::uint32_t>(key);
+  second += static_cast<std::uint32_t>(key >> 32);
+  return std::uint64_t{first} * second;
+}
 
 /// The length to which the matmul wants a row of `count` tile scales padded.
 FP8COMM_HOST_DEVICE std::int64_t padded_scale_count(std::int64_t count) {

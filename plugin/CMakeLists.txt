@@ -18,9 +18,12 @@ Python_add_library(
   csrc/bindings/bind_copies.cpp
   csrc/bindings/bind_core.cpp
   csrc/bindings/bind_fsdp.cpp
-  csrc/bindings/bind_operands.cpp
+  csrc/bindings/bind_linear.cpp
   csrc/bindings/bind_optim.cpp
   csrc/bindings/module.cpp
+  csrc/fsdp/matmul_operands.cpp
+  csrc/fsdp/tile_linear.cpp
+  csrc/fsdp/tile_matmuls.cpp
   csrc/fsdp/unit_collectives.cpp
   csrc/ops/completion.cpp
   csrc/ops/group_communicator.cpp

@@ -1,5 +1,6 @@
 #include "kernels/cuda/convert.cuh"
 #include "kernels/cuda/operands.hpp"
+#include "kernels/cuda/warp_copy.cuh"
 
 // Each thread holds a square patch of its block's tile in registers. It transposes the patch there,
 // and the threads then swap patches through shared memory, so that both orientations are written in
@@ -86,6 +87,35 @@ __device__ __forceinline__ PatchAmax measure_patch(const PatchRow<Wide> (&patch)
   return amax;
 }
 
+/// Stores the fingerprint of the block's tile, and tells all its threads whether to cast the tile.
+template <class Wide>
+__device__ __forceinline__ bool update_fingerprint(const PatchRow<Wide> (&patch)[kPatch],
+                                                   const TwoWayCast& cast) {
+  std::uint64_t& stored = cast.fingerprints[blockIdx.x];
+  const std::uint64_t earlier = cast.is_refresh ? stored : 0;
+  constexpr int kWords = sizeof patch[0] / 4;
+  std::uint64_t sum = 0;
+#pragma unroll
+  for (int row = 0; row < kPatch; ++row) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 2)
+      sum += fingerprint_term(patch[row].word[i], patch[row].word[i + 1], row * kWords + i);
+  }
+  // All patches have the same keys, which makes those constants, so this tells their places apart.
+  sum = scrambled(sum + threadIdx.x);
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+
+  __shared__ std::uint64_t of_warps[kTileThreads / kWarp];
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = sum;
+  __syncthreads();
+  std::uint64_t fingerprint = 0;
+#pragma unroll
+  for (const std::uint64_t of_warp : of_warps) fingerprint += of_warp;
+  if (threadIdx.x == 0) stored = fingerprint;
+  return !cast.is_refresh || fingerprint != earlier;
+}
+
 /// The codes of eight values, which `value_at(i)` gives.
 template <class ValueAt>
 __device__ __forceinline__ uint2 encode_line(ValueAt value_at, float scale) {
@@ -108,6 +138,7 @@ __global__ void __launch_bounds__(kTileThreads, std::is_same_v<Wide, F32> ? 2 : 
     if (place.row() + i < cast.rows)
       patch[i] = *reinterpret_cast<const PatchRow<Wide>*>(wide + start + i * cast.columns);
   }
+  if (cast.fingerprints != nullptr && !update_fingerprint<Wide>(patch, cast)) return;
 
   // A line is one of the tile's rows or, from kBlock on, one of its columns. The four spare words
   // spread the stores over the banks.

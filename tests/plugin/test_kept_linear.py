@@ -1,5 +1,6 @@
 """nn.Linear under keep_fp8."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -38,6 +39,13 @@ def pair(device, *tokens, inputs=384, outputs=256, dtype=torch.bfloat16):
 
 def square(device, *tokens):
     return pair(device, *tokens, inputs=128, outputs=128)
+
+
+@contextlib.contextmanager
+def casts_of_inputs():
+    """Counts those that layers may share."""
+    with mock.patch.object(_C, "SharedCast", wraps=_C.SharedCast) as cast:
+        yield cast
 
 
 def master(model):
@@ -128,7 +136,7 @@ def test_a_shared_input_is_cast_once_and_saved_in_fp8(group, device):
     model, saved = kept(Gated(), group, device), []
     x = square(device, 384)[0].requires_grad_()
     with (
-        mock.patch.object(_C, "cast_two_ways", wraps=_C.cast_two_ways) as cast,
+        casts_of_inputs() as cast,
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
     ):
         model(x)
@@ -138,10 +146,57 @@ def test_a_shared_input_is_cast_once_and_saved_in_fp8(group, device):
     assert of_input[0] is of_input[1]
 
 
+MODES = {"frozen": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("mode", MODES)
+def test_layers_that_do_not_train_share_a_cast_too(group, device, mode):
+    model, x = kept(Gated(), group, device), square(device, 140)[0]
+    expected = model(x).detach()
+    model.requires_grad_(mode != "frozen")
+    with MODES[mode](), casts_of_inputs() as cast:
+        found = model(x.clone().requires_grad_(mode == "frozen"))
+    assert [call.args[1] for call in cast.call_args_list] == [False, False]
+    assert_all_same([found.detach()], [expected])
+
+
 class Rewriting(Gated):
+    """`change` takes the input after the first layer, and returns that of the second."""
+
     def forward(self, x):
         x = x.clone()
-        return self.gate(x) * self.up(x.mul_(2) if self.in_place else x * 2)
+        return self.gate(x) * self.up(self.change(x))
+
+
+def spoil_unseen(x):
+    x.data[-1, 5] = 100
+    return x
+
+
+def spoil_a_copy(x):
+    return spoil_unseen(x.clone())
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("mode", [*MODES, "trained", "autocast"])
+def test_a_write_that_autograd_misses_reaches_the_next_layer(group, device, mode):
+    model = kept(Rewriting(), group, device, FP32 if mode == "autocast" else BF16)
+    model.requires_grad_(mode != "frozen").down.requires_grad_(False)
+    x, gradient = pair(device, 140, inputs=128)
+    results = []
+    for model.change in (spoil_unseen, spoil_a_copy):
+        if mode == "autocast":
+            results.append(step(model, x.float(), gradient, torch.autocast(device, x.dtype)(model)))
+        elif mode in ("trained", "frozen"):
+            results.append(step(model, x, gradient))
+        else:
+            with MODES[mode]():
+                results.append([model(x)])
+    if mode == "trained":
+        # As in PyTorch, the write reaches what the first layer saved for its weight's gradient.
+        del results[0][2], results[1][2]
+    assert_all_same(*results)
 
 
 @pytest.mark.ranks(1)
@@ -149,7 +204,7 @@ def test_an_input_that_changes_is_cast_again(group, device):
     model, (x, gradient) = kept(Rewriting(), group, device), pair(device, 9, inputs=128)
     model.down.requires_grad_(False)
     results = []
-    for model.in_place in (False, True):
+    for model.change in (lambda x: x * 2, lambda x: x.mul_(2)):
         results.append(step(model, x, gradient))
     assert_all_same(*results)
 
@@ -217,15 +272,19 @@ def test_compiled(group, device):
     # The second count makes the compiler treat it as dynamic.
     for tokens in (70, 150, 256):
         x, gradient = square(device, 2, tokens)
-        with (
-            mock.patch.object(_C, "cast_two_ways", wraps=_C.cast_two_ways) as cast,
-            fallbacks(group) as added,
-        ):
+        with fallbacks(group) as added:
             found = step(compiled, x, gradient)
-        assert (cast.call_count, added.get("decoded_on_use")) == (2 + 3, None)
+        assert "decoded_on_use" not in added
         # Fused operators round less often, which moves a few values to another code.
         for actual, expected in zip(found, step(eager, x, gradient), strict=True):
             assert error(actual, expected) < 0.03
+    with torch.autograd.profiler.profile() as profile:
+        step(compiled, x, gradient)
+    assert [event.name for event in profile.function_events].count("fp8comm::cast_two_ways") == 2
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), fallbacks(group) as added:
+            assert error(compiled(x), found[0]) < 0.03
+        assert "decoded_on_use" not in added
 
 
 @pytest.mark.ranks(4)
@@ -247,17 +306,14 @@ def test_tensor_parallelism(group, device, variant):
     def own(tensor):
         return tensor.chunk(2)[mesh["inner"].get_local_rank()] if tokens else tensor
 
-    with (
-        mock.patch.object(_C, "cast_two_ways", wraps=_C.cast_two_ways) as cast,
-        fallbacks(None) as added,
-    ):
+    with casts_of_inputs() as cast, fallbacks(None) as added:
         found = step(model, own(x), own(gradient))
     expected = step(kept(Gated(bias=True), group, device, FP32), x, gradient)
     expected[:2] = map(own, expected[:2])
     for actual, value in zip(found, expected, strict=True):
         assert_near(actual, value)
     assert "decoded_on_use" not in added
-    assert variant != "plain" or cast.call_count == 2 + 3
+    assert variant != "plain" or cast.call_count == 2
     with fp8comm.exact(model):
         assert "forward" not in vars(model.up)
 

@@ -41,6 +41,43 @@ def test_one_orientation(device):
     assert_all_same([*first, *second], [*upright, *transposed])
 
 
+def parts_of(x):
+    return [part for operand in _C.cast_two_ways(x, True, True) for part in operand]
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+def test_a_refresh_sees_any_change(device, dtype):
+    x = noise(200, 256, dtype=dtype).to(device)
+    shared = _C.SharedCast(x, True)
+    changes = [
+        lambda: x[199, 255].neg_(),
+        lambda: x[:, 1:4].neg_(),
+        lambda: x.neg_(),
+        # These swap rows, columns, and the patches of two of a GPU's threads.
+        lambda: x[:2].copy_(x[:2].flip(0)),
+        lambda: x[:, :4].copy_(x[:, :4].roll(2, 1)),
+        lambda: x[:8, :16].copy_(x[:8, :16].roll(8, 1)),
+        lambda: x[:32, :8].copy_(x[:32, :8].roll(16, 0)),
+        # The second brings back the values of the cast before last.
+        *[lambda: x[130, 3].neg_()] * 2,
+    ]
+    for change in changes:
+        change()
+        shared.refresh(x)
+        assert_all_same(shared.parts, parts_of(x))
+
+
+def test_a_refresh_casts_only_the_tiles_that_changed(device):
+    x = noise(200, 256).to(device)
+    shared = _C.SharedCast(x, False)
+    codes = shared.parts[0].view(torch.uint8).zero_()
+    x[130, 3] *= -1
+    shared.refresh(x)
+    expected = torch.zeros_like(codes)
+    expected[128:, :128] = parts_of(x)[0].view(torch.uint8)[128:, :128]
+    assert_all_same([codes], [expected])
+
+
 def test_strided_and_misaligned_inputs(device):
     memory = noise(256 * 128 + 1).to(device)
     for x in (memory[1:].view(256, 128), memory[:-1].view(128, 256).t(), memory[0].expand(5, 128)):
@@ -64,5 +101,7 @@ def test_refusals():
         _C.cast_two_ways(torch.ones(4, 128).double(), True, True)
     with pytest.raises(ValueError, match=r"shape \[100, 128\]; it takes multiples of 128"):
         _C.transpose_tiles(torch.ones(100, 128).to(E4M3), torch.ones(1, 1))
+    with pytest.raises(ValueError, match="but its codes are"):
+        _C.SharedCast(torch.ones(4, 128), True).refresh(torch.ones(4, 256))
     with pytest.raises(ValueError, match="its tiles' scales"):
         _C.transpose_tiles(torch.ones(256, 128).to(E4M3), torch.ones(1, 1))

@@ -17,8 +17,8 @@ void bind_copies(py::module_& module);
 /// The collectives of an FSDP2 unit, and the planning that DDP shares with it.
 void bind_fsdp(py::module_& module);
 
-/// The casts that feed a tile-wise FP8 matmul.
-void bind_operands(py::module_& module);
+/// The linear layer that multiplies in FP8, and its casts.
+void bind_linear(py::module_& module);
 
 /// The step of AdamW.
 void bind_optim(py::module_& module);

@@ -33,7 +33,7 @@ PYBIND11_MODULE(_C, module) {
   fp8comm::plugin::bind_core(module);
   fp8comm::plugin::bind_copies(module);
   fp8comm::plugin::bind_fsdp(module);
-  fp8comm::plugin::bind_operands(module);
+  fp8comm::plugin::bind_linear(module);
   fp8comm::plugin::bind_optim(module);
   fp8comm::plugin::bind_backend(module);
 }

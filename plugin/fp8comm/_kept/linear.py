@@ -2,55 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 
+from fp8comm import _C
 from fp8comm._arguments import WIDE
 from fp8comm._compat.autograd import has_tangent, is_in_functorch
 from fp8comm._compat.dtensor import is_plain_or_pending, waited
-from fp8comm._compat.tracing import is_traced_tensor
+from fp8comm._compat.tracing import is_traced, is_traced_tensor
 from fp8comm._kept import matmuls, shared_input
+from fp8comm._ops.library import needs_gradient
 
 if TYPE_CHECKING:
     from fp8comm._kept.weight import KeptWeight
-
-
-class _TileLinear(torch.autograd.Function):
-    """It saves the input's transposed codes, and not the input."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,  # noqa: ANN401
-        x: torch.Tensor,
-        weight: KeptWeight,
-        bias: torch.Tensor | None,
-        dtype: torch.dtype,
-        trains_weight: bool,
-    ) -> torch.Tensor:
-        operands = shared_input.cast(waited(x), trains_weight)
-        parts = [weight.codes, weight.scale]
-        # The parts, since a hook that offloads what is saved would decode the weight itself.
-        ctx.save_for_backward(*parts if ctx.needs_input_grad[0] else (), *operands[2:])
-        ctx.dtypes = x.dtype, weight.dtype
-        shape = (*x.shape[:-1], weight.shape[0])
-        return matmuls.forward(operands[:2], parts, bias, shape, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "keep_fp8: backward has create_graph=True, but an FP8 linear has no second "
-                "derivative; leave its weight out of keep_fp8"
-            )
-        gradient, saved = waited(gradient), list(ctx.saved_tensors)
-        parts, x = (saved[:2], saved[2:]) if ctx.needs_input_grad[0] else ([], saved)
-        results = matmuls.backward(gradient, parts, x, *ctx.dtypes) if parts or x else []
-        of_bias = None
-        if ctx.needs_input_grad[2]:
-            of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
-        return results[0] if parts else None, results[-1] if x else None, of_bias, None, None
 
 
 def _is_ordinary(tensor: torch.Tensor, weight: KeptWeight, casts: bool) -> bool:
@@ -78,6 +44,10 @@ def linear(x: torch.Tensor, weight: KeptWeight, bias: torch.Tensor | None) -> to
     ):
         return F.linear(x, weight, bias)
     dtype = torch.get_autocast_dtype(device.type) if casts else weight.dtype
-    trains_weight = weight.requires_grad and torch.is_grad_enabled()
-    output: torch.Tensor = _TileLinear.apply(x, weight, bias, dtype, trains_weight)
-    return output
+    trained = weight if needs_gradient(weight) else None
+    if is_traced():
+        # A compiler merges equal casts by itself, and selective checkpointing counts them.
+        output: torch.Tensor = matmuls.LINEAR(x, weight.codes, weight.scale, trained, bias, dtype)
+        return output
+    cast = shared_input.cast(waited(x), trained is not None, dtype)
+    return _C.linear(x, weight.codes, weight.scale, trained, bias, dtype, cast)

@@ -1,8 +1,7 @@
 """Casts an input once for all the linear layers that read it, one after the other.
 
-A cast is reused while the input's version is unchanged, which misses a write through a raw pointer.
-So it is kept only for a layer that trains its weight. PyTorch's own would have saved the input for
-backward, and then no correct program writes to it.
+Autograd misses some writes between two layers: through .data, by a collective, by a user's kernel.
+So each later layer has the device read the input again, and cast any tile that has changed.
 """
 
 import weakref
@@ -12,41 +11,41 @@ import torch
 
 from fp8comm import _C
 from fp8comm._compat.autograd import base_of, version_of
-from fp8comm._compat.tracing import is_traced
-from fp8comm._kept import matmuls
 
 
-class _Cast(NamedTuple):
+class _Latest(NamedTuple):
     # Tensor parallelism gives each layer its own view of the input.
     base: weakref.ref[torch.Tensor]
     view: tuple[object, ...]
-    operands: list[torch.Tensor]
+    both_ways: bool
+    cast: _C.SharedCast
 
 
-_latest: _Cast | None = None
+_latest: _Latest | None = None
 
 
 def forget(*_: object) -> None:
-    """Call it where a unit's forward starts and ends, since the input may be rewritten then."""
+    """Frees the latest cast. Call it where a unit's forward starts and ends."""
     global _latest
     _latest = None
 
 
-def cast(x: torch.Tensor, trains_weight: bool) -> list[torch.Tensor]:
-    """As matmuls.cast(), both ways if `trains_weight`."""
+def cast(x: torch.Tensor, both_ways: bool, dtype: torch.dtype) -> _C.SharedCast | None:
+    """The cast for a layer that computes in `dtype`, or None if that layer must make its own."""
     global _latest
-    # A compiler merges equal calls by itself, and selective checkpointing counts them.
-    if is_traced() or x.is_inference():
-        return matmuls.cast(x, trains_weight)
+    # A change reaches what earlier layers have saved. It does so in PyTorch too, except here, where
+    # PyTorch would have saved a copy.
+    if not x.is_contiguous() or (both_ways and x.dtype != dtype):
+        return None
     base, latest = base_of(x), _latest
-    # A CUDA graph must make its own casts, since its replays change no version.
+    # A CUDA graph must own the memory that it writes.
     queue = _C.current_stream_handle(x), _C.capture_id(x.device)
-    view = (x.data_ptr(), x.shape, x.stride(), x.dtype, version_of(x), queue)
-    if latest and latest.base() is base and latest.view == view:
-        return latest.operands if trains_weight else latest.operands[:2]
+    view = (x.data_ptr(), x.shape, x.dtype, x.is_inference() or version_of(x), queue)
+    if latest and latest.base() is base and latest.view == view and latest.both_ways >= both_ways:
+        latest.cast.refresh(x)
+        return latest.cast
     # Its memory can serve the next cast.
     _latest = latest = None
-    operands = matmuls.cast(x, trains_weight)
-    if trains_weight:
-        _latest = _Cast(weakref.ref(base, forget), view, operands)
-    return operands
+    shared = _C.SharedCast(x, both_ways)
+    _latest = _Latest(weakref.ref(base, forget), view, both_ways, shared)
+    return shared
