@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -123,7 +123,7 @@ def compare_steps(
 def time_casts(results: report.Report, shape: llama.Shape, tokens: int, device: str) -> None:
     """Each beside a copy that moves as many bytes."""
 
-    def judge(name: str, call: Callable[[], tuple[torch.Tensor, ...]], read: int) -> None:
+    def judge(name: str, call: Callable[[], Sequence[torch.Tensor]], read: int) -> None:
         moved = read + sum(output.nbytes for output in call())
         count = 1 if results.tiny else 50
         rate = moved / (1e3 * statistics.median(timed(call, count, device)[0] for _ in range(5)))
@@ -131,13 +131,18 @@ def time_casts(results: report.Report, shape: llama.Shape, tokens: int, device: 
             f"share of the copy rate: {name}", rate / copy_rate(device, moved // 2), ">=", 0.85
         )
 
-    def both_ways(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(part for operand in _C.cast_two_ways(x, True, True) for part in operand or ())
+    def of_gradient(x: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [part for operand in _C.cast_two_ways(x, True, True) for part in operand or ()]
+
+    def of_input(x: torch.Tensor) -> Sequence[torch.Tensor]:
+        """It also writes the fingerprints by which later layers share it."""
+        return _C.SharedCast(x, True).parts
 
     results.say()
     for width in (shape.width, shape.hidden):
         x = torch.randn(tokens, width, device=device, dtype=torch.bfloat16)
-        judge(f"two-way cast of {list(x.shape)}", partial(both_ways, x), x.nbytes)
+        judge(f"two-way cast, input {list(x.shape)}", partial(of_input, x), x.nbytes)
+        judge(f"two-way cast, gradient {list(x.shape)}", partial(of_gradient, x), x.nbytes)
     for size in ((shape.hidden, shape.width), (shape.width, shape.hidden)):
         weight = fp8comm.quantize(torch.randn(size, device=device), "tile")
         transpose = partial(_C.transpose_tiles, weight.data, weight.scale)
