@@ -1,6 +1,5 @@
 """Time of a DDP step that the wire bounds, beside PyTorch's bf16 hook. Run it under torchrun."""
 
-import statistics
 from collections.abc import Callable
 
 import torch
@@ -69,12 +68,7 @@ def compare(
             times[name].append(1e3 * placement.seconds(job.step, device_type))
     losses = {name: job.loss.item() for name, job in jobs.items()}
     results.figures[f"bucket_cap_mb={bucket_mib}"] = {"step_ms": times, "last_loss": losses}
-    title = f"step (ms), bucket_cap_mb={bucket_mib}"
-    results.say(f"\n{title:<32}{'median':>10}{'fastest':>10}{'slowest':>10}{'last loss':>12}")
-    medians = {name: statistics.median(taken) for name, taken in times.items()}
-    for name, taken in times.items():
-        spread = f"{medians[name]:>10.1f}{min(taken):>10.1f}{max(taken):>10.1f}"
-        results.say(f"{name:<32}{spread}{losses[name]:>12.4f}")
+    medians = results.step_times(f"bucket_cap_mb={bucket_mib}", times, losses)
     if not torch.tensor(placement.over_ranks(sum(losses.values()))).isfinite():
         raise FloatingPointError("a loss is not finite")
     speed_up = medians[BF16] / medians[OURS]

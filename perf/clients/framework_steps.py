@@ -101,12 +101,8 @@ def compare(results: report.Report, workload: str, jobs: dict[str, Job], rounds:
     times = {name: job.times for name, job in jobs.items()}
     losses = {name: job.losses for name, job in jobs.items()}
     results.figures[workload] |= {"step_ms": times, "losses": losses}
-    title = f"step (ms), {workload} {version(workload)}"
-    results.say(f"\n{title:<32}{'median':>10}{'fastest':>10}{'slowest':>10}{'last loss':>12}")
-    medians = {name: statistics.median(taken) for name, taken in times.items()}
-    for name, taken in times.items():
-        spread = f"{medians[name]:>10.1f}{min(taken):>10.1f}{max(taken):>10.1f}"
-        results.say(f"{name:<32}{spread}{losses[name][-1]:>12.4f}")
+    last_losses = {name: each[-1] for name, each in losses.items()}
+    medians = results.step_times(f"{workload} {version(workload)}", times, last_losses)
     if losses[STOCK] == losses[OURS]:
         raise RuntimeError("the losses are the same, so nothing was rounded")
     speed_up = medians[STOCK] / medians[OURS]

@@ -4,11 +4,9 @@ One process on the CPU is enough, since a gather gives the same bits at any worl
 its models from huggingface.co.
 """
 
-import argparse
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -59,10 +57,7 @@ def divergences(chosen: pretrained_kl.Model) -> dict[str, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="the file for the results")
-    parser.add_argument("--tiny", action="store_true", help="only try the script, on GPT-2")
-    arguments = parser.parse_args()
+    arguments = report.parse(report.flags(__doc__, tiny="on GPT-2"), needs_gpu=False)
     transformers.logging.disable_progress_bar()
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)

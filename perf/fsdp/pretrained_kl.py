@@ -3,14 +3,12 @@
 Run it under torchrun, on 2 ranks of the CPU. It downloads its models from huggingface.co.
 """
 
-import argparse
 import logging
 import logging.handlers
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.cbook
@@ -146,6 +144,7 @@ def shares_of_bytes(auto_class: str, config: Any, mesh: DeviceMesh) -> dict[str,
     handler = logging.handlers.BufferingHandler(len(RECIPES) + 1)
     logger = logging.getLogger("fp8comm")
     logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
     for recipe in RECIPES:
         fp8comm.fsdp.enable(model, weights=recipe, grads=recipe)
     shares = {}
@@ -157,10 +156,7 @@ def shares_of_bytes(auto_class: str, config: Any, mesh: DeviceMesh) -> dict[str,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="the file for the results")
-    parser.add_argument("--tiny", action="store_true", help="only try the script, on GPT-2")
-    arguments = parser.parse_args()
+    arguments = report.parse(report.flags(__doc__, tiny="on GPT-2"), needs_gpu=False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", timeout=timedelta(minutes=20))

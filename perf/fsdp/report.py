@@ -3,8 +3,9 @@
 import argparse
 import json
 import logging
+import statistics
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -12,16 +13,16 @@ from typing import Any, Literal
 import torch
 
 
-def flags(description: str | None) -> argparse.ArgumentParser:
+def flags(description: str | None, tiny: str = "on the CPU") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("output", type=Path, help="the file for the results")
-    parser.add_argument("--tiny", action="store_true", help="only try the script, on the CPU")
+    parser.add_argument("--tiny", action="store_true", help=f"only try the script, {tiny}")
     return parser
 
 
-def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse(parser: argparse.ArgumentParser, needs_gpu: bool = True) -> argparse.Namespace:
     arguments = parser.parse_args()
-    if not arguments.tiny and not torch.cuda.is_available():
+    if needs_gpu and not arguments.tiny and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; --tiny tries the script without one")
     if not arguments.output.parent.is_dir():
         parser.error(f"{arguments.output.parent} is not a folder")
@@ -51,6 +52,22 @@ class Report:
         except Exception as error:
             traceback.print_exc()
             self.failures[name] = f"{type(error).__name__}: {error}"
+
+    def step_times(
+        self,
+        subject: str,
+        times: Mapping[str, Sequence[float]],
+        last_losses: Mapping[str, float] | None = None,
+    ) -> dict[str, float]:
+        """Prints a table of each contender's milliseconds, and returns their medians."""
+        title = f"step (ms), {subject}"
+        heads = f"{'median':>10}{'fastest':>10}{'slowest':>10}"
+        self.say(f"\n{title:<32}{heads}" + (f"{'last loss':>12}" if last_losses else ""))
+        medians = {name: statistics.median(taken) for name, taken in times.items()}
+        for name, taken in times.items():
+            spread = f"{medians[name]:>10.1f}{min(taken):>10.1f}{max(taken):>10.1f}"
+            self.say(f"{name:<32}{spread}" + (f"{last_losses[name]:>12.4f}" if last_losses else ""))
+        return medians
 
     def judge(self, name: str, figure: float, side: Literal["<=", ">="], target: float) -> None:
         met = figure <= target if side == "<=" else figure >= target

@@ -1,7 +1,7 @@
 """Time and peak memory of a training step that the wire bounds. Run it under torchrun."""
 
 import gc
-import statistics
+import math
 from dataclasses import replace
 
 import torch
@@ -100,6 +100,19 @@ def parameters(shape: llama.Shape) -> int:
         return sum(parameter.numel() for parameter in llama.Llama(shape, 1).parameters())
 
 
+def take_turns(results: report.Report, jobs: dict[str, Job], rounds: int) -> dict[str, list[float]]:
+    """The milliseconds of each step, for the jobs that did not fail."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            if name not in results.failures:
+                with results.attempt(name):
+                    times[name].append(1e3 * placement.seconds(job.step, job.batch.device.type))
+                    if not math.isfinite(placement.over_ranks(job.loss.item())):
+                        raise FloatingPointError("the loss is not finite")
+    return {name: taken for name, taken in times.items() if name not in results.failures}
+
+
 def compare_times(
     results: report.Report,
     shape: llama.Shape,
@@ -118,21 +131,8 @@ def compare_times(
     for contender in contenders:
         with results.attempt(contender.name):
             jobs[contender.name] = Job(contender, shape, tokens, mesh, layout)
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    results.figures["step_ms"] = times
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            if name not in results.failures:
-                with results.attempt(name):
-                    times[name].append(1e3 * placement.seconds(job.step, mesh.device_type))
-                    if not job.trainer.over_ranks([job.loss]).isfinite():
-                        raise FloatingPointError("the loss is not finite")
-    medians = {
-        name: statistics.median(times[name]) for name in jobs if name not in results.failures
-    }
-    results.say(f"\n{f'step (ms), of {rounds}':<32}{'median':>10}{'fastest':>10}{'slowest':>10}")
-    for name, median in medians.items():
-        results.say(f"{name:<32}{median:>10.1f}{min(times[name]):>10.1f}{max(times[name]):>10.1f}")
+    times = results.figures["step_ms"] = take_turns(results, jobs, rounds)
+    medians = results.step_times(f"of {rounds}", times)
     for ours, other, target in targets:
         if {other.name, ours.name} <= medians.keys():
             speed_up = medians[other.name] / medians[ours.name]
