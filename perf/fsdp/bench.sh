@@ -6,12 +6,13 @@
 #   matmuls          forward and backward of a block with keep_fp8, its casts and its errors
 #   step-2, step-4   time and peak memory of a wire-bound step of 2 or 4 ranks
 #   hsdp             time of a wire-bound HSDP step of 2 replicas
+#   forecast         what `fp8comm bench` forecasts for wire-bound ranks, beside their real steps
 #   loss             ten training runs of a minute or more each; only if named
 #   pretrained       the KL and the bytes of pretrained models, on the CPU; only if named
 #   fine-tune        the saved weights of a short fine-tune, on the CPU; only if named
 #
 # --tiny only tries the scripts, on the CPU.
-usual=(unshard matmuls step-2 step-4 hsdp)
+usual=(unshard matmuls step-2 step-4 hsdp forecast)
 others=(loss pretrained fine-tune)
 switches=(--cprofile)
 source "$(dirname "$0")/../runner.sh"
@@ -32,6 +33,7 @@ run() {
     step-2) on_ranks 200 2 step.py "$2.json" ;;
     step-4) on_ranks 200 4 step.py "$2.json" --depths 0 ;;
     hsdp) on_ranks 200 2 step.py "$2.json" --replicate ;;
+    forecast) on_ranks 200 2 forecast.py "$2.json" ;;
     loss) losses "$2" ;;
     pretrained) on_ranks 3600 2 pretrained_kl.py "$2.json" ;;
     fine-tune) on_ranks 3600 2 fine_tune.py "$2.json" ;;
