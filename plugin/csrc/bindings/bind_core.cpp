@@ -124,6 +124,13 @@ void bind_core(py::module_& module) {
             bridge::connect_links(self.core(device), current_stream(guard.current_device()));
           },
           WithoutGil())
+      .def(
+          "peer_obstacle",
+          [](GroupCommunicator& self, at::Device device) {
+            const c10::DeviceGuard guard(device);
+            return self.core(device).peer_obstacle(current_stream(guard.current_device()));
+          },
+          WithoutGil())
       .def("nodes",
            [](GroupCommunicator& self) {
              std::vector<std::uint64_t> nodes(self.any_core().size());

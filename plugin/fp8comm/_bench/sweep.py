@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from fp8comm._bench import check, peer, report, timing
+from fp8comm import _groups
+from fp8comm._bench import check, report, timing
 from fp8comm._bench.cases import RECIPES_OF, ROW_BYTES, Case, fp8_cases
 from fp8comm._bench.job import Job
 from fp8comm._bench.options import Options, RefusalError
@@ -38,7 +39,8 @@ def _connect(job: Job, wants_peer: bool) -> tuple[_Groups, str | None]:
     if wants_peer:
         job.deadline.activity = "connecting peer memory, which --no-peer leaves out"
         by_route[True] = job.new_group("peer")
-        obstacle = peer.obstacle(job, by_route[True])
+        reason = _groups.communicator(by_route[True]).peer_obstacle(job.device)
+        obstacle = reason and f"the ranks cannot use it, since {reason}"
     groups = {
         name: {case: by_route[case.peer] for case in [Case(name), *fp8_cases(name, not obstacle)]}
         for name in RECIPES_OF
