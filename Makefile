@@ -1,6 +1,6 @@
 # Every target first installs what it lacks, and says so: see scripts/setup.sh.
 #
-#   make demo            gather a synthetic checkpoint in FP8, then train a small model with FSDP
+#   make demo            gather a synthetic checkpoint in FP8, then train with FSDP over a slow link
 #   make test            the product's tests; test-cpp and test-python are its halves
 #   make test-all        those, test-pytorch-suite, test-deterministic and test-benchmarks
 #   make test-torch      the Python tests on PyTorch TORCH=2.11.0 or any other, in their own venv
@@ -42,7 +42,8 @@ PLUGIN_NEEDS := '[]'
 CLANG_TOOLS := clang-format==22.1.8 clang-tidy==22.1.8
 # A package that the venv reuses has no script in it.
 CLANG_FORMAT := $(VENV)/bin/python -c 'import clang_format; clang_format.clang_format()'
-TWO_RANKS := GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo timeout --foreground 600 \
+TWO_RANKS := OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo \
+  timeout --foreground 600 \
   $(VENV)/bin/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 PYTEST := FP8COMM_BUILD_DIR=$(abspath $(BUILD)/cpp) $(VENV)/bin/python -m pytest
 PYTORCH_SUITE := tests/plugin/test_torch_suite.py
@@ -54,10 +55,12 @@ ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
 
-# Among several GPUs, "auto" would leave so small a model to PyTorch.
+# The gather takes the machine's own link, and the training a slow one, which is what FP8 is for.
 demo: plugin
 	$(TWO_RANKS) plugin/examples/gather_checkpoint.py --synthetic
-	$(TWO_RANKS) plugin/examples/train_fsdp.py --steps 10 --recipe block
+	$(TWO_RANKS) plugin/examples/train_fsdp.py --slow-link --steps 10
+	@printf '\n%s\n  %s\n' 'To learn what to expect on your own links, with a rank for each GPU:' \
+	  '$(VENV)/bin/python -m torch.distributed.run --standalone --nproc-per-node 2 -m fp8comm bench'
 
 test: builds test-cpp test-python
 

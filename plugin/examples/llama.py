@@ -21,7 +21,16 @@ class Shape:
         return self.width // self.heads
 
 
-SMALL = Shape(width=256, hidden=768, heads=4, kv_heads=4, depth=4)
+HEAD_WIDTH = 64
+
+
+def of_width(width: int) -> Shape:
+    """Four blocks of `13 * width**2` parameters each."""
+    heads = width // HEAD_WIDTH
+    return Shape(width=width, hidden=3 * width, heads=heads, kv_heads=heads, depth=4)
+
+
+SMALL = of_width(256)
 
 
 class Block(nn.Module):

@@ -14,28 +14,37 @@ NCCL_TUNING = ("NCCL_NCHANNELS_PER_NET_PEER", "NCCL_P2P_NET_CHUNKSIZE")
 _SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def shares_gpus(local_ranks: int) -> bool:
-    return local_ranks > torch.cuda.device_count()
-
-
-def take_gpu(local_rank: int, local_ranks: int) -> torch.device:
-    """Makes this rank's GPU current. Call it before NCCL starts."""
-    if shares_gpus(local_ranks):
+def take_gpu(local_rank: int, local_ranks: int, gpus: int | None = None) -> torch.device:
+    """Makes this rank's GPU current, among the first `gpus`. Call it before NCCL starts."""
+    gpus = gpus or torch.cuda.device_count()
+    if local_ranks > gpus:
         os.environ.update(_SHARED_GPU, NCCL_HOSTID=f"fp8comm-rank-{local_rank}")
-    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    device = torch.device("cuda", local_rank % gpus)
     torch.cuda.set_device(device)
     return device
 
 
-def choose_device(wanted: str | None) -> tuple[torch.device, str]:
+def why_the_cpu(wanted: str | None) -> str | None:
+    """None if the ranks are to use GPUs."""
+    if wanted:
+        return "As asked" if wanted == "cpu" else None
+    if not torch.cuda.is_available():
+        return "No GPU was found"
+    # Some benchmarks name their device, and must not load fp8comm.
+    from fp8comm._built import CUDA_VERSION
+
+    return None if CUDA_VERSION else "fp8comm was built without CUDA"
+
+
+def choose_device(wanted: str | None, one_gpu: bool = False) -> tuple[torch.device, str]:
     """The device of a rank under torchrun, and what timings on it mean."""
-    if wanted == "cpu" or not torch.cuda.is_available():
-        reason = "As asked" if wanted else "No GPU was found"
+    if reason := why_the_cpu(wanted):
         return torch.device("cpu"), f"{reason}: these timings are the CPU's, over Gloo."
     local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-    device = take_gpu(int(os.environ["LOCAL_RANK"]), local_ranks)
-    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    if shares_gpus(local_ranks):
+    count = 1 if one_gpu else torch.cuda.device_count()
+    device = take_gpu(int(os.environ["LOCAL_RANK"]), local_ranks, count)
+    gpus = f"{count} x {torch.cuda.get_device_name()}"
+    if local_ranks > count:
         if local_ranks != int(os.environ["WORLD_SIZE"]):
             sys.exit(f"{local_ranks} ranks can share {gpus} only on one node")
         return device, (

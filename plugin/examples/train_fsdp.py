@@ -1,6 +1,6 @@
 """Trains a language model with FSDP2 in bf16, and a copy with FP8 on the wire, and compares them.
 
-    torchrun --nproc-per-node 2 train_fsdp.py
+    torchrun --nproc-per-node 2 train_fsdp.py --slow-link
     torchrun --nproc-per-node 2 train_fsdp.py --model openai-community/gpt2 --text book.txt
 
 Both start from the same weights and take turns on the same batches. Nothing is saved.
@@ -13,6 +13,7 @@ import os
 import statistics
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from datetime import timedelta
 from itertools import islice
 
@@ -23,12 +24,17 @@ from torch.distributed.device_mesh import DeviceMesh
 import corpus
 import fp8comm
 import llama
+import pacing
 import placement
 import pretrained
 import training
 
 HELD_OUT_BATCHES = 8
 LOSSES_SHOWN = 10
+# With 123M parameters, a slow link outweighs the host's work on a step.
+GPU_WIDTH = 1536
+# A CPU computes so slowly that it waits only for a link as slow as this.
+PACED_MEGABITS = 100
 RECIPES = ("auto", *training.SCALINGS, "fp6", "fp4")
 
 
@@ -38,9 +44,12 @@ class Run:
     def __init__(self, arguments: argparse.Namespace, mesh: DeviceMesh, recipe: str | None) -> None:
         source, length = arguments.model, arguments.length
         torch.manual_seed(arguments.seed)
-        model = (
-            pretrained.Pretrained(source, length) if source else llama.Llama(llama.SMALL, length)
-        )
+        model: pretrained.Pretrained | llama.Llama
+        if source:
+            model = pretrained.Pretrained(source, length)
+        else:
+            with torch.device(mesh.device_type):
+                model = llama.Llama(llama.of_width(arguments.width), length)
         training.shard(model, model.blocks, mesh)
         if recipe:
             grads = arguments.grads or recipe
@@ -80,9 +89,17 @@ def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -
     mesh = training.world_mesh(device.type)
     runs = [Run(arguments, mesh, recipe) for recipe in (None, arguments.recipe)]
 
+    is_paced = arguments.slow_link and device.type == "cpu"
+    if is_paced:
+        pacing.reduce_with_nccls_bytes(runs[0].trainer.model)
+        meaning += (
+            f"\nWire-bound: the sockets are slowed to {PACED_MEGABITS} Mb/s. At their full speed "
+            "a CPU waits for its matmuls, and gains little."
+        )
+
     parameters = sum(parameter.numel() for parameter in runs[0].trainer.model.parameters())
     say(
-        f"{source or 'A small Llama over bytes'}: {parameters:,} parameters, on "
+        f"{source or 'A Llama over bytes'}: {parameters:,} parameters, on "
         f"{len(tokens):,} tokens of {arguments.text or 'the documentation of Python'}\n"
         f"{ranks} ranks, PyTorch {torch.__version__}; batches of {arguments.batch} x "
         f"{arguments.length} tokens a rank; fp32 shards, bf16 compute\n{meaning}\n"
@@ -93,7 +110,8 @@ def compare(arguments: argparse.Namespace, device: torch.device, meaning: str) -
     before = fp8comm.stats()
     for step, batch in enumerate(islice(data.training(rank, arguments.seed), steps), 1):
         # Taking turns spreads any drift of the machine over both.
-        losses = [run.step(batch) for run in runs]
+        with pacing.limited_to(PACED_MEGABITS) if is_paced else nullcontext():
+            losses = [run.step(batch) for run in runs]
         if step == 1 or step % math.ceil(steps / LOSSES_SHOWN) == 0:
             say_row(f"loss at step {step}", losses, ".4f")
     after = fp8comm.stats()
@@ -117,20 +135,34 @@ def parse(words: list[str]) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--model", help="a Hugging Face model or its folder (default: a small built-in Llama)")
+    add("--model", help="a Hugging Face model or its folder (default: a built-in Llama)")
+    add("--width", type=int, help="of the built-in Llama (default: 1536 on a GPU, or else 256)")
     add("--text", help="a UTF-8 file (default: the documentation that ships with Python)")
     add("--recipe", choices=RECIPES, default="auto", help="default: auto")
     add("--grads", choices=RECIPES, help="the recipe for gradients (default: that of --recipe)")
     add("--exempt", nargs="*", default=(), metavar="PATTERN", help="parameters to send in bf16")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
+    add(
+        "--slow-link",
+        action="store_true",
+        help="make the step wait for the link: the ranks share one GPU and talk over loopback, or "
+        f"on the CPU their sockets are slowed to {PACED_MEGABITS} Mb/s",
+    )
     add("--steps", type=int, default=50, help="default: 50")
     add("--batch", type=int, default=2, help="rows a rank (default: 2)")
     add("--length", type=int, default=64, help="tokens a row (default: 64)")
-    add("--lr", type=float, help="the peak learning rate (default: 1e-3, or 5e-5 with --model)")
+    add("--lr", type=float, help="the peak learning rate (default: 0.25 / width; --model: 5e-5)")
     add("--seed", type=int, default=0, help="default: 0")
     arguments = parser.parse_args(words)
+    if arguments.width is None:
+        on_cpu = placement.why_the_cpu(arguments.device)
+        arguments.width = llama.SMALL.width if on_cpu else GPU_WIDTH
+    elif arguments.model:
+        parser.error("--width is for the built-in Llama; leave it out with --model")
+    if arguments.width < 1 or arguments.width % llama.HEAD_WIDTH:
+        parser.error(f"--width is {arguments.width}; it takes {llama.HEAD_WIDTH} or a multiple")
     if arguments.lr is None:
-        arguments.lr = 5e-5 if arguments.model else 1e-3
+        arguments.lr = 5e-5 if arguments.model else 0.25 / arguments.width
     for flag in ("model", "text"):
         if getattr(arguments, flag) == "":
             parser.error(f"--{flag} is empty")
@@ -148,7 +180,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse(sys.argv[1:])
-    device, meaning = placement.choose_device(arguments.device)
+    device, meaning = placement.choose_device(arguments.device, one_gpu=arguments.slow_link)
     dist.init_process_group(placement.backend(device), timeout=timedelta(minutes=10))
     try:
         status: int | str = 0 if compare(arguments, device, meaning) else 1

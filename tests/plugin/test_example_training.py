@@ -3,6 +3,7 @@ import io
 import math
 import os
 import re
+import socket
 from unittest import mock
 
 import pytest
@@ -10,8 +11,11 @@ import torch
 
 import corpus
 import llama
+import pacing
+import placement
 import pretrained
 import train_fsdp
+from fp8comm import _built
 
 TEXT = "".join(f"Line {number} of the café's menu.\n" for number in range(25))
 
@@ -66,10 +70,15 @@ def check_training(group, device, share_of_bytes, *words):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("flags", "weight_bits", "grad_bits"),
-    [([], 8.25, 8.25), (["--recipe=fp6", "--grads=fp4"], 6.25, 4.25)],
+    [
+        ([], 8.25, 8.25),
+        (["--slow-link"], 8.25, 8.25),
+        (["--recipe=fp6", "--grads=fp4"], 6.25, 4.25),
+    ],
 )
 def test_the_built_in_model(group, device, text_file, flags, weight_bits, grad_bits):
-    with mock.patch.object(llama, "SMALL", llama.Shape(128, 128, heads=2, kv_heads=1, depth=1)):
+    shape = llama.Shape(128, 128, heads=2, kv_heads=1, depth=1)
+    with mock.patch.object(llama, "of_width", return_value=shape):
         # The embedding and the head are gathered once and wide. A block is gathered twice.
         words, block = 2 * 256 * 128, 6 * 128**2
         bits = 16 * words + 2 * block * weight_bits + 3 * (words + block) * grad_bits
@@ -83,6 +92,31 @@ def test_a_model_in_a_folder(group, device, text_file, model_folder):
     head, block = 392 * 128, 12 * 128**2
     share = (head + (3 * head + 5 * block) * 132 / 256) / (4 * head + 5 * block)
     check_training(group, device, share, "--text", text_file, "--model", model_folder)
+
+
+def test_pacing_holds_for_its_block_and_leaves_sockets_as_they_were():
+    def rate():
+        return connection.getsockopt(socket.SOL_SOCKET, pacing._MAX_PACING_RATE)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), timeout=5) as connection,
+    ):
+        unlimited = rate()
+        with pacing.limited_to(megabits=80):
+            assert rate() == 10_000_000
+        assert rate() == unlimited
+        assert not os.get_blocking(connection.fileno())
+
+
+def test_a_build_without_cuda_leaves_the_gpu_alone():
+    with (
+        mock.patch.object(torch.cuda, "is_available", return_value=True),
+        mock.patch.object(_built, "CUDA_VERSION", ""),
+    ):
+        device, meaning = placement.choose_device(None)
+    assert device.type == "cpu"
+    assert meaning.startswith("fp8comm was built without CUDA")
 
 
 def test_bad_models(model_folder, tmp_path):
@@ -122,6 +156,9 @@ def test_text_files(tmp_path):
     ("words", "message"),
     [
         (["--steps", "0"], "--steps is 0"),
+        (["--width", "100"], "--width is 100"),
+        (["--width", "0"], "--width is 0"),
+        (["--width", "64", "--model", "gpt2"], "leave it out with --model"),
         (["--lr", "nan"], "--lr is nan"),
         (["--seed", "-1"], "--seed is -1"),
         (["--text", ""], "--text is empty"),
