@@ -47,10 +47,16 @@ class _ReduceScatter:
         group: dist.ProcessGroup,
         op: dist.ReduceOp,
     ) -> None:
-        parts = torch.empty_like(input_tensor)
-        dist.all_to_all_single(parts, input_tensor, group=group)
+        sent = input_tensor.view(group.size(), -1)
+        parts = sent.clone()
+        others = [rank for rank in range(group.size()) if rank != group.rank()]
+        # Gloo announces a receive to the sender, and that must not queue behind this rank's data.
+        works = [group.recv([parts[rank]], rank, 0) for rank in others]
+        works += [group.send([sent[rank]], rank, 0) for rank in others]
+        for work in works:
+            work.wait()
         reduce = torch.mean if op == dist.ReduceOp.AVG else torch.sum
-        reduce(parts.view(group.size(), -1), 0, out=output_tensor)
+        reduce(parts, 0, out=output_tensor)
 
 
 def reduce_with_nccls_bytes(model: nn.Module) -> None:
