@@ -45,7 +45,7 @@ class _ReduceScatter:
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,
         group: dist.ProcessGroup,
-        op: dist.ReduceOp,
+        op: dist.ReduceOp.RedOpType,
     ) -> None:
         sent = input_tensor.view(group.size(), -1)
         parts = sent.clone()
