@@ -5,6 +5,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel.ddp import _localize_dtensor
+from torch.nn.parallel import DistributedDataParallel
 
 import fp8comm
 import tp_copies
@@ -90,10 +94,40 @@ def test_uneven_parts_agree_on_either_side_of_what_pays(group, kind, exact):
 @pytest.mark.parametrize(("kind", "rows"), [*((kind, 129) for kind in KINDS), ("ddp", 1)])
 def test_uneven_parts_round_the_copies_alike(group, device, kind, grads, rows):
     mesh = grid(device, 2, 2)
-    # The first peer's part of 65 rows fills a bucket, and the second's does not.
-    model = build(kind, mesh, rows, apart=False, bucket_cap_mb=64.5 * 512 / 2**20)
-    with mock.patch.object(_positions, "_MOST_RANKS", 1):
-        outcome = train(model, mesh, grads=grads)
+    # With a bucket for each matrix, one holds nothing that is quantized.
+    model = build(kind, mesh, rows, apart=False, bucket_cap_mb=0.001)
+    outcome = train(model, mesh, grads=grads)
     assert_peers_agree(outcome, mesh)
     draws_by_bucket = kind == "ddp" and isinstance(grads, fp8comm.Recipe)
     assert outcome.compresses != draws_by_bucket
+
+
+class CopyAndPart(nn.Module):
+    def __init__(self, peers):
+        super().__init__()
+        self.copy, self.part = nn.Linear(128, 67, bias=False), nn.Linear(128, 129, bias=False)
+        _localize_dtensor(parallelize_module(self.part, peers, ColwiseParallel()))
+
+    def forward(self, x):
+        return self.copy(x).square().sum() + (x @ self.part.weight.mT).sum()
+
+
+@pytest.mark.ranks(4)
+def test_a_copy_in_different_buckets_among_many_ranks(group):
+    mesh = grid("cpu", 2, 2)
+    torch.manual_seed(0)
+    # The first peer's 65 rows fill a bucket. The second's 64 share theirs with the copy.
+    model = DistributedDataParallel(
+        CopyAndPart(mesh["inner"]),
+        process_group=mesh.get_group("outer"),
+        bucket_cap_mb=64.5 * 512 / 2**20,
+    )
+    fp8comm.enable(model)
+    torch.manual_seed(mesh.get_local_rank("outer"))
+    with mock.patch.object(_positions, "_MOST_RANKS", 1):
+        for _ in range(2):
+            model.zero_grad()
+            model(torch.randn(8, 128)).backward()
+    both = [None, None]
+    dist.all_gather_object(both, model.module.copy.weight.grad, mesh.get_group("inner"))
+    assert_same(*both)
