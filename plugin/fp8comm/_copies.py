@@ -9,6 +9,7 @@ groups must round alike, which takes three things:
 - They draw the same random numbers, for which see _gradient_rng.py.
 """
 
+import os
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -51,10 +52,18 @@ def _maxima(
     return tensor.tolist()
 
 
-def leaves_gaps(group: dist.ProcessGroup) -> bool:
-    """Whether other ranks lie between its own, as tensor-parallel peers do."""
+def stride_of(group: dist.ProcessGroup) -> int:
+    """The distance between its ranks, and so the most peers that it has room for."""
     ranks = global_ranks(group)
-    return bool(ranks) and max(ranks) - min(ranks) >= len(ranks)
+    return (max(ranks) - min(ranks)) // (len(ranks) - 1) if len(ranks) > 1 else 1
+
+
+def _may_straddle_nodes(stride: int) -> bool:
+    """Whether a node's end may fall among so many neighbours. All ranks find the same."""
+    if "FP8COMM_RANKS_PER_NODE" in os.environ:
+        return False
+    on_a_node = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count() or 1)
+    return dist.get_world_size() > on_a_node and on_a_node % stride > 0 and stride % on_a_node > 0
 
 
 def agreed_terms(
@@ -64,17 +73,20 @@ def agreed_terms(
     peers: Sequence[dist.ProcessGroup],
     *,
     reduces: bool,
-    may_have_peers: bool,
+    stride: int,
 ) -> Terms:
     """Those of a data-parallel group that holds copies. Collective in it, and among `peers`.
 
     Peers run the same forward, so unlike other ranks they are sure to make this call too.
 
     reduces: whether gradients are to be quantized.
-    may_have_peers: whether there is room for some that no DTensor tells of, which cannot be asked.
+    stride: the room for peers that no DTensor tells of, which cannot be asked.
     """
-    if group.size() == 1 or device.type == "meta" or not (peers or may_have_peers):
+    if group.size() == 1 or device.type == "meta" or not (peers or stride > 1):
         return Terms(least_saving)
+    if not peers and _may_straddle_nodes(stride):
+        # Their links may differ too. Two ranks sum alike wherever they are.
+        return Terms(0, _UNLIKE_NODES if reduces and group.size() > 2 else "")
     # The ranks need real tensors, also in a dry run under FakeTensorMode.
     with disable_dispatch_modes(), paused():
         layout = _layout(group) if reduces else ()
@@ -83,6 +95,6 @@ def agreed_terms(
             least_saving, highest, negated = _maxima([least_saving, key, -key], peers, device)
             is_alike = highest == -negated
         else:
-            # Where the peers' count does not divide a node's ranks, each group gets unequal nodes.
+            # Unequal nodes suggest that the launcher's count of ranks on a node is missing.
             is_alike = len(set(map(layout.count, set(layout)))) <= 1
     return Terms(least_saving, "" if is_alike else _UNLIKE_NODES)

@@ -1,5 +1,6 @@
 """Each tensor-parallel peer has a data-parallel group of its own, yet copies must stay equal."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -63,6 +64,19 @@ def test_groups_on_different_links(group, device, kind, second):
         outcome = train(build(kind, mesh, apart=False), mesh)
     assert_peers_agree(outcome, mesh)
     assert outcome.compresses == (second == 0)
+
+
+@pytest.mark.ranks(4)
+@each_kind
+def test_undeclared_peers_whose_links_may_differ(group, kind):
+    mesh = grid("cpu", 2, 2)
+    with (
+        mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="3"),
+        asking([0, 1 << 30][mesh.get_local_rank("inner")]),
+    ):
+        outcome = train(build(kind, mesh, declared=False), mesh)
+    assert_peers_agree(outcome, mesh)
+    assert outcome.compresses
 
 
 @pytest.mark.ranks(4)

@@ -31,7 +31,7 @@ LAYOUTS = {"unlike": (2, 3), "alike": (2, 2), "one level": (1, 3)}
 NODE_CASES = [
     *itertools.product(KINDS, LAYOUTS, ["auto"], [True]),
     *itertools.product(KINDS, ["unlike"], ["block"], [True]),
-    *itertools.product(KINDS, ["alike", "one level"], ["auto"], [False]),
+    *itertools.product(KINDS, ["alike", "one level", "straddled"], ["auto"], [False]),
 ]
 
 
@@ -90,8 +90,13 @@ def _rank(rank, folder):
     for case in NODE_CASES:
         kind, layout, grads, declared = case
         mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("outer", "inner"))
-        on_a_node = LAYOUTS[layout][mesh.get_local_rank("inner")]
-        with afresh(mesh.get_group("outer"), FP8COMM_RANKS_PER_NODE=str(on_a_node)):
+        if layout == "straddled":
+            # Of five ranks on a node, the first peers' group has three, and sees nothing amiss.
+            variables = {"LOCAL_WORLD_SIZE": "5"}
+        else:
+            on_a_node = LAYOUTS[layout][mesh.get_local_rank("inner")]
+            variables = {"FP8COMM_RANKS_PER_NODE": str(on_a_node)}
+        with afresh(mesh.get_group("outer"), **variables):
             model = build(kind, mesh, declared=declared)
             outcomes[case] = tuple(train(model, mesh, weights=None, grads=grads))
     torch.save(outcomes, folder / f"rank-{rank}.pt")

@@ -54,7 +54,7 @@ class Replica:
             return Terms(objection=_UNLIKE_DRAWS)
         peers = _copies.peers_of(map(ddp.part_of, self.candidates))
         return _copies.agreed_terms(
-            group, device, least, peers, reduces=True, may_have_peers=_copies.leaves_gaps(group)
+            group, device, least, peers, reduces=True, stride=_copies.stride_of(group)
         )
 
 

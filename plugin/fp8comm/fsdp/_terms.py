@@ -25,10 +25,8 @@ def with_terms(
         if not (is_auto or grads) or not any(m.parameter.part.is_copy for m in unit.members):
             return Terms(least)
         # The shards lie between the replicas, so only the innermost group's gaps may hold peers.
-        may_have_peers = _copies.leaves_gaps(unit.group.data_parallel_groups[0])
-        return agreed_terms(
-            group, device, least, unit.peers, reduces=bool(grads), may_have_peers=may_have_peers
-        )
+        stride = _copies.stride_of(unit.group.data_parallel_groups[0])
+        return agreed_terms(group, device, least, unit.peers, reduces=bool(grads), stride=stride)
 
     def completed(unit: Unit) -> Unit:
         group, replicas = unit.group, unit.group.replica_group
