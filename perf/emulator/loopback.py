@@ -38,6 +38,10 @@ def link_of_our_reductions(device: torch.device) -> Any:  # noqa: ANN401
 
     with mock.patch.object(links, "make_link", make_and_keep):
         calls.ours(Call.REDUCE_SCATTER, calls.random_tensor(MIB, device))()
+    if len(made) > 1:
+        raise ValueError(
+            "the ranks must be on one node, and too few for its link to have subgroups"
+        )
     # Two ranks need no link, and Gloo serves as its own.
     return made[0] if made else dist.group.WORLD
 
