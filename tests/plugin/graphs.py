@@ -31,3 +31,13 @@ def on_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         yield
     torch.cuda.synchronize()
+
+
+def stream_for_ddp():
+    """Where to capture a DDP that was built on the current stream. None lets PyTorch choose.
+
+    In a capture on another stream, autograd records each gradient on both. cudaMallocAsync frees
+    such a tensor on a third, which PyTorch does not join before it ends the capture.
+    """
+    is_async = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    return torch.cuda.current_stream() if is_async else None

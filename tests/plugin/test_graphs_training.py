@@ -17,7 +17,7 @@ import wrappings
 from clients import local
 from fsdp_models import Net, initialized, line
 from fsdp_pair import BF16, SGD
-from graphs import DDP_WARM_UP, captured, on_a_side_stream
+from graphs import DDP_WARM_UP, captured, on_a_side_stream, stream_for_ddp
 from kept_reference import Gated, kept, require_blockwise
 from samples import afresh, assert_all_same, noise
 
@@ -112,7 +112,8 @@ class Run:
     def captured(self, call):
         """Yields a function that replays `call`."""
         before = fp8comm.stats()
-        with captured(call, self.warm_up) as (graph, loss):
+        stream = None if isinstance(self.model, FSDPModule) else stream_for_ddp()
+        with captured(call, self.warm_up, stream) as (graph, loss):
             after = fp8comm.stats()
             yield lambda: graph.replay() or loss
         sent, original = (after[key] - before[key] for key in ("wire_bytes", "original_bytes"))
