@@ -287,3 +287,15 @@ def test_adapters_must_be_merged():
     with pytest.raises(ValueError, match="merge_and_unload"):
         export.tensors(model)
     assert len(fp8_names(export.tensors(model.merge_and_unload()))) == 14
+
+
+def test_squeezed_experts_keep_a_side_of_one_tile():
+    """transformers 5.17 splits a stack so."""
+
+    def split(state):
+        return {str(i): part.squeeze() for i, part in enumerate(state["stack"].chunk(2))}
+
+    (conversion,) = record({"stack": torch.Size([2, 384, 128])}, split)
+    assert conversion.keeps_tiles()
+    grids = conversion.apply({"stack": torch.arange(6).view(2, 3, 1)})
+    assert grids["1"].tolist() == [[3], [4], [5]]

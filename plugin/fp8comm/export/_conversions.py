@@ -101,6 +101,10 @@ class _Recorder(TorchFunctionMode):
             owner, *others = dict.fromkeys(self.owners[key] for key in inputs)
             for other in others:
                 self._merge(owner, other)
+            if func.__name__ == "squeeze" and len(args) == 1 and not kwargs:
+                # Repeated as it is, it would also drop a side of a grid that is one tile long.
+                (tensor,) = _tensors_in(args)
+                args = tensor, [dim for dim, length in enumerate(tensor.shape) if length == 1]
             # The caller may go on to change its lists, so they are copied.
             named = {key: _replaced(value, {}) for key, value in kwargs.items()}
             owner.calls.append(_Call(func, [_replaced(x, {}) for x in args], named, results))
