@@ -78,7 +78,8 @@ def test_transformers_loads_the_weights_that_training_used(group, device, name, 
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert type(loaded).__name__ == loaded.config.architectures[0]
     assert sum(tensor.dtype == E4M3 for tensor in read(tmp_path).values()) >= 14
-    assert_same(loaded.state_dict(), used)
+    # transformers 5.17 ignores `dtype` for a wide tensor that it renames, as it does this router.
+    assert_same(loaded.bfloat16().state_dict(), used)
 
 
 @needs_transformers
