@@ -37,7 +37,8 @@ def stream_for_ddp():
     """Where to capture a DDP that was built on the current stream. None lets PyTorch choose.
 
     In a capture on another stream, autograd records each gradient on both. cudaMallocAsync frees
-    such a tensor on a third, which PyTorch does not join before it ends the capture.
+    such a tensor on a third, which PyTorch does not join before it ends the capture. Bucket views
+    and accumulation both free gradients within a step.
     """
     is_async = torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     return torch.cuda.current_stream() if is_async else None
