@@ -33,6 +33,7 @@ STEP = "FSDP step"
 # No step runs on 80 GPUs, whose shards would be uneven, or on 1,024.
 TOKENS = {"h100-8": 8192, "h100-80": 0, "h100-1024": 0}
 USUAL_TOKENS = 2048
+STEP_ROUNDS, SLOW_MS = 5, 150
 WITH_DDP = ("h100-8", "h100-1024")
 SIZES = {"h100-1024": (GIB, 4 * GIB)}
 USUAL_SIZES = (64 * MIB, GIB)
@@ -83,7 +84,7 @@ class Bench:
 
         work()
         first = timed(1)
-        if first > 150:
+        if first > SLOW_MS:
             return first
         return statistics.median(timed(max(1, min(10, int(20 / first)))) for _ in range(3))
 
@@ -147,16 +148,21 @@ class Bench:
         # DTensor's caches must not take the mesh of an earlier group for this one.
         axis = f"after {len(self.results.figures['rows'])} rows"
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type, mesh_dim_names=(axis,))
-        times = {}
-        for contender in (STOCK, BARE, NARROW):
-            job = step.Job(contender, shape, 16 if self.tiny else tokens, mesh)
-            times[contender] = self.milliseconds(job.step)
+        jobs = [
+            step.Job(c, shape, 16 if self.tiny else tokens, mesh) for c in (STOCK, BARE, NARROW)
+        ]
+        # In turns, since steps that compute bounds differ by less than the GPU's clock drifts.
+        rounds = [[self.milliseconds(job.step) for job in jobs]]
+        while len(rounds) < STEP_ROUNDS and rounds[0][0] < SLOW_MS:
+            rounds.append([self.milliseconds(job.step) for job in jobs])
+        times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+        for job, taken in zip(jobs, times, strict=True):
             if not job.loss.isfinite():
-                raise FloatingPointError(f"the loss of {contender.name} is not finite")
-            if contender is not STOCK:
-                self.add_row(name, STEP, tokens, contender.name, (times[STOCK], times[contender]))
-            del job
-            gc.collect()
+                raise FloatingPointError(f"the loss of {job.contender.name} is not finite")
+            if job.contender is not STOCK:
+                self.add_row(name, STEP, tokens, job.contender.name, (times[0], taken))
+        del jobs, job
+        gc.collect()
 
     def time_ddp(self, name: str, size: int) -> None:
         """What "auto" makes of one bucket of `size` bytes. The model computes next to nothing."""

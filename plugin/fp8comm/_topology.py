@@ -48,7 +48,7 @@ def least_saving_among(gpus: Sequence[Gpu], all_reduces: bool) -> int:
         # NCCL's all-reduce has the switch sum for it.
         return 120 * _MB if all_reduces else NVLINK_SAVING
     if all_reduces and nodes > _FEW_NODES:
-        return nodes * (25 * _MB if uses_nvlink else _MB // 4)
+        return nodes * (12 * _MB if uses_nvlink else _MB // 4)
     # What PCIe 5 or 400 Gb/s moves in the 20 microseconds of the casts' launches.
     return _MB
 

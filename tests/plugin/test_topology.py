@@ -36,7 +36,7 @@ def cluster(nodes, gpus_a_node, capability):
         (cluster(1, 8, RTX_PRO), [1, 1]),
         ([Gpu(0, 1, H100), Gpu(0, 2, L40S)], [1, 1]),
         (cluster(16, 8, H100), [1, 1]),
-        (cluster(128, 8, H100), [1, 3200]),
+        (cluster(128, 8, H100), [1, 1536]),
         (cluster(128, 1, H100), [1, 32]),
         ([Gpu(0, 1, H100), Gpu(0, 1, H100)], [0, 0]),
     ],
