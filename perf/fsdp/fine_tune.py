@@ -29,6 +29,11 @@ from contenders import BARE, NARROW, STOCK, Contender
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
 MOST_ABOVE = {BARE: curves.MOST_ABOVE["auto"], NARROW: curves.MOST_ABOVE["fp6+fp4"]}
+# They tell which of NARROW's two recipes costs what.
+HALVES = (
+    Contender("fp8comm fp6", "fp6", grads="auto"),
+    Contender("fp8comm fp4", "auto", grads="fp4"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Plan:
     rate: float = 1e-4
 
 
-FULL, TINY = Plan(steps=10, length=64, held_out_rows=16), Plan(steps=1, length=8, held_out_rows=1)
+FULL, TINY = Plan(steps=40, length=64, held_out_rows=64), Plan(steps=1, length=8, held_out_rows=1)
 
 
 def text(plan: Plan, mesh: DeviceMesh) -> tuple[corpus.Corpus, torch.Tensor]:
@@ -91,7 +96,7 @@ def main() -> None:
     results = report.Report(arguments.output, arguments.tiny, dist.get_rank())
     results.say(f"{SOURCE} on Python's documentation, {mesh.size()} ranks: {plan}")
     losses = {"before": score(pretrained.Pretrained(SOURCE, plan.length), rows)}
-    for contender in (STOCK, *MOST_ABOVE):
+    for contender in (STOCK, *MOST_ABOVE, *HALVES):
         losses[contender.name] = score(tuned(contender, plan, data, mesh), rows)
         results.say(f"{contender.name} has finished.")
     results.figures |= {"plan": asdict(plan), "losses": {k: v.tolist() for k, v in losses.items()}}
