@@ -173,3 +173,30 @@ def test_the_log_says_which_buckets_would_pay(group):
 def test_the_log_says_that_units_are_too_small(group):
     told = headline_with(1 << 30, fully_shard(two_matrices(), mesh=grid("cpu", 2, 2)))
     assert re.search('nothing will be compressed, since .* too small to pay .* "block"', told)
+
+
+@pytest.mark.ranks(2, backends=["gloo"])
+def test_ddp_gets_no_hook_where_nothing_pays(group):
+    model = DistributedDataParallel(two_matrices(), process_group=group)
+    batch = torch.randn(4, next(model.parameters()).shape[1])
+
+    def two_micro_batches():
+        model.zero_grad()
+        with counted(group) as added, fallbacks(group) as reasons:
+            with model.no_sync():
+                model(batch).sum().backward()
+            model(batch).sum().backward()
+        return added["wire_bytes"] < added["original_bytes"], dict(reasons)
+
+    def enable_on_fast_links():
+        with mock.patch.object(_topology, "least_saving", return_value=1 << 30):
+            fp8comm.enable(model)
+
+    for _ in range(2):
+        enable_on_fast_links()
+        assert two_micro_batches() == (False, {"no_gain": 2})
+    assert model._comm_hooks == []
+    fp8comm.enable(model, grads="block")
+    assert two_micro_batches() == (True, {})
+    enable_on_fast_links()
+    assert two_micro_batches() == (False, {"no_gain": 2})

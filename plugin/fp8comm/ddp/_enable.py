@@ -11,7 +11,7 @@ from fp8comm._compat import ddp
 from fp8comm._compat.replicate import Replicated
 from fp8comm._recipe import Recipe
 from fp8comm._routing import RecipeChoice, as_choice
-from fp8comm.ddp import _hook
+from fp8comm.ddp import _hook, _tally
 from fp8comm.ddp._plan import Plan
 from fp8comm.ddp._replica import Replica, replicas_of
 
@@ -63,8 +63,11 @@ def _install(replica: Replica, plan: Plan) -> None:
     assert replica.wrapper is not None
     if plan.items:
         _topology.connect_links(replica.group, next(iter(plan.items)).device)
+    _tally.stop(replica.wrapper)
     if hook := _hook.installed(replica.wrapper):
         hook.plan = plan
+    elif plan.only_counts:
+        _tally.start(replica.wrapper, plan.reasons)
     elif plan.needs_hook:
         _hook.install(replica.wrapper, replica.module, plan)
 

@@ -9,6 +9,7 @@ import torch
 from fp8comm import _C, _routing
 from fp8comm._arguments import WIDE
 from fp8comm._compat import ddp
+from fp8comm._compat.process_groups import backend_of
 from fp8comm._copies import peers_of
 from fp8comm._gradient_rng import GradientRng
 from fp8comm._log import Section
@@ -85,6 +86,8 @@ class Plan:
         )
         self.exempt = {p for p, verdict in verdicts.items() if verdict.gradient == EXEMPT}
         self.needs_hook = choice is not None or bool(self.exempt)
+        # Whether all is too small to pay, and no compress block could round it either.
+        self.only_counts = False
         # A parameter without an item is left to PyTorch.
         self.items: dict[torch.Tensor, Item] = {}
         # Why each gradient stays exact though it was asked for in FP8, or "".
@@ -139,6 +142,7 @@ class Plan:
             self.section.advice = terms.objection
         elif saving := route.forgone_bytes:
             self.section.advice = _advice_on_buckets(whole_bytes, cap, saving, terms.least_saving)
+            self.only_counts = backend_of(replica.group) is None
         # A rank does not round its own gradients.
         alone = _routing.ONE_RANK if ranks == 1 else ""
         sent = [p for p in verdicts if p.requires_grad and p.numel()]
