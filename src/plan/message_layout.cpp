@@ -25,16 +25,16 @@ std::size_t ChunkPacker::wire_bytes(const Part& part) const {
   return code_bytes(part) + aligned(scale_bytes(part.box.extent, item.recipe.scaling));
 }
 
-void ChunkPacker::place(Part part, std::size_t room, std::size_t first_room) {
+void ChunkPacker::place(Part part, std::size_t room) {
   const std::size_t bytes = wire_bytes(part);
-  if (const auto halves = header_bytes_ + bytes > first_room ? split(part) : std::nullopt) {
-    place(halves->first, room, first_room);
-    place(halves->second, room, first_room);
+  if (const auto halves = header_bytes_ + bytes > room ? split(part) : std::nullopt) {
+    place(halves->first, room);
+    place(halves->second, room);
     return;
   }
   std::size_t& chunk = open_[part.rank];
   const std::size_t used = chunk < chunks_.size() ? chunks_[chunk].bytes[part.rank] : 0;
-  if (used > header_bytes_ && used + bytes > (chunk == 0 ? first_room : room)) ++chunk;
+  if (used > header_bytes_ && used + bytes > room) ++chunk;
   if (chunk == chunks_.size()) {
     chunks_.emplace_back().bytes.assign(open_.size(), whole_groups_ ? 0 : header_bytes_);
   }
@@ -74,14 +74,12 @@ std::optional<std::pair<Part, Part>> ChunkPacker::split(const Part& part) const 
 }
 
 std::vector<ChunkLayout> lay_out_slices(std::span<const TensorSpec> items, int ranks,
-                                        std::size_t room, bool has_header, bool starts_short) {
-  const std::size_t first_room = std::max(starts_short ? room / 3 : room, kSmallestSlot);
+                                        std::size_t room, bool has_header) {
   ChunkPacker packer(items, ranks, has_header, true);
   for (int rank = 0; rank < ranks; ++rank) {
     for (std::size_t item = 0; item < items.size(); ++item) {
       const Box box = items[item].box_of(rank);
-      if (volume(box.extent) > 0)
-        packer.place({item, rank, box}, std::max(room, kSmallestSlot), first_room);
+      if (volume(box.extent) > 0) packer.place({item, rank, box}, std::max(room, kSmallestSlot));
     }
   }
   std::vector<ChunkLayout> chunks = packer.take();

@@ -59,9 +59,7 @@ class ChunkPacker {
   [[nodiscard]] std::size_t wire_bytes(const Part& part) const;
 
   /// Appends a part, which is not empty, to its rank's slots.
-  void place(const Part& part, std::size_t room) { place(part, room, room); }
-  /// The same, where the first slot has less room, to which all parts are then cut.
-  void place(Part part, std::size_t room, std::size_t first_room);
+  void place(Part part, std::size_t room);
 
   /// What has been placed since the last time.
   std::vector<ChunkLayout> take();
@@ -78,10 +76,8 @@ class ChunkPacker {
 };
 
 /// Each rank's shard of every item, quantized as a tensor of its own, with `room` bytes a slot.
-/// With `starts_short`, the first chunk has a third of that.
 std::vector<ChunkLayout> lay_out_slices(std::span<const TensorSpec> items, int ranks,
-                                        std::size_t room, bool has_header,
-                                        bool starts_short = false);
+                                        std::size_t room, bool has_header);
 
 /// Halves a box along `axis`, at a multiple of `step` from its corner.
 std::pair<Box, Box> halve(const Box& box, int axis, std::int64_t step);

@@ -275,12 +275,8 @@ void plan_reduction(PlanBuilder& plan, std::span<const TensorSpec> items, const 
   const std::size_t depth = rule.shares_results ? kAllReduceDepth : kLevelsDepth;
   const std::size_t chunk_bytes =
       has_levels ? plan.pipelined_chunk_bytes(items, depth) : topology.chunk_bytes;
-  const std::size_t room = chunk_bytes / topology.ranks();
-  // With short slots, each further chunk of an all-reduce costs more latency than it saves. So its
-  // few chunks are unequal, and the network waits less for the first.
-  const bool starts_short = has_levels && rule.shares_results && room <= kAmpleSlot;
   const std::vector<ChunkLayout> chunks =
-      lay_out_slices(items, topology.ranks(), room, rule.has_header, starts_short);
+      lay_out_slices(items, topology.ranks(), chunk_bytes / topology.ranks(), rule.has_header);
   if (chunks.empty()) return;
   const Path path = plan.choose_path(most_at_once(chunks, true), rule.has_header, has_levels);
 

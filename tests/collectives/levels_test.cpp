@@ -103,19 +103,6 @@ TEST_P(Levels, MoreChunksThanLanesKeepTheirOrder) {
   });
 }
 
-TEST_P(Levels, AnAllReduceWhoseFirstChunkIsShortGivesTheOraclesBits) {
-  if (GetParam().size() != 4) GTEST_SKIP() << "it is written for two nodes of two";
-  // A slot has room for three of a slice's eight parts, and the first for one.
-  each_new_rank(on_nodes_of(2, 448 << 10), [](Communicator& communicator, Stream stream) {
-    const ReduceCase sum = reduce_case(communicator, {512, 1024}, Recipe{}, [](int rank) {
-      return Sampler(rank).values(std::int64_t{512} * 1024, DType::bf16);
-    });
-    run_reductions(std::span(&sum, 1), Kind::all, ReduceOp::avg, communicator, stream);
-    EXPECT_EQ(communicator.stats().collectives, 4 * 4) << "four chunks of four transfers";
-    check_reductions(std::span(&sum, 1), Kind::all, ReduceOp::avg, communicator, stream);
-  });
-}
-
 TEST_P(Levels, AGatherCountsItsSlotOnceAndNamesARankThatDiffers) {
   if (GetParam().size() != 4) GTEST_SKIP() << "it is written for two nodes of two";
   each_new_rank(on_nodes_of(2, kDefaultChunk), [](Communicator& communicator, Stream stream) {

@@ -151,19 +151,6 @@ TEST(LocalPlan, AThousandRanksTakeLargerChunks) {
   EXPECT_EQ(plan.phases.back().chunks.size(), 8) << "of 264 KiB a rank";
 }
 
-TEST(LocalPlan, AnAllReduceAmongAThousandRanksStartsShort) {
-  CallSpec call;
-  add_evenly(call, {1, 1, 131072, 4096}, detail::kRowAxis, 1024, Scaling::block);
-  const auto all_reduce = [&](auto& built) {
-    detail::plan_reduction(built, call.items, {.shares_results = true});
-  };
-  const Plan plan = plan_of(call, 1024, 256 << 20, all_reduce, true);
-  std::vector<std::size_t> kibibytes;
-  for (const detail::Chunk& chunk : plan.phases.at(0).chunks)
-    kibibytes.push_back(chunk.stages.at(1).traffic.internode_bytes / 127 >> 10);
-  EXPECT_EQ(kibibytes, (std::vector<std::size_t>{66, 198, 198, 66})) << "to each other node";
-}
-
 TEST(LocalPlan, TwoRanksNeedALinkOnlyForUnequalSlices) {
   for (const std::int64_t rows : {4, 5}) {
     CallSpec call;
