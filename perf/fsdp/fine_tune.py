@@ -5,12 +5,9 @@ for the rounding. Run it under torchrun, on 2 ranks of the CPU. It downloads the
 huggingface.co.
 """
 
-import argparse
-import logging
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from itertools import islice
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -82,12 +79,8 @@ def score(model: pretrained.Pretrained, rows: torch.Tensor) -> curves.Curve:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="the file for the results")
-    parser.add_argument("--tiny", action="store_true", help="only try the script, with one step")
-    arguments = parser.parse_args()
+    arguments = report.parse(report.flags(__doc__, tiny="with one step"), needs_gpu=False)
     plan = TINY if arguments.tiny else FULL
-    logging.getLogger("fp8comm").setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", timeout=timedelta(minutes=20))
     mesh = training.world_mesh("cpu")

@@ -13,6 +13,7 @@ import launch
 import llama
 import report
 import step
+import unshard
 from contenders import BARE, NARROW, STOCK
 from fp8comm._bench import options, sweep, timing
 from fp8comm._bench.deadline import Deadline
@@ -36,7 +37,7 @@ class Stack(NamedTuple):
 # The block of step.py, and that of Llama-3-8B, which `bench` forecasts by default.
 STACKS = (
     Stack(replace(step.WIDE, vocabulary=256), tokens=512),
-    Stack(llama.Shape(width=4096, hidden=14336, heads=32, kv_heads=8, depth=3), tokens=4096),
+    Stack(replace(unshard.LLAMA_3_8B, depth=3), tokens=4096),
 )
 
 

@@ -79,11 +79,8 @@ class Plan:
         terms: Terms,
     ) -> None:
         """verdicts: also of frozen parameters, since DDP may have a place for them in a bucket."""
-        sparse, ranks, parts = (
-            replica.sparse,
-            replica.group.size(),
-            list(map(ddp.part_of, verdicts)),
-        )
+        sparse, ranks = replica.sparse, replica.group.size()
+        parts = list(map(ddp.part_of, verdicts))
         self.exempt = {p for p, verdict in verdicts.items() if verdict.gradient == EXEMPT}
         self.needs_hook = choice is not None or bool(self.exempt)
         # Whether all is too small to pay, and no compress block could round it either.
